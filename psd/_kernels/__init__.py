@@ -1,0 +1,12 @@
+"""The passes that exist once per back end.
+
+Each entry point owns its checks, shapes and allocation. It calls a compiled kernel where there is
+one, and otherwise runs its portable definition, which is also the tests' oracle.
+"""
+
+from .compiling import compile_seconds
+from .formulas import History, tainted
+from .products import Factor, combine, contiguous, factor, gram, matmul, there_and_back
+from .steps import Direction, Moments, descend, diagonal_step, form, largest_magnitude, precondition
+from .thin import orthonormalize, residual_norm, thin_svd
+from .units import activate, add_noise, softplus_sums

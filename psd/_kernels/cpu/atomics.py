@@ -1,0 +1,99 @@
+"""The machine-level pieces of the thread team: atomic words, and tasks as C functions."""
+
+import sys
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .simd import I32, I64, call
+
+# failed = task(address of its arguments, task number)
+_TASK = ir.FunctionType(I64, [I64, I64])
+
+
+def _word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    return builder.gep(array.data, [args[1]])
+
+
+@intrinsic
+def read(typing: Any, words: Any, index: Any) -> Any:
+    """Load a word that another thread may write."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_word(context, builder, signature, args), "seq_cst", 8)
+
+    return types.int64(words, types.int64), emit
+
+
+@intrinsic
+def add(typing: Any, words: Any, index: Any, amount: Any) -> Any:
+    """Add to a word and return its old value."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = _word(context, builder, signature, args)
+        return builder.atomic_rmw("add", word, args[2], "seq_cst")
+
+    return types.int64(words, types.int64, types.int64), emit
+
+
+@intrinsic
+def replace(typing: Any, words: Any, index: Any, old: Any, new: Any) -> Any:
+    """Set a word to ``new`` if it holds ``old``, and say whether it did."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = _word(context, builder, signature, args)
+        return builder.extract_value(builder.cmpxchg(word, args[2], args[3], "seq_cst"), 1)
+
+    return types.boolean(words, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def give_way(typing: Any) -> Any:
+    """Let any other thread that is ready have this core."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+
+    return types.void(), emit
+
+
+@intrinsic
+def run_task(typing: Any, function: Any, arguments: Any, number: Any) -> Any:
+    """Call a task through the two addresses from `binder`; the result is 1 if it raised."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.inttoptr(args[0], _TASK.as_pointer()), args[1:])
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+def binder(task: Any) -> Any:
+    """Make ``bind(args)``, which gives the addresses of ``task`` and of a copy of ``args``.
+
+    The copy is on the stack of the function that calls ``bind``.
+    """
+
+    def bind(typing: Any, arguments: Any) -> Any:
+        compiled = task.get_compile_result(types.void(types.int64, *arguments))
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            copy = cgutils.alloca_once_value(builder, args[0])
+            wrapper = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
+            wrapper.linkage = "internal"
+            body = ir.IRBuilder(wrapper.append_basic_block())
+            values = cgutils.unpack_tuple(body, body.load(body.inttoptr(wrapper.args[0], copy.type)))
+            context.add_linking_libs([compiled.library])
+            status, _ = context.call_internal_no_propagate(
+                body, compiled.fndesc, compiled.signature, [wrapper.args[1], *values]
+            )
+            body.ret(body.zext(status.is_error, I64))
+            addresses = [builder.ptrtoint(pointer, I64) for pointer in (wrapper, copy)]
+            return context.make_tuple(builder, signature.return_type, addresses)
+
+        return types.UniTuple(types.int64, 2)(arguments), emit
+
+    return intrinsic(bind)

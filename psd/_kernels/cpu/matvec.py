@@ -1,0 +1,96 @@
+"""The power method: a product with a vector, and the product back while each row is in cache."""
+
+import math
+
+import numpy as np
+
+from ..._backend import Array
+from . import simd, small
+from .jit import compiled
+from .memory import full, lanes, load, store
+from .products import ceil_div
+from .small import dot_rows, mix_rows
+from .team import parallel
+
+# Fixed, so that the order of the sum does not depend on the number of threads.
+_MAX_ROW_BLOCKS = 16
+
+
+@parallel
+def _there_and_back(
+    task: int, matrix: Array, vector: Array, scale: float, there: Array, backs: Array
+) -> None:
+    (rows, columns), width = matrix.shape, lanes(matrix)
+    height = (rows + len(backs) - 1) // len(backs)
+    bottom = min(task * height + height, rows)
+    for j in range(0, columns, width):
+        store(backs, task * backs.shape[1] + j, width, full(backs, 0))
+    for i in range(task * height, bottom, 2):
+        # Two rows at a time halve the traffic to the vector and the sum.
+        paired = i + 1 < bottom
+        upper, lower = i * columns, (i + paired) * columns
+        upper_sum = lower_sum = full(matrix, 0)
+        for j in range(0, columns, width):
+            entries = load(vector, j, columns - j)
+            upper_sum += entries * load(matrix, upper + j, columns - j)
+            lower_sum += entries * load(matrix, lower + j, columns - j)
+        there[i], there[i + paired] = scale * simd.sum(upper_sum), scale * simd.sum(lower_sum)
+        upper_weight, lower_weight = there[i], there[i + paired] * paired
+        for j in range(0, columns, width):
+            at = task * backs.shape[1] + j
+            back = load(backs, at, width) + upper_weight * load(matrix, upper + j, columns - j)
+            store(backs, at, width, back + lower_weight * load(matrix, lower + j, columns - j))
+
+
+def _room(matrix: Array) -> tuple[Array, Array]:
+    """For the product, and for each task's part of the product back."""
+    rows, columns = matrix.shape
+    shape = min(_MAX_ROW_BLOCKS, 2 * ceil_div(rows, 256)), small.padded(columns, matrix.itemsize)
+    return np.empty(rows, matrix.dtype), np.empty(shape, matrix.dtype)
+
+
+def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
+    """``y = matrix @ vector`` and ``matrix.T @ y``."""
+    there, backs = _room(matrix)
+    _there_and_back(len(backs), matrix.size, matrix, vector, 1.0, there, backs)
+    return there, np.add.reduce(backs[:, : len(vector)])
+
+
+@compiled
+def _lanczos_step(
+    backs: Array, scale: float, basis: Array, rank: int, step: int, images: Array, gram: Array,
+    exhausted: float,
+) -> None:  # fmt: skip
+    """Finish an image, enter it into the images' Gram matrix, and put the next vector in ``basis``."""
+    for part in range(len(backs)):
+        mix_rows(images, step, 1.0, backs, part, scale)
+    for known in range(rank):
+        mix_rows(images, step, 1.0, basis, known, -dot_rows(images, step, basis, known))
+    fresh = rank + step + 1
+    mix_rows(basis, fresh, 0.0, images, step, 1.0)
+    for earlier in range(step + 1):
+        gram[step, earlier] = gram[earlier, step] = dot_rows(images, step, images, earlier)
+        if earlier + 1 >= step:
+            overlap = dot_rows(images, step, basis, rank + earlier)
+            mix_rows(basis, fresh, 1.0, basis, rank + earlier, -overlap)
+    length = math.sqrt(dot_rows(basis, fresh, basis, fresh))
+    mix_rows(basis, fresh, 1 / (length + exhausted), basis, fresh, 0.0)
+
+
+def residual_norm(
+    matrix: Array, right: Array, values: Array, rank: int, steps: int, exhausted: float
+) -> Array:
+    """The norm of ``matrix`` outside the first ``rank`` columns of ``right``."""
+    guess = float(values[rank])
+    if not guess > 0:
+        return matrix.dtype.type(1)
+    there, backs = _room(matrix)
+    basis = np.zeros((rank + 1 + 2 * steps, backs.shape[1]), matrix.dtype)
+    basis[: rank + 1, : len(right)] = right[:, : rank + 1].T
+    side = small.padded(steps)
+    images, gram, estimates = basis[-steps:], np.zeros((side, side)), np.empty(steps)
+    for step in range(steps):
+        _there_and_back(len(backs), matrix.size, matrix, basis[rank + step], 1 / guess, there, backs)
+        _lanczos_step(backs, 1 / guess, basis, rank, step, images, gram, exhausted)
+    small.gram_factors(gram, steps, 0.0, np.zeros((2, side, side)), estimates)
+    return matrix.dtype.type(guess * math.sqrt(estimates[0]))

@@ -1,0 +1,149 @@
+"""Moving vectors between registers and C-contiguous arrays, addressed by flat offset."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from .simd import I32, I64, VECTOR_BYTES, as_vector, call, emit_first_lanes, llvm_suffix, shuffle, vector_of
+
+# The side of the square that `transpose_square` moves.
+SQUARE = 8
+
+
+def _address(
+    context: Any, builder: Any, kind: Any, array: Any, offset: Any, count: Any, target: Any
+) -> Any:
+    """Emit a pointer to ``count`` entries, checked when NUMBA_BOUNDSCHECK is set."""
+    fields = context.make_array(kind)(context, builder, array)
+    if config.BOUNDSCHECK:
+        with builder.if_then(builder.icmp_signed(">", count, I64(0))):
+            for index in offset, builder.add(offset, builder.sub(count, I64(1))):
+                cgutils.do_boundscheck(context, builder, index, fields.nitems)
+    return builder.bitcast(builder.gep(fields.data, [offset]), target.as_pointer())
+
+
+def _partial_access(context: Any, builder: Any, signature: Any, args: Any, vector: Any) -> Any:
+    """Emit the pointer, whether all lanes are wanted, and the mask of those that are."""
+    array, offset, count = args[:3]
+    whole = builder.icmp_signed(">=", count, I64(vector.lanes))
+    count = builder.select(whole, I64(vector.lanes), count)
+    kind = context.get_value_type(vector)
+    pointer = _address(context, builder, signature.args[0], array, offset, count, kind)
+    return kind, pointer, whole, emit_first_lanes(builder, vector.lanes, count)
+
+
+@intrinsic
+def lanes(typing: Any, array: Any) -> Any:
+    """How many entries of ``array`` a vector holds: a constant to the compiler."""
+    return types.int64(array), lambda *_: I64(vector_of(array.dtype).lanes)
+
+
+@intrinsic
+def full(typing: Any, array: Any, value: Any) -> Any:
+    """A vector of the dtype of ``array`` with ``value`` in every lane."""
+    vector = vector_of(array.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return as_vector(context, builder, args[1], value, vector)
+
+    return vector(array, value), emit
+
+
+@intrinsic
+def item(typing: Any, array: Any, offset: Any) -> Any:
+    """One entry, without the test for a negative index that Numba's own indexing makes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_data_type(array.dtype)
+        return builder.load(_address(context, builder, array, args[0], args[1], I64(1), kind))
+
+    return array.dtype(array, types.int64), emit
+
+
+@intrinsic
+def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Read a vector. Lanes from ``count`` on are zero, and their memory is not touched."""
+    vector = vector_of(array.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
+        result = cgutils.alloca_once(builder, kind)
+        with builder.if_else(whole, likely=True) as (plain, masked):
+            with plain:
+                builder.store(builder.load(pointer, align=1), result)
+            with masked:
+                name = f"llvm.masked.load.{llvm_suffix(kind)}.p0"
+                builder.store(call(builder, name, kind, pointer, I32(1), mask, kind(None)), result)
+        return builder.load(result)
+
+    return vector(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+    """Write the first ``count`` lanes of a vector."""
+    if vector.dtype != array.dtype:
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
+        with builder.if_else(whole, likely=True) as (plain, masked):
+            with plain:
+                builder.store(args[3], pointer, align=1)
+            with masked:
+                name = f"llvm.masked.store.{llvm_suffix(kind)}.p0"
+                call(builder, name, ir.VoidType(), args[3], pointer, I32(1), mask)
+
+    return types.void(array, types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def transpose_square(
+    typing: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, to_stride: Any
+) -> Any:
+    """Copy a ``SQUARE`` x ``SQUARE`` block, transposed in registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        row = ir.VectorType(context.get_data_type(source.dtype), SQUARE)
+
+        def pointers(kind: Any, array: Any, first: Any, step: Any) -> list[Any]:
+            offsets = [builder.add(first, builder.mul(step, I64(i))) for i in range(SQUARE)]
+            return [_address(context, builder, kind, array, at, I64(SQUARE), row) for at in offsets]
+
+        rows = [builder.load(pointer, align=1) for pointer in pointers(source, *args[:3])]
+        # Swap the off-diagonal blocks of side 4, then 2, then 1.
+        for side in 4, 2, 1:
+            upper = [j - side + SQUARE if j & side else j for j in range(SQUARE)]
+            for i in (i for i in range(SQUARE) if not i & side):
+                pair = rows[i], rows[i + side]
+                rows[i] = shuffle(builder, *pair, upper)
+                rows[i + side] = shuffle(builder, *pair, [j + side for j in upper])
+        for value, pointer in zip(rows, pointers(target, *args[3:]), strict=True):
+            builder.store(value, pointer, align=1)
+
+    offset = types.int64
+    return types.void(source, offset, offset, target, offset, offset), emit
+
+
+@intrinsic(prefer_literal=True)
+def scratch(typing: Any, like: Any, size: Any) -> Any:
+    """An uninitialised array on the calling function's stack.
+
+    ``like`` is an array or a NumPy scalar type, and ``size`` is a constant.
+    """
+    kind = types.Array(like.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = context.get_data_type(like.dtype)
+        data = cgutils.alloca_once(builder, element, size=size.literal_value)
+        data.align = VECTOR_BYTES
+        itemsize = I64(context.get_abi_sizeof(element))
+        array = context.make_array(kind)(context, builder)
+        populate_array(array, data, [I64(size.literal_value)], [itemsize], itemsize, meminfo=None)
+        return array._getvalue()
+
+    return kind(like, size), emit

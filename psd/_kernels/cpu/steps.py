@@ -1,0 +1,183 @@
+"""The passes of an optimizer step, on flat arrays. An absent array is an empty one."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._backend import Array
+from .. import formulas
+from ..formulas import History
+from . import simd
+from .jit import inline
+from .memory import full, lanes, load, store
+from .products import ceil_div, pack
+from .team import parallel
+from .tiles import TILE_ROWS, dense_tile, put_tile, row_starts, zero_tile
+
+_CHUNK = 16384
+
+
+def _present(like: Array, *arrays: Array | None) -> list[Array]:
+    nothing = np.empty(0, like.dtype)
+    return [nothing if array is None else array for array in arrays]
+
+
+def _over_chunks(kernel: Any, first: Array, *args: Any) -> Array:
+    """Run a kernel whose last argument takes one number from each task."""
+    summaries = np.empty(ceil_div(first.size, _CHUNK), first.dtype)
+    kernel(len(summaries), first.size, first, *args, summaries)
+    return summaries
+
+
+def _largest(peaks: Array) -> Array:
+    return peaks[0] if len(peaks) == 1 else np.maximum.reduce(peaks)
+
+
+@inline
+def _chunk(task: int, array: Array) -> range:
+    return range(task * _CHUNK, min(task * _CHUNK + _CHUNK, array.size), lanes(array))
+
+
+@parallel
+def _largest_magnitude(task: int, x: Array, peaks: Array) -> None:
+    peak = full(x, 0)
+    for at in _chunk(task, x):
+        peak = simd.larger_magnitude(peak, load(x, at, x.size - at))
+    peaks[task] = simd.max(peak)
+
+
+def largest_magnitude(x: Array) -> Array:
+    """The peak of ``x``."""
+    return _largest(_over_chunks(_largest_magnitude, x))
+
+
+@inline
+def _push(at: int, gradient: Array, old: Any, new: Any, history: History) -> Any:
+    """Update one vector of both moments. Return the blend and the damped root mean square."""
+    count = gradient.size - at
+    blend = divisor = entries = load(gradient, at, count)
+    if old[0].size:
+        momentum, blend = formulas.push_momentum(entries, load(old[0], at, count), history)
+        store(new[0], at, count, momentum)
+    if old[1].size:
+        square = formulas.push_square(entries, load(old[1], at, count), history)
+        store(new[1], at, count, square)
+        blend, divisor = formulas.tainted(blend, square), formulas.damped_rms(simd, square, history)
+    return blend, divisor
+
+
+@parallel
+def _diagonal_step(
+    task: int, param: Array, gradient: Array, old: Any, history: History, keep: float,
+    rate: float, out: Array, new: Any, peaks: Array,
+) -> None:  # fmt: skip
+    peak = full(param, 0)
+    for at in _chunk(task, param):
+        blend, divisor = _push(at, gradient, old, new, history)
+        if old[1].size:
+            blend *= formulas.reciprocal(simd, divisor)
+        entries = formulas.moved(load(param, at, param.size - at), blend, keep, rate)
+        store(out, at, param.size - at, entries)
+        peak = simd.larger_magnitude(peak, entries)
+    peaks[task] = simd.max(peak)
+
+
+def diagonal_step(
+    param: Array, gradient: Array, momentum: Array | None, square: Array | None, history: History,
+    keep: float, rate: float, out: Array, new_momentum: Array | None, new_square: Array | None,
+) -> Array:  # fmt: skip
+    """Fill the three outputs and return the new parameter's peak."""
+    old, new = (*_present(param, momentum, square),), (*_present(param, new_momentum, new_square),)
+    return _largest(_over_chunks(_diagonal_step, param, gradient, old, history, keep, rate, out, new))
+
+
+@parallel
+def _sum_roots(task: int, gradient: Array, square: Array, history: History, sums: Array) -> None:
+    total = full(gradient, 0)
+    for at in _chunk(task, gradient):
+        count = gradient.size - at
+        pushed = formulas.push_square(load(gradient, at, count), load(square, at, count), history)
+        root = simd.sqrt(formulas.damped_rms(simd, pushed, history))
+        total += simd.where(simd.first_lanes(root, count), root, 0.0)
+    sums[task] = simd.sum(total)
+
+
+@parallel
+def _precondition(
+    task: int, gradient: Array, old: Any, history: History, floor: float, scaled: Array,
+    scale: Array, new: Any, peaks: Array,
+) -> None:  # fmt: skip
+    peak = full(gradient, 0)
+    for at in _chunk(task, gradient):
+        blend, divisor = _push(at, gradient, old, new, history)
+        if old[1].size:
+            factor = formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
+            store(scale, at, gradient.size - at, factor)
+            blend *= factor
+        store(scaled, at, gradient.size - at, blend)
+        peak = simd.larger_magnitude(peak, blend)
+    peaks[task] = simd.max(peak)
+
+
+def precondition(
+    gradient: Array, momentum: Array | None, square: Array | None, history: History, scaled: Array,
+    scale: Array | None, new_momentum: Array | None, new_square: Array | None,
+) -> Array:  # fmt: skip
+    """Fill the four outputs and return the peak of ``scaled``."""
+    floor = 0.0
+    if history.relative_damping:
+        roots = np.add.reduce(_over_chunks(_sum_roots, gradient, square, history))
+        floor = history.relative_damping * float(roots) / gradient.size
+    old = (*_present(gradient, momentum, square),)
+    scale, *new = _present(gradient, scale, new_momentum, new_square)
+    arguments = old, history, floor, scaled, scale, tuple(new)
+    return _largest(_over_chunks(_precondition, gradient, *arguments))
+
+
+@parallel
+def _descend(
+    task: int, param: Array, dense: Array, scale: Array, weight: float, left: Array, panels: Array,
+    columns: int, height: int, keep: float, rate: float, out: Array, summaries: Array,
+) -> None:  # fmt: skip
+    width, rank = lanes(dense), left.shape[1]
+    summary = full(dense, 0)
+    for i in range(task * height, task * height + height, TILE_ROWS):
+        stop = min((i + TILE_ROWS) * columns, dense.size)
+        if rank and i < len(left):
+            # Six rows of the low-rank term wait in `out`, and are still in cache below.
+            starts = row_starts(i * rank, rank, len(left) - i)
+            for j in range(0, columns, width):
+                sums = dense_tile(zero_tile(out), left, starts, 1, panels, j * rank, width, rank)
+                put_tile(out, i * columns + j, columns, len(left) - i, columns - j, sums, False)
+        for at in range(i * columns, stop, width):
+            entries = weight * load(dense, at, stop - at)
+            if rank:
+                entries += load(out, at, stop - at)
+            if scale.size:
+                entries *= load(scale, at, stop - at)
+            if param.size:
+                entries = formulas.moved(load(param, at, stop - at), entries, keep, rate)
+                summary = simd.larger_magnitude(summary, entries)
+            else:
+                summary += entries * entries
+            store(out, at, stop - at, entries)
+    summaries[task] = simd.max(summary) if param.size else simd.sum(summary)
+
+
+def descend(
+    param: Array | None, dense: Array, scale: Array | None, weight: Any, left: Array | None,
+    right: Array | None, keep: float, rate: float, out: Array,
+) -> Array:  # fmt: skip
+    """Fill ``out``. Return its peak or, without a parameter, its sum of squares."""
+    if left is None or right is None:
+        left, panels = np.empty((0, 0), dense.dtype), np.empty((0, 0, 0), dense.dtype)
+        columns = 1024
+    else:
+        left, (panels, columns) = np.ascontiguousarray(left), pack(right.T)
+    height = TILE_ROWS * ceil_div(_CHUNK, TILE_ROWS * columns)
+    summaries = np.empty(ceil_div(dense.size, height * columns), dense.dtype)
+    _descend(
+        len(summaries), dense.size, *_present(dense, param, dense, scale), float(weight), left,
+        panels, columns, height, keep, rate, out, summaries,
+    )  # fmt: skip
+    return np.add.reduce(summaries) if param is None else _largest(summaries)

@@ -1,0 +1,159 @@
+"""A team of threads that share the tasks of one kernel.
+
+A training step is a dozen kernels of about 100 microseconds each. Waking a Python thread takes
+as long as that, and Numba's own thread pools abort after a fork or under two callers. So helpers
+wait in compiled code and take task numbers from a shared board. The caller takes tasks too and
+never waits for a helper to arrive. What a task computes does not depend on who runs it, so
+results are the same for any number of threads.
+"""
+
+import atexit
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from ..._backend import Array
+from ..compiling import compiling
+from . import atomics
+from .jit import compiled, subroutine
+
+# The board's words. The two that change with each task have a cache line each.
+_OWNED, _FUNCTION, _ARGUMENTS, _COUNT, _FAILED, _HELPERS = range(6)
+_UNCLAIMED, _UNFINISHED = 16, 32
+# About a millisecond: enough to bridge the Python between two kernels.
+_IDLE_POLLS = 3000
+# Below this many array entries, or their equal in arithmetic, one thread is faster.
+_SMALL_WORK = 30_000
+
+
+@subroutine
+def _take_tasks(board: Array) -> bool:
+    """Run tasks until none is unclaimed, and say whether there were any."""
+    found = False
+    while True:
+        left = atomics.read(board, _UNCLAIMED)
+        if left == 0:
+            return found
+        found = True
+        # The job cannot end, nor its words change, while this thread holds a claim.
+        if atomics.replace(board, _UNCLAIMED, left, left - 1):
+            if atomics.run_task(board[_FUNCTION], board[_ARGUMENTS], board[_COUNT] - left):
+                board[_FAILED] = 1
+            atomics.add(board, _UNFINISHED, -1)
+
+
+@compiled
+def _help(board: Array, rank: int) -> None:
+    idle = 0
+    while idle < _IDLE_POLLS and rank < atomics.read(board, _HELPERS):
+        idle = 0 if _take_tasks(board) else idle + 1
+        atomics.give_way()
+
+
+@subroutine
+def _run_job(board: Array, shared: bool, count: int, function: int, arguments: int) -> int:
+    failed = 0
+    if not (shared and atomics.replace(board, _OWNED, 0, 1)):
+        for number in range(count):
+            failed |= atomics.run_task(function, arguments, number)
+        return failed
+    board[_FUNCTION], board[_ARGUMENTS], board[_COUNT] = function, arguments, count
+    board[_FAILED], board[_UNFINISHED] = 0, count
+    atomics.add(board, _UNCLAIMED, count)
+    _take_tasks(board)
+    while atomics.read(board, _UNFINISHED):
+        atomics.give_way()
+    failed = board[_FAILED]
+    atomics.add(board, _OWNED, -1)
+    return failed
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    with compiling():
+        return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def thread_count() -> int:
+    """As many threads as BLAS may use, so that the usual limits apply to the team too."""
+    libraries = _blas_libraries()
+    return libraries[0].get_num_threads() if libraries else os.cpu_count() or 1
+
+
+class _Team:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.board = np.zeros(_UNFINISHED + 8, np.int64)
+        self.helpers: list[tuple[threading.Thread, threading.Event]] = []
+        self.roster = threading.Lock()
+
+    def wake(self) -> None:
+        self.board[_HELPERS] = wanted = thread_count() - 1
+        if len(self.helpers) < wanted:
+            self._recruit(wanted)
+        for _, called in self.helpers[:wanted]:
+            if not called.is_set():
+                called.set()
+
+    def _recruit(self, wanted: int) -> None:
+        # Compile here: a helper that held Numba's lock during a fork would hang the child.
+        _help(np.zeros_like(self.board), 0)
+        with self.roster:
+            for rank in range(len(self.helpers), wanted):
+                called = threading.Event()
+                arguments = self.helpers, rank, called
+                thread = threading.Thread(target=self._serve, args=arguments, daemon=True)
+                self.helpers.append((thread, called))
+                thread.start()
+
+    def _serve(self, helpers: list[Any], rank: int, called: threading.Event) -> None:
+        while helpers is self.helpers and called.wait():
+            _help(self.board, rank)
+            called.clear()
+
+    def dismiss(self) -> None:
+        with self.roster:
+            helpers, self.helpers = self.helpers, []
+            self.board[_HELPERS] = 0
+            for thread, called in helpers:
+                called.set()
+                thread.join()
+
+
+_team = _Team()
+# No helper may be inside compiled code when the interpreter frees it.
+atexit.register(_team.dismiss)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_team.dismiss, after_in_child=_team.reset)
+
+
+def parallel(task: Callable[..., None]) -> Callable[..., None]:
+    """Turn ``task(number, *args)`` into ``kernel(count, work, *args)``, which runs every number.
+
+    ``work`` is the job's size in array entries, and decides whether helpers take part.
+    """
+    bind = atomics.binder(subroutine(task))
+
+    def launch(board: Array, shared: bool, count: int, args: tuple[Any, ...]) -> int:
+        function, arguments = bind(args)
+        return _run_job(board, shared, count, function, arguments)
+
+    # Numba names symbols and cache files after the function.
+    launch.__qualname__ = f"launch_{task.__module__.rpartition('.')[2]}{task.__name__}"
+    compiled_launch = compiled(launch)
+
+    def kernel(count: int, work: int, *args: Any) -> None:
+        shared = count > 1 and work > _SMALL_WORK
+        if shared:
+            _team.wake()
+        if compiled_launch(_team.board, shared, count, args):
+            raise IndexError(f"{task.__name__} went out of bounds")
+
+    return kernel

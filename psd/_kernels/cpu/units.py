@@ -1,0 +1,104 @@
+"""Bias, logistic function and Bernoulli draw in one pass over the rows of a field."""
+
+import math
+from typing import Any
+
+from ..._backend import Array
+from .. import formulas
+from . import simd
+from .jit import inline
+from .memory import full, lanes, load, store
+from .products import ceil_div
+from .team import parallel
+
+_ENTRIES_PER_TASK = 4096
+# An entry here costs several of a plain pass.
+_COST = 4
+# Whole vectors of factors up to 2 whose product fits float64, and in each lane float32.
+_FACTORS_PER_LOG = 960
+
+
+def _over_rows(kernel: Any, matrix: Array, *args: Any) -> None:
+    height = ceil_div(_ENTRIES_PER_TASK, matrix.shape[1])
+    kernel(ceil_div(len(matrix), height), _COST * matrix.size, height, matrix, *args)
+
+
+@inline
+def _rows(task: int, height: int, matrix: Array) -> range:
+    return range(task * height, min(task * height + height, len(matrix)))
+
+
+@inline
+def _stream(like: Any, row: int, key_low: int, key_high: int) -> Any:
+    return formulas.row_key(simd.lane_numbers(like) * 0 + row, key_low, key_high)
+
+
+@inline
+def _odds(like: Any, column: int, stream: Any) -> Any:
+    odds = formulas.random_odd(simd.lane_numbers(like) + column, stream[0], stream[1])
+    return simd.as_floats(odds, like)
+
+
+@parallel
+def _add_noise(
+    task: int, height: int, matrix: Array, amplitude: float, key_low: int, key_high: int
+) -> None:
+    columns, zero = matrix.shape[1], full(matrix, 0)
+    for i in _rows(task, height, matrix):
+        stream = _stream(zero, i, key_low, key_high)
+        for j in range(0, columns, lanes(matrix)):
+            at, noise = i * columns + j, formulas.centred(_odds(zero, j, stream), amplitude)
+            store(matrix, at, columns - j, load(matrix, at, columns - j) + noise)
+
+
+def add_noise(matrix: Array, amplitude: float, key_low: int, key_high: int) -> None:
+    """Add uniform noise in place."""
+    _over_rows(_add_noise, matrix, amplitude, key_low, key_high)
+
+
+@parallel
+def _activate(
+    task: int, height: int, field: Array, bias: Array, gain: float, off: float, draws: bool,
+    key_low: int, key_high: int, first_row: int, out: Array,
+) -> None:  # fmt: skip
+    columns, one = field.shape[1], full(field, 1)
+    for i in _rows(task, height, field):
+        stream = _stream(one, first_row + i, key_low, key_high)
+        for j in range(0, columns, lanes(field)):
+            at, count = i * columns + j, columns - j
+            logit = gain * (load(field, at, count) + load(bias, j, count))
+            if draws:
+                units = simd.where(formulas.switches_on(simd, logit, _odds(one, j, stream)), one, off)
+            else:
+                units = off + (1.0 - off) * formulas.logistic(simd, logit)
+            store(out, at, count, units)
+
+
+def activate(field: Array, *args: Any) -> None:
+    """Fill the last argument with draws or means."""
+    _over_rows(_activate, field, *args)
+
+
+@parallel
+def _softplus_sums(
+    task: int, height: int, field: Array, bias: Array, gain: float, out: Array
+) -> None:
+    columns = field.shape[1]
+    for i in _rows(task, height, field):
+        out[i] = 0.0
+        # One logarithm of a product stands for hundreds of logarithms.
+        for first in range(0, columns, _FACTORS_PER_LOG):
+            total, product = full(field, 0), full(field, 1)
+            for j in range(first, min(first + _FACTORS_PER_LOG, columns), lanes(field)):
+                count = columns - j
+                logit = gain * (load(field, i * columns + j, count) + load(bias, j, count))
+                linear, factor = formulas.softplus_parts(simd, logit)
+                total += linear
+                product *= simd.where(simd.first_lanes(factor, count), factor, 1.0)
+            logarithm = math.log(simd.prod(simd.convert(product, out)))
+            out[i] += simd.sum(simd.convert(total, out)) + logarithm
+
+
+def softplus_sums(field: Array, *args: Any) -> None:
+    """Fill the last argument with each row's sum."""
+    _over_rows(_softplus_sums, field, *args)

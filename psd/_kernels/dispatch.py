@@ -1,0 +1,41 @@
+"""Which compiled kernels serve an array."""
+
+import functools
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array, namespace
+from .compiling import compiling
+
+
+@functools.cache
+def _load(back_end: str) -> Any:
+    # On first use, because importing Numba takes longer than all the rest of the package.
+    with compiling():
+        return importlib.import_module(f"{__package__}.{back_end}")
+
+
+def tuned_for(array: Array) -> Any:
+    """The module of kernels for this array, or None where the portable definitions serve."""
+    if type(array) is np.ndarray and array.dtype.char in "fd" and array.size:
+        return _load("cpu")
+    return None
+
+
+def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
+    """Contiguous vectors for an elementwise kernel, which itself checks nothing."""
+    for array in arrays:
+        if array is not None and (array.shape != like.shape or array.dtype != like.dtype):
+            raise ValueError(
+                f"expected shape {like.shape} and dtype {like.dtype}, "
+                f"not {array.shape} and {array.dtype}"
+            )
+    return [None if array is None else array.ravel() for array in arrays]
+
+
+def empty_flat(like: Array) -> Array:
+    """Room for a kernel's result."""
+    return namespace(like).empty(math.prod(like.shape), dtype=like.dtype)

@@ -1,0 +1,92 @@
+"""Elementwise formulas. Each serves whole arrays and the vectors of the CPU kernels alike.
+
+``xp`` is an array namespace, or the kernels' stand-in for one.
+"""
+
+from typing import NamedTuple
+
+from .._backend import Array, Namespace
+
+_ODD_RANGE = 2.0**31
+
+
+class History(NamedTuple):
+    """The coefficients of one step's momentum and diagonal preconditioner."""
+
+    momentum_decay: float = 0.0
+    momentum_gain: float = 0.0
+    from_momentum: float = 0.0
+    from_gradient: float = 1.0
+    square_decay: float = 0.0
+    square_gain: float = 0.0
+    square_correction: float = 1.0
+    damping: float = 0.0
+    relative_damping: float = 0.0
+
+
+def push_momentum(gradient: Array, momentum: Array, history: History) -> tuple[Array, Array]:
+    """The new momentum, and the blend with the gradient that the step follows."""
+    momentum = history.momentum_decay * momentum + history.momentum_gain * gradient
+    return momentum, history.from_momentum * momentum + history.from_gradient * gradient
+
+
+def push_square(gradient: Array, square: Array, history: History) -> Array:
+    """The new sum or average of squared gradients."""
+    return history.square_decay * square + history.square_gain * gradient * gradient
+
+
+def damped_rms(xp: Namespace, square: Array, history: History) -> Array:
+    """What a Euclidean step divides by. Other geometries divide twice by its root."""
+    return history.damping + xp.sqrt(history.square_correction * square)
+
+
+def reciprocal(xp: Namespace, divisor: Array) -> Array:
+    """``1 / divisor``, or 0 where it is 0: an entry with no history does not move."""
+    return xp.where(divisor > 0.0, 1.0 / divisor, 0.0)
+
+
+def tainted(value: Array, witness: Array) -> Array:
+    """``value``, or NaN where ``witness`` is not finite."""
+    return value + 0.0 * witness
+
+
+def moved(param: Array, direction: Array, keep: float, rate: float) -> Array:
+    """The parameter after weight decay and a step."""
+    return keep * param - rate * direction
+
+
+def scramble(counter: Array, salt: Array) -> Array:
+    """Random uint32 bits from a uint32 counter. The multipliers are from Wellons's hash search."""
+    bits = (counter ^ counter >> 16) * 0x21F0AAAD
+    bits = (bits ^ bits >> 15 ^ salt) * 0x735A2D97
+    return bits ^ bits >> 15
+
+
+def row_key(row: Array, key_low: int, key_high: int) -> tuple[Array, Array]:
+    """The two words that select a row's stream of bits."""
+    return scramble(row + key_low, key_high), scramble(row + key_high, key_low)
+
+
+def random_odd(column: Array, offset: Array, salt: Array) -> Array:
+    """A random odd number below 2^31, from a row's key. Times 2^-31 it is uniform on (0, 1)."""
+    return scramble(column + offset, salt) >> 1 | 1
+
+
+def centred(odd: Array, amplitude: float) -> Array:
+    """A number from `random_odd`, mapped to between ``-amplitude`` and ``amplitude``."""
+    return odd * (2.0 * amplitude / _ODD_RANGE) - amplitude
+
+
+def logistic(xp: Namespace, logit: Array) -> Array:
+    """``1 / (1 + exp(-logit))``."""
+    return 1.0 / (1.0 + xp.exp(0.0 - logit))
+
+
+def switches_on(xp: Namespace, logit: Array, odd: Array) -> Array:
+    """A Bernoulli draw with probability ``logistic(logit)``, without the division."""
+    return odd * (1.0 + xp.exp(0.0 - logit)) <= _ODD_RANGE
+
+
+def softplus_parts(xp: Namespace, logit: Array) -> tuple[Array, Array]:
+    """``(a, b)`` with ``log(1 + exp(logit)) = a + log(b)``, and ``b`` between 1 and 2."""
+    return xp.where(logit > 0.0, logit, 0.0), 1.0 + xp.exp(0.0 - xp.abs(logit))

@@ -1,0 +1,78 @@
+"""Matrix products, and what may be known about their factors."""
+
+from typing import Any, Literal, NamedTuple
+
+from .._backend import Array, identity_like, is_numpy
+from .dispatch import as_flat, empty_flat, tuned_for
+
+# Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
+_SMALL_PRODUCT = 64**3
+
+
+class Factor(NamedTuple):
+    """A right factor, ready for many products."""
+
+    matrix: Array
+    packed: Any
+
+
+def _cpu_kernels(array: Array) -> Any:
+    return tuned_for(array) if is_numpy(array) else None
+
+
+def contiguous(matrix: Array) -> Array:
+    """The matrix in row-major order, where that matters, for several passes over it."""
+    cpu = _cpu_kernels(matrix)
+    return cpu.contiguous(matrix) if cpu else matrix
+
+
+def factor(matrix: Array) -> Factor:
+    """Prepare a matrix to stand on the right of `matmul` more than once."""
+    cpu = _cpu_kernels(matrix)
+    return Factor(matrix, cpu.pack(matrix) if cpu else None)
+
+
+def matmul(
+    left: Array,
+    right: Array | Factor,
+    sparse: Literal["left", "right"] | None = None,
+    symmetric: bool = False,
+) -> Array:
+    """``left @ right`` for two matrices.
+
+    ``sparse`` names a factor that may be mostly zeros; ``symmetric`` promises that the result is.
+    """
+    right, packed = right if isinstance(right, Factor) else (right, None)
+    (rows, inner), columns = left.shape, right.shape[1]
+    small = rows * inner * columns <= _SMALL_PRODUCT
+    cpu = None if small else _cpu_kernels(left)
+    if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
+        return left @ right
+    if sparse == "right":
+        return cpu.contiguous(cpu.multiply(right.T, cpu.pack(left.T), sparse=True).T)
+    return cpu.multiply(left, packed or cpu.pack(right), sparse == "left", symmetric)
+
+
+def gram(tall: Array) -> Array:
+    """``tall.T @ tall``."""
+    return matmul(tall.T, tall, symmetric=True)
+
+
+def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
+    """``y = matrix @ vector`` and ``matrix.T @ y``, in one pass over the matrix."""
+    small = matrix.shape[0] * matrix.shape[1] <= _SMALL_PRODUCT // 4
+    cpu = None if small else _cpu_kernels(matrix)
+    if cpu and vector.shape == matrix.shape[1:] and vector.dtype == matrix.dtype:
+        return cpu.there_and_back(cpu.contiguous(matrix), vector.ravel())
+    there = matrix @ vector
+    return there, there @ matrix
+
+
+def combine(a: float, b: float, first: Array, c: float, second: Array) -> Array:
+    """``a * I + b * first + c * second`` for square matrices."""
+    if tuned := tuned_for(first):
+        out = empty_flat(first)
+        tuned.descend(*as_flat(first, first, second, None), c, None, None, b, -1.0, out)
+        out[:: first.shape[0] + 1] += a
+        return out.reshape(first.shape)
+    return a * identity_like(first) + b * first + c * second

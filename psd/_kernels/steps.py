@@ -1,0 +1,138 @@
+"""The passes of an optimizer step. They take coefficients, so every optimizer shares them.
+
+A "peak" is the largest magnitude in a result, left on its device. It is NaN or infinite if
+anything that the pass read or wrote was, which makes it the check for finiteness too.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from .._backend import Array, asarray_like, namespace
+from . import formulas
+from .dispatch import as_flat, empty_flat, tuned_for
+from .formulas import History
+
+
+class Moments(NamedTuple):
+    """What a parameter remembers of its gradients; None for what it does not keep."""
+
+    momentum: Array | None = None
+    square: Array | None = None
+
+
+class Direction(NamedTuple):
+    """The matrix ``weight * dense + left @ right.T``, not yet formed."""
+
+    dense: Array
+    weight: Any = 1.0
+    left: Array | None = None
+    right: Array | None = None
+
+
+def largest_magnitude(x: Array) -> Array:
+    """The peak of ``x``; 0 if it is empty."""
+    xp = namespace(x)
+    if tuned := tuned_for(x):
+        return tuned.largest_magnitude((x.T if x.flags.f_contiguous else x).ravel())
+    return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
+
+
+def _push(gradient: Array, moments: Moments, history: History) -> tuple[Array, Moments]:
+    (momentum, square), blend = moments, gradient
+    if momentum is not None:
+        momentum, blend = formulas.push_momentum(gradient, momentum, history)
+    if square is not None:
+        square = formulas.push_square(gradient, square, history)
+        blend = formulas.tainted(blend, square)
+    return blend, Moments(momentum, square)
+
+
+def _room_for(*arrays: Array | None) -> list[Array | None]:
+    return [None if array is None else empty_flat(array) for array in arrays]
+
+
+def _shaped(like: Array, arrays: list[Array | None]) -> list[Any]:
+    return [None if array is None else array.reshape(like.shape) for array in arrays]
+
+
+def diagonal_step(
+    param: Array, gradient: Array, moments: Moments, history: History, keep: float, rate: float
+) -> tuple[Array, Moments, Array]:
+    """A whole Euclidean step: the new parameter, the new moments and the parameter's peak."""
+    if tuned := tuned_for(param):
+        inputs, outputs = as_flat(param, param, gradient, *moments), _room_for(param, *moments)
+        peak = tuned.diagonal_step(*inputs, history, keep, rate, *outputs)
+        param, momentum, square = _shaped(param, outputs)
+        return param, Moments(momentum, square), peak
+    xp = namespace(param)
+    blend, moments = _push(gradient, moments, history)
+    if moments.square is not None:
+        blend = blend * formulas.reciprocal(xp, formulas.damped_rms(xp, moments.square, history))
+    param = formulas.moved(param, blend, keep, rate)
+    return param, moments, largest_magnitude(param)
+
+
+def precondition(
+    gradient: Array, moments: Moments, history: History
+) -> tuple[Array, Array | None, Moments, Array]:
+    """The way into a geometry: ``blend / P``, ``1 / P``, the new moments and the first's peak."""
+    if moments.momentum is None and moments.square is None:
+        return gradient, None, moments, largest_magnitude(gradient)
+    if tuned := tuned_for(gradient):
+        inputs = as_flat(gradient, gradient, *moments)
+        outputs = _room_for(gradient, moments.square, *moments)
+        peak = tuned.precondition(*inputs, history, *outputs)
+        scaled, scale, momentum, square = _shaped(gradient, outputs)
+        return scaled, scale, Moments(momentum, square), peak
+    xp = namespace(gradient)
+    scaled, moments = _push(gradient, moments, history)
+    scale = None
+    if moments.square is not None:
+        root = xp.sqrt(formulas.damped_rms(xp, moments.square, history))
+        scale = formulas.reciprocal(xp, root + history.relative_damping * xp.mean(root))
+        scaled = scaled * scale
+    return scaled, scale, moments, largest_magnitude(scaled)
+
+
+def _recombine(
+    param: Array | None, direction: Direction, scale: Array | None, keep: float, rate: float,
+    out: Array | None = None,
+) -> tuple[Array, Array]:  # fmt: skip
+    """The moved parameter and its peak or, without one, the direction and its sum of squares."""
+    dense, weight, left, right = direction
+    if tuned := tuned_for(dense):
+        out = empty_flat(dense) if out is None else out.ravel()
+        inputs = as_flat(dense, param, dense, scale)
+        summary = tuned.descend(*inputs, weight, left, right, keep, rate, out)
+        return out.reshape(dense.shape), summary
+    formed = weight * dense
+    if left is not None and right is not None:
+        formed = formed + left @ right.T
+    if scale is not None:
+        formed = formed * scale
+    if param is None:
+        return formed, namespace(dense).sum(formed * formed)
+    param = formulas.moved(param, formed, keep, rate)
+    return param, largest_magnitude(param)
+
+
+def form(direction: Direction) -> Array:
+    """The direction as one array."""
+    return _recombine(None, direction, None, 0.0, 0.0)[0]
+
+
+def descend(
+    param: Array, direction: Direction, scale: Array | None, keep: float, rate: float,
+    rms: float | None = None,
+) -> tuple[Array, Array]:  # fmt: skip
+    """The way out of a geometry: ``keep * param - rate * D`` and its peak.
+
+    ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given.
+    """
+    if rms is None:
+        return _recombine(param, direction, scale, keep, rate)
+    xp = namespace(param)
+    formed, squares = _recombine(None, direction, scale, 0.0, 0.0)
+    weight = formulas.tainted(formulas.reciprocal(xp, xp.sqrt(squares)), squares)
+    rate *= rms * math.sqrt(math.prod(param.shape))
+    return _recombine(param, Direction(formed, weight), None, keep, rate, out=formed)

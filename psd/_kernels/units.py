@@ -1,0 +1,66 @@
+"""Stochastic binary units, and the counter-based noise that drives them.
+
+A draw depends on its key, row and column alone, so every back end draws the same bits.
+"""
+
+from .._backend import Array, cast, device_of, namespace
+from . import formulas
+from .dispatch import tuned_for
+
+
+def _words(key: int) -> tuple[int, int]:
+    return key & 0xFFFFFFFF, key >> 32
+
+
+def _random_odds(like: Array, key: int, first_row: int = 0) -> Array:
+    xp, device = namespace(like), device_of(like)
+    rows = xp.arange(first_row, first_row + like.shape[0], dtype=xp.uint32, device=device)
+    columns = xp.arange(like.shape[1], dtype=xp.uint32, device=device)
+    odds = formulas.random_odd(columns, *formulas.row_key(rows[:, None], *_words(key)))
+    return cast(odds, like.dtype)
+
+
+def _checked(field: Array, bias: Array) -> tuple[Array, Array]:
+    if bias.shape != field.shape[1:] or bias.dtype != field.dtype:
+        raise ValueError(f"a {bias.dtype} bias {bias.shape} does not fit a field {field.shape}")
+    return namespace(field).ascontiguousarray(field), bias.ravel()
+
+
+def add_noise(matrix: Array, amplitude: float, key: int) -> Array:
+    """``matrix`` plus noise that is uniform between ``-amplitude`` and ``amplitude``."""
+    if tuned := tuned_for(matrix):
+        out = matrix.copy(order="C")
+        tuned.add_noise(out, amplitude, *_words(key))
+        return out
+    return matrix + formulas.centred(_random_odds(matrix, key), amplitude)
+
+
+def activate(
+    field: Array, bias: Array, gain: float, off: float, key: int | None = None, first_row: int = 0
+) -> Array:
+    """Units that are 1 with probability ``logistic(gain * (field + bias))``, and else ``off``.
+
+    With a key the result is a draw, and without one the mean.
+    """
+    xp = namespace(field)
+    if tuned := tuned_for(field):
+        out = xp.empty(field.shape, dtype=field.dtype)
+        words = _words(key or 0)
+        tuned.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
+        return out
+    logit = gain * (field + bias)
+    if key is None:
+        return off + (1.0 - off) * formulas.logistic(xp, logit)
+    on = formulas.switches_on(xp, logit, _random_odds(field, key, first_row))
+    return xp.where(on, xp.ones_like(field), off)
+
+
+def softplus_sums(field: Array, bias: Array, gain: float) -> Array:
+    """Each row's sum of ``log(1 + exp(gain * (field + bias)))``, in float64."""
+    xp = namespace(field)
+    if tuned := tuned_for(field):
+        out = xp.empty(field.shape[0], dtype=xp.float64)
+        tuned.softplus_sums(*_checked(field, bias), gain, out)
+        return out
+    linear, factor = formulas.softplus_parts(xp, gain * (field + bias))
+    return xp.sum(linear + xp.log(factor), axis=1, dtype=xp.float64)

@@ -1,0 +1,73 @@
+"""What the operators share: their checks, their scaling and the meaning of "zero"."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import _checks, _kernels
+from .._backend import Array, namespace
+
+_EPS64 = 2.0**-52
+# Inside this range of magnitudes, sums of fourth powers neither overflow nor vanish in float32.
+_SAFE_EXPONENT = 14
+
+
+def checked_matrices(x: Any, allow_complex: bool = False) -> Array:
+    """``x`` as a float matrix, or a stack of them."""
+    x = _checks.floats("x", x, allow_complex)
+    if x.ndim < 2:
+        raise ValueError(f"x must be a matrix or a stack of them, not of shape {x.shape}")
+    return x
+
+
+def normalized(x: Array) -> tuple[Array, float]:
+    """A finite matrix in a safe range, and the power of two that brings it back."""
+    exponent = math.frexp(_checks.require_finite("x", _kernels.largest_magnitude(x)))[1]
+    if abs(exponent) <= _SAFE_EXPONENT:
+        return x, 1.0
+    # Both the power and its inverse must be ordinary numbers of the dtype.
+    limit = math.frexp(float(namespace(x).finfo(x.dtype).max))[1] - 2
+    unit = 2.0 ** max(-limit, min(exponent, limit))
+    return x * (1 / unit), unit
+
+
+def representable(result: Array) -> Array:
+    """Refuse a result that has overflowed."""
+    if not math.isfinite(_kernels.largest_magnitude(result)):
+        raise ValueError(f"the result for this x is too large for {result.dtype}")
+    return result
+
+
+def rescaled(result: Array, unit: float) -> Array:
+    """Undo `normalized` on a result that is proportional to its input."""
+    if unit == 1.0:
+        return result
+    with np.errstate(over="ignore"):
+        return representable(result * unit)
+
+
+def each_matrix(function: Callable[[Array], tuple[Array, ...]], x: Array) -> tuple[Array, ...]:
+    """Apply ``function`` to every matrix of a stack, and stack each of its results."""
+    if x.ndim == 2:
+        return function(x)
+    xp = namespace(x)
+    if x.shape[0] == 0:
+        raise ValueError(f"x is an empty stack, of shape {x.shape}")
+    results = [each_matrix(function, x[i, ...]) for i in range(x.shape[0])]
+    return tuple(xp.stack(parts) for parts in zip(*results, strict=True))
+
+
+def above_noise(values: Array, matrix: Array) -> Array:
+    """Which singular values of ``matrix`` are more than rounding. ``values`` fall along the last axis.
+
+    Rounding the entries moves them by up to ``eps * ‖X‖_F``, and a float64 solver adds its own
+    error. NumPy's cut-off charges the solver's factor to float32 too, and so drops real values.
+    """
+    xp = namespace(values)
+    largest = values[..., :1]
+    ratios = values / xp.where(largest > 0, largest, 1.0)
+    frobenius = xp.sqrt(xp.sum(ratios * ratios, axis=-1, keepdims=True))
+    eps = float(xp.finfo(matrix.dtype).eps)
+    return ratios > 2 * eps * frobenius + _EPS64 * max(matrix.shape[-2:])

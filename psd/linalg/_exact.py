@@ -1,0 +1,120 @@
+"""The exact operators: `polar`, `sharp` and `flat`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import _checks, _kernels
+from .._backend import Array, cast, namespace
+from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
+from ._polar import MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
+
+
+def _is_stack_of_small(x: Array) -> bool:
+    """Whether one call of the library's SVD beats a loop over the stack."""
+    return 0 in x.shape or (x.ndim > 2 and min(x.shape[-2:]) < 2 * MIN_GRAM_SIDE)
+
+
+def _finite(x: Array) -> Array:
+    _checks.require_finite("x", _kernels.largest_magnitude(x))
+    return x
+
+
+def polar(x: Any) -> Array:
+    """The polar factor ``U V^H`` of ``x = U diag(s) V^H``.
+
+    Singular values at rounding level, below about ``2 eps ‖x‖_F``, count as zero and stay zero.
+
+    Parameters
+    ----------
+    x : array of shape (..., m, n)
+        Real or complex, and finite.
+
+    Examples
+    --------
+    >>> psd.polar([[3, 0], [0, -4]])
+    array([[ 1.,  0.],
+           [ 0., -1.]])
+    """
+    x = checked_matrices(x, allow_complex=True)
+    if _is_stack_of_small(x):
+        return by_svd(_finite(x))[0]
+    return each_matrix(lambda matrix: polar_and_nuclear_norm(normalized(matrix)[0])[:1], x)[0]
+
+
+def _spectral_sharp(matrix: Array) -> tuple[Array]:
+    matrix, unit = normalized(matrix)
+    factor, norm = polar_and_nuclear_norm(matrix)
+    factor *= float(norm)
+    return (rescaled(factor, unit),)
+
+
+def _dual_magnitudes(magnitudes: Array, p: float) -> Array:
+    """The sharp operator of the p-norm, on magnitudes along the last axis."""
+    xp = namespace(magnitudes)
+    if p == math.inf:
+        return xp.sum(magnitudes, axis=-1, keepdims=True) * xp.sign(magnitudes)
+    largest = xp.max(magnitudes, axis=-1, keepdims=True)
+    ratios = magnitudes / xp.where(largest > 0, largest, 1.0)
+    if p == 1:
+        ties = cast(ratios == 1, ratios.dtype)
+        return largest * ties / xp.clip(xp.sum(ties, axis=-1, keepdims=True), 1.0, None)
+    q = p / (p - 1)
+    power_sum = xp.clip(xp.sum(ratios**q, axis=-1, keepdims=True), 1.0, None)
+    return largest * power_sum ** (2 / q - 1) * ratios ** (q - 1)
+
+
+def _order(p: Any) -> float:
+    return math.inf if p == math.inf else _checks.number("p", p, minimum=1)
+
+
+def sharp(x: Any, p: float = math.inf) -> Array:
+    """The steepest direction in the spectral norm: ``sum(s) * polar(x)``.
+
+    It is the ``D`` that maximises ``<x, D> - ‖D‖² / 2``.
+
+    Parameters
+    ----------
+    x : array of shape (..., m, n)
+        Real or complex, and finite.
+    p : float, at least 1
+        The Schatten norm: infinity is the spectral norm, and 2 the Frobenius norm.
+
+    Examples
+    --------
+    >>> psd.sharp([[3, 0], [0, -4]])
+    array([[ 7.,  0.],
+           [ 0., -7.]])
+    """
+    x, p = checked_matrices(x, allow_complex=True), _order(p)
+    xp = namespace(x)
+    if 0 in x.shape:
+        return xp.zeros_like(x)
+    if p == math.inf and not _is_stack_of_small(x):
+        return each_matrix(_spectral_sharp, x)[0]
+    with np.errstate(over="ignore", invalid="ignore"):
+        return representable(by_svd(_finite(x), lambda values: _dual_magnitudes(values, p))[0])
+
+
+def flat(x: Any, p: float = math.inf) -> Array:
+    """The steepest direction in the max norm: ``sum(abs(x)) * sign(x)``.
+
+    Parameters
+    ----------
+    x : array of shape (..., n)
+        Real or complex, and finite. Leading axes are a stack of vectors.
+    p : float, at least 1
+        The vector norm: infinity is the max norm, and 2 the Euclidean norm.
+
+    Examples
+    --------
+    >>> psd.flat([3, 0, -4])
+    array([ 7.,  0., -7.])
+    """
+    x, p = _finite(_checks.floats("x", x, allow_complex=True)), _order(p)
+    xp = namespace(x)
+    if 0 in x.shape or x.ndim == 0:
+        return xp.asarray(x, copy=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return representable(_dual_magnitudes(xp.abs(x), p) * xp.sign(x))

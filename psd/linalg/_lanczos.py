@@ -1,0 +1,85 @@
+"""The power method with Lanczos's acceleration: the best estimate that its iterates span."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import _kernels, _keys
+from .._backend import Array, asarray_like, namespace, zeros_like
+from ._common import checked_matrices, each_matrix, normalized, rescaled
+
+_MAX_STEPS = 300
+_STEPS_PER_CHECK = 4
+
+
+def random_columns(matrix: Array, count: int, key: int) -> Array:
+    """Random vectors of about unit length, for ``matrix`` to multiply."""
+    size = matrix.shape[1]
+    return _kernels.add_noise(zeros_like(matrix, (size, count)), (3 / size) ** 0.5, key)
+
+
+def ritz_values(
+    apply: Callable[[Array], Array], start: Array, every: int
+) -> Iterator[tuple[float, float]]:
+    """Inner bounds on a symmetric operator's least and greatest eigenvalue, each ``every`` steps.
+
+    Lost orthogonality only repeats eigenvalues that have converged, so three vectors suffice.
+    """
+    eps = float(namespace(start).finfo(start.dtype).eps)
+    diagonal: list[float] = []
+    couplings: list[float] = []
+    previous, residual, length = start * 0, start, float(start @ start) ** 0.5
+    while True:
+        vector = residual / length
+        residual = apply(vector) - length * previous
+        diagonal.append(float(residual @ vector))
+        residual, previous = residual - diagonal[-1] * vector, vector
+        length = float(residual @ residual) ** 0.5
+        exhausted = length <= eps * max(diagonal)
+        if exhausted or len(diagonal) % every == 0:
+            values = np.linalg.eigvalsh(np.diag(diagonal) + np.diag(couplings, -1))
+            yield float(values[0]), float(values[-1])
+        if exhausted:
+            return
+        couplings.append(length)
+
+
+def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
+    """The largest singular value, by the power method with Lanczos's acceleration.
+
+    Parameters
+    ----------
+    x : array of shape (..., m, n)
+    rng : int, numpy.random.Generator or None
+        Chooses the starting vector.
+
+    Returns
+    -------
+    array of shape (...)
+        The estimate rises to the norm. It is returned once four more steps no longer move it, or
+        after 300 steps.
+
+    Examples
+    --------
+    >>> print(psd.linalg.spectral_norm([[3, 0], [0, -4]]).round(9))
+    4.0
+    """
+    x, key = checked_matrices(x), _keys.key_of(rng)
+    tolerance = 4 * float(namespace(x).finfo(x.dtype).eps)
+
+    def norm(matrix: Array) -> tuple[Array]:
+        matrix, unit = normalized(_kernels.contiguous(matrix))
+        square = 0.0
+        if 0 not in matrix.shape:
+            start = random_columns(matrix, 1, key)[:, 0]
+            estimates = ritz_values(
+                lambda v: _kernels.there_and_back(matrix, v)[1], start, _STEPS_PER_CHECK
+            )
+            for _, (_, greatest) in zip(range(_MAX_STEPS // _STEPS_PER_CHECK), estimates, strict=False):
+                gain, square = greatest - square, greatest
+                if gain <= tolerance * square:
+                    break
+        return (rescaled(asarray_like(square**0.5, x, x.dtype), unit),)
+
+    return each_matrix(norm, x)[0][()]

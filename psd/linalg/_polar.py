@@ -1,0 +1,107 @@
+"""The polar factor and the nuclear norm, by the fastest method that is accurate for the input.
+
+==============  ===================================================  =====================
+method          serves                                               costs
+==============  ===================================================  =====================
+iteration       condition up to about 12                             products alone
+eigenvectors    any float32 matrix; float64 up to condition 1e3      a float64 ``eigh``
+SVD             small and complex matrices, and the rest of float64  the most
+==============  ===================================================  =====================
+"""
+
+import math
+from collections.abc import Callable
+
+from .. import _kernels
+from .._backend import Array, cast, identity_like, namespace
+from . import _polynomials
+from ._common import above_noise
+from ._lanczos import random_columns, ritz_values
+
+# Below these sides the overhead of a cleverer method outweighs its saving.
+MIN_GRAM_SIDE = 12
+_MIN_ITERATION_SIDE = 64
+
+_LANCZOS_STEPS = 16
+# The Gram matrix squares the condition number, and the error grows with that square.
+_ITERATION_CONDITION = 12.0
+_FLOAT64_GRAM_CONDITION = 1e3
+_FLOAT32_PRODUCT_CONDITION = 100.0
+
+
+def _times(matrix: Array, square: Array, product: Callable[..., Array] = _kernels.matmul) -> Array:
+    """Multiply by a symmetric matrix on the shorter side."""
+    wide = matrix.shape[0] < matrix.shape[1]
+    return product(square, matrix) if wide else product(matrix, square)
+
+
+def tall(matrix: Array) -> Array:
+    """The matrix or its transpose, whichever has no more columns than rows."""
+    return matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
+
+
+def by_svd(matrices: Array, reshape: Callable[[Array], Array] | None = None) -> tuple[Array, Array]:
+    """For a finite matrix or stack. With ``reshape``, the singular values become that, not 1."""
+    xp = namespace(matrices)
+    precise = cast(matrices, xp.result_type(matrices.dtype, xp.float64))
+    left, values, right = xp.linalg.svd(precise, full_matrices=False)
+    values = xp.where(above_noise(values, matrices), values, 0.0)
+    result = (left * (reshape or xp.sign)(values)[..., None, :]) @ right
+    return cast(result, matrices.dtype), xp.sum(values, axis=-1)
+
+
+def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
+    # `eigh` wakes BLAS's threads, so the products around it use them too.
+    xp = namespace(matrix)
+    precise = cast(matrix, xp.float64)
+    squares, vectors = xp.linalg.eigh(tall(precise).T @ tall(precise))
+    values = xp.sqrt(xp.abs(xp.flip(squares)))
+    if matrix.dtype == xp.float64 and values[0] > _FLOAT64_GRAM_CONDITION * values[-1]:
+        return None
+    rank = int(xp.count_nonzero(above_noise(values, matrix) & (xp.flip(squares) > 0)))
+    values = values[:rank]
+    half = vectors[:, vectors.shape[0] - rank :] / xp.sqrt(xp.flip(values))
+    inverse_root = half @ half.T
+    if rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]:
+        precise, inverse_root = matrix, cast(inverse_root, matrix.dtype)
+    return cast(_times(precise, inverse_root, xp.matmul), matrix.dtype), xp.sum(values)
+
+
+def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
+    xp = namespace(matrix)
+    gram = _kernels.gram(tall(matrix))
+    start = random_columns(gram, 1, key=0)[:, 0]
+    least, greatest = next(
+        ritz_values(lambda v: _kernels.there_and_back(gram, v)[0], start, _LANCZOS_STEPS)
+    )
+    if not least * _ITERATION_CONDITION**2 > greatest:
+        return None
+    # Both estimates lie inside the spectrum, so leave a margin. The test below has the last word.
+    top = 1.05 * greatest
+    low = math.floor(128 * 0.9 * math.sqrt(least / top)) / 128
+    tolerance = 0.06 if matrix.dtype == xp.float32 else 1e-4
+    current, total = gram * (1 / top), None
+    for quintic, error in _polynomials.minimax_quintics(low, 8):
+        step = _polynomials.multiplier(current, quintic)
+        current, total = _polynomials.advance(current, total, step)
+        if error < tolerance / 8:
+            break
+    excess = current - identity_like(current)
+    square = _polynomials.commuting_product(excess, excess)
+    # This sum bounds the fourth power of every eigenvalue's distance from 1.
+    if not xp.sum(square * square) <= tolerance**4:
+        return None
+    last = _kernels.combine(1.0, -1 / 2, excess, 3 / 8, square)
+    inverse_root = _polynomials.commuting_product(total, last) * top**-0.5
+    return _times(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
+
+
+def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:
+    """For one finite matrix whose entries are in a safe range."""
+    side, result = min(matrix.shape), None
+    if namespace(matrix).isdtype(matrix.dtype, "real floating"):
+        if side >= _MIN_ITERATION_SIDE:
+            result = _by_iteration(matrix)
+        if result is None and side >= MIN_GRAM_SIDE:
+            result = _by_eigenvectors(matrix)
+    return result or by_svd(matrix)

@@ -1,0 +1,177 @@
+"""The randomized SVD, and the approximate sharp operator that is built on it."""
+
+from typing import Any, NamedTuple
+
+from .. import _checks, _kernels, _keys
+from .._backend import Array, cast, namespace
+from .._kernels import Direction, matmul
+from ._common import above_noise, checked_matrices, each_matrix, normalized, rescaled
+from ._exact import sharp
+from ._lanczos import random_columns
+
+# Passes for the residual's norm, from a random sketch and from a warm one.
+_COLD_NORM_STEPS, _WARM_NORM_STEPS = 4, 2
+_MAX_REFINEMENTS = 3
+# The ε of Algorithm 5, in roundings of the largest singular value.
+_STABILIZER = 16
+
+
+def sketch_width(shape: tuple[int, ...], rank: int, oversampling: int = 2) -> int:
+    """Columns in a sketch: a multiple of 8, because the rest of a vector register is free."""
+    return min(-(-(rank + oversampling) // 8) * 8, *shape)
+
+
+def _sketched_svd(matrix: Array, sketch: Array) -> tuple[Array, Array, Array]:
+    """``U, s, V`` within the range of ``matrix @ sketch``; ``U.T @ matrix = diag(s) V.T``."""
+    basis = _kernels.orthonormalize(matmul(matrix, sketch))
+    right, values, rotation = _kernels.thin_svd(matmul(matrix.T, basis))
+    return matmul(basis, rotation), values, right
+
+
+def power_step(matrix: Array, sketch: Array) -> Array:
+    """A sketch that leans further towards the leading right singular vectors; not normalised."""
+    return matmul(matrix.T, _kernels.orthonormalize(matmul(matrix, sketch)))
+
+
+class Split(NamedTuple):
+    """A matrix as ``U diag(s) V.T`` of a given rank, plus a residual ``Y``."""
+
+    left: Array
+    values: Array  # of the whole sketch, like `right`; 0 where they are rounding noise
+    right: Array
+    residual_norm: Array
+
+
+def split(matrix: Array, sketch: Array, rank: int, norm_steps: int = _WARM_NORM_STEPS) -> Split:
+    """Split by a sketch wider than ``rank``. No branch depends on a value on the device."""
+    left, values, right = _sketched_svd(matrix, sketch)
+    kept = cast(above_noise(values, matrix), matrix.dtype)
+    values, right = values * kept, right * kept
+    norm = _kernels.residual_norm(matrix, right, values, rank, norm_steps)
+    return Split(left[:, :rank], values, right, norm)
+
+
+def recombined(matrix: Array, parts: Split) -> Direction:
+    """Algorithm 5, as ``matrix`` plus a term of low rank.
+
+    The residual is ``Y = (I - U U.T) X (I - V V.T)``. The rows of ``U.T X`` lie in the span of
+    ``V``, so that equals ``X - (X V) V.T``.
+    """
+    xp, rank = namespace(matrix), parts.left.shape[1]
+    right, total = parts.right[:, :rank], xp.sum(parts.values[:rank])
+    # If the next singular value is rounding noise, then so is Y, and it is dropped.
+    has_residual = xp.sign(parts.values[rank])
+    stabilizer = _STABILIZER * float(xp.finfo(matrix.dtype).eps) * parts.values[0]
+    weight = total * has_residual / (parts.residual_norm + stabilizer)
+    return Direction(matrix, weight, total * parts.left - weight * matmul(matrix, right), right)
+
+
+def _worth_refining(matrix: Array, parts: Split) -> bool:
+    """Whether the sketch has missed large directions, and the residual matters enough to care."""
+    xp, rank = namespace(matrix), parts.left.shape[1]
+    leading = parts.values[:rank]
+    norm, following = float(parts.residual_norm), float(parts.values[rank])
+    # In a flat spectrum no direction stands out, so none can be missed.
+    if following == 0 or max(norm, float(leading[0])) < 1.5 * following:
+        return False
+    residual_gain = float(xp.sum(xp.vecdot(matrix, matrix)) - leading @ leading) / norm
+    share = residual_gain / (abs(residual_gain) + float(xp.sum(leading)))
+    return share * (norm / following - 1) > 0.1
+
+
+def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
+    """The approximate sharp operator: Algorithm 5 of Carlson et al. (2015).
+
+    It is ``sum(s) * (U V.T + Y / ‖Y‖₂)``, where ``U, s, V`` is a randomized SVD and ``Y`` is what
+    that leaves of ``x``. The sum has only ``rank`` terms, so the result is shorter than `sharp`'s.
+    If ``x`` has no more than ``rank`` singular values, the two agree.
+
+    Parameters
+    ----------
+    x : array of shape (..., m, n)
+        Real and finite.
+    rank : int
+        How many singular values are made equal.
+    rng : int, numpy.random.Generator or None
+        Chooses the sketch.
+
+    Examples
+    --------
+    >>> x = np.diag([8.0, 4.0, 2.0, 1.0])
+    >>> np.diag(psd.approx_sharp(x, rank=2)).round(6)
+    array([12., 12., 12.,  6.])
+    """
+    x, rank, key = checked_matrices(x), _checks.count("rank", rank), _keys.key_of(rng)
+    if rank >= min(x.shape[-2:]):
+        return sharp(x)
+
+    def approximate(matrix: Array) -> tuple[Array]:
+        matrix, unit = normalized(_kernels.contiguous(matrix))
+        sketch = random_columns(matrix, sketch_width(matrix.shape, rank), key)
+        parts = split(matrix, power_step(matrix, sketch), rank, _COLD_NORM_STEPS)
+        for _ in range(_MAX_REFINEMENTS):
+            if not _worth_refining(matrix, parts):
+                break
+            parts = split(matrix, parts.right, rank, _COLD_NORM_STEPS)
+        return (rescaled(_kernels.form(recombined(matrix, parts)), unit),)
+
+    return each_matrix(approximate, x)[0]
+
+
+def _completed(columns: Array) -> Array:
+    """Vectors of singular values near zero may be short; make them orthonormal."""
+    xp = namespace(columns)
+    basis, triangle = xp.linalg.qr(columns)
+    return xp.where(xp.linalg.diagonal(triangle) < 0, -basis, basis)
+
+
+def randomized_svd(
+    x: Any, rank: int, rng: _keys.Rng = 0, *, oversampling: int = 10, power_steps: int = 2
+) -> tuple[Array, Array, Array]:
+    """The leading singular triplets, after Halko, Martinsson and Tropp (2011).
+
+    Parameters
+    ----------
+    x : array of shape (..., m, n)
+        Real and finite.
+    rank : int
+        How many triplets; at most ``min(m, n)`` are returned.
+    rng : int, numpy.random.Generator or None
+        Chooses the sketch.
+    oversampling : int
+        The sketch has at least this many spare columns.
+    power_steps : int
+        Each costs two more passes over ``x``, and helps where the spectrum falls slowly.
+
+    Returns
+    -------
+    U, s, Vh : arrays of shapes (..., m, rank), (..., rank) and (..., rank, n)
+        As from `numpy.linalg.svd`.
+
+    Examples
+    --------
+    >>> U, s, Vh = psd.linalg.randomized_svd(np.diag([1.0, 5.0, 3.0]), rank=2)
+    >>> s.round(9)
+    array([5., 3.])
+    """
+    x, rank, key = checked_matrices(x), _checks.count("rank", rank), _keys.key_of(rng)
+    oversampling = _checks.count("oversampling", oversampling, minimum=0)
+    power_steps = _checks.count("power_steps", power_steps, minimum=0)
+    if 0 in x.shape:
+        raise ValueError(f"x is empty, of shape {x.shape}")
+
+    def factorize(matrix: Array) -> tuple[Array, Array, Array]:
+        matrix, unit = normalized(matrix)
+        width = sketch_width(matrix.shape, rank, oversampling)
+        sketch = random_columns(matrix, width, key)
+        for _ in range(power_steps):
+            sketch = _kernels.orthonormalize(power_step(matrix, sketch))
+        left, values, right = _sketched_svd(matrix, sketch)
+        keep = min(rank, width)
+        left, values, right = left[:, :keep], values[:keep], right[:, :keep]
+        if values[-1] <= 1e-3 * values[0]:
+            left, right = _completed(left), _completed(right)
+        return left, rescaled(values, unit), right.T
+
+    left, values, right = each_matrix(factorize, x)
+    return left, values, right

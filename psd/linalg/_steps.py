@@ -1,0 +1,44 @@
+"""The operators as optimizers use them: unchecked, and as directions that are not yet formed."""
+
+import math
+
+from .. import _kernels
+from .._backend import Array, cast, namespace
+from .._kernels import Direction
+from ._common import above_noise, normalized
+from ._polar import polar_and_nuclear_norm, tall
+from ._randomized import power_step, recombined, split
+
+# Up to this side, one thin SVD is the fastest exact method, and it never waits for a device.
+_THIN_SIDE = 48
+# How much noise joins a warm sketch, relative to its columns.
+_REFRESH = 0.01
+
+
+def exact_direction(matrix: Array) -> Direction:
+    """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
+    if min(matrix.shape) <= _THIN_SIDE:
+        left, values, right = _kernels.thin_svd(tall(matrix))
+        kept = cast(above_noise(values, matrix), matrix.dtype)
+        right = right * (kept * namespace(matrix).sum(values * kept))
+        factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
+        return Direction(matrix, 0.0, *factors)
+    if not math.isfinite(_kernels.largest_magnitude(matrix)):
+        return Direction(matrix)
+    matrix, unit = normalized(matrix)
+    factor, norm = polar_and_nuclear_norm(matrix)
+    return Direction(factor, float(norm) * unit)
+
+
+def sketched_direction(
+    matrix: Array, sketch: Array, rank: int, key: int, is_warm: bool
+) -> tuple[Direction, Array]:
+    """`psd.approx_sharp` from a given sketch, and the sketch for the next gradient."""
+    matrix = _kernels.contiguous(matrix)
+    # Noise fills the columns that are zero, at the start or after a gradient of low rank, and
+    # reaches directions that are orthogonal to all the old ones.
+    sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
+    if not is_warm:
+        sketch = _kernels.orthonormalize(power_step(matrix, sketch))
+    parts = split(matrix, sketch, rank)
+    return recombined(matrix, parts), parts.right

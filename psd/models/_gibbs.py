@@ -1,0 +1,75 @@
+"""The unchecked mathematics of an RBM: its two conditionals, and sweeps between them."""
+
+import functools
+from dataclasses import dataclass
+
+from .. import _kernels, _keys
+from .._backend import Array, cast, namespace
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's units, given the other layer's."""
+
+    weight: Array  # (other, own)
+    bias: Array
+    off: float  # the value of a unit that is not 1: 0 or -1
+    beta: float
+
+    @functools.cached_property
+    def _factor(self) -> _kernels.Factor:
+        return _kernels.factor(self.weight)
+
+    def field(self, other: Array) -> Array:
+        """What the other layer adds to the bias."""
+        return _kernels.matmul(other, self._factor, sparse="left" if self.off == 0 else None)
+
+    def activate(self, field: Array, key: int | None = None) -> Array:
+        """A draw of the units, or without a key their means."""
+        return _kernels.activate(field, self.bias, self.beta * (1 - self.off), self.off, key)
+
+    def given(self, other: Array, key: int | None = None) -> Array:
+        """`activate` for the field of the other layer."""
+        return self.activate(self.field(other), key)
+
+    def log_sum(self, field: Array) -> Array:
+        """Each row's logarithm of the sum of ``exp(beta * (field + bias) @ units)`` over all units."""
+        sums = _kernels.softplus_sums(field, self.bias, self.beta * (1 - self.off))
+        if self.off == 0:
+            return sums
+        xp = namespace(field)
+        inputs = xp.sum(field, axis=1, dtype=xp.float64) + xp.sum(self.bias, dtype=xp.float64)
+        return sums + self.beta * self.off * inputs
+
+
+@dataclass(frozen=True)
+class Machine:
+    """An RBM with its parameters, at one temperature."""
+
+    visible: Layer
+    hidden: Layer
+
+    def swapped(self) -> "Machine":
+        """The same distribution, with the roles of the layers exchanged."""
+        return Machine(self.hidden, self.visible)
+
+    def sweep(self, visible: Array, key: int, first: int, last: int) -> Array:
+        """Run the sweeps numbered from ``first`` up to ``last``."""
+        for number in range(first, last):
+            hidden = self.hidden.given(visible, _keys.derive(key, 2 * number))
+            visible = self.visible.given(hidden, _keys.derive(key, 2 * number + 1))
+        return visible
+
+    def log_weight(self, visible: Array) -> Array:
+        """Minus ``beta`` times the free energy of each row, in float64."""
+        own = self.visible.beta * _kernels.matmul(visible, self.visible.bias[:, None])[:, 0]
+        return self.hidden.log_sum(self.hidden.field(visible)) + cast(own, namespace(own).float64)
+
+
+def machine(params: dict[str, Array], off: float, beta: float = 1.0) -> Machine:
+    """Bind checked parameters."""
+    weight = params["weight"]
+    return Machine(
+        Layer(weight, params["visible_bias"], off, beta),
+        Layer(weight.T, params["hidden_bias"], off, beta),
+    )

@@ -1,0 +1,85 @@
+"""What `psd.fit` needs from a model, and the checks that all models share."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _checks, _kernels, _tree
+from .._backend import Array, cast, namespace, require_same_place
+from .._keys import Rng
+from .._tree import Leaves
+
+# Passes over a data set take this many entries at a time, so that none copies it whole.
+_CHUNK_ENTRIES = 2**20
+
+
+class Model:
+    """A frozen description of a model. It holds no weights and updates nothing."""
+
+    def param_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of every parameter."""
+        raise NotImplementedError
+
+    def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
+        """NumPy parameters from which to train on this data."""
+        raise NotImplementedError
+
+    def _checked_data(self, *data: Any) -> tuple[Array, ...]:
+        """The arrays of a data set, not copied, or an error that says what is wrong."""
+        raise NotImplementedError
+
+    def _gradient(
+        self, params: Leaves, batch: tuple[Array, ...], key: int, chains: Array | None
+    ) -> tuple[Array | None, Leaves, Array | None]:
+        """A batch's loss, if it comes cheaply, its gradients, and the chains for the next batch."""
+        raise NotImplementedError
+
+    def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
+        """``"loss"`` and any other means over a checked data set."""
+        raise NotImplementedError
+
+    def _checked_params(self, params: Any) -> Leaves:
+        """Finite parameters of the right shapes, in one dtype and one place."""
+        leaves = finite_leaves(params)
+        _tree.require_shapes("params", leaves, self.param_shapes())
+        dtype = namespace(next(iter(leaves.values()))).result_type(*leaves.values())
+        return {name: cast(leaf, dtype) for name, leaf in leaves.items()}
+
+
+def finite_leaves(params: Any) -> Leaves:
+    """Parameters by name, all finite and in one place."""
+    leaves = _tree.flatten("params", params)
+    require_same_place({f"params[{name!r}]": leaf for name, leaf in leaves.items()})
+    for name, leaf in leaves.items():
+        _checks.require_finite(f"params[{name!r}]", _kernels.largest_magnitude(leaf))
+    return leaves
+
+
+def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
+    """Consecutive slices that cover the rows, each of a bounded number of entries."""
+    size = max(_CHUNK_ENTRIES // max(entries_per_row, 1), 1)
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def chunks(x: Array) -> Iterator[Array]:
+    """Views of consecutive rows, each of a bounded size."""
+    return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:])))
+
+
+def finite_range(name: str, x: Array) -> tuple[float, float]:
+    """The least and greatest entry of a data set, which must be finite and have rows."""
+    if x.shape[0] == 0:
+        raise ValueError(f"{name} has no rows")
+    xp = namespace(x)
+    low, high = math.inf, -math.inf
+    for chunk in chunks(x):
+        numbers = cast(chunk, xp.uint8) if chunk.dtype == xp.bool else chunk
+        low = min(low, _checks.require_finite(name, xp.min(numbers)))
+        high = max(high, _checks.require_finite(name, xp.max(numbers)))
+    return low, high
+
+
+def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:
+    """Some rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
+    require_same_place({"params": like, name: x})
+    return namespace(x).reshape(cast(x, like.dtype), (x.shape[0], *row_shape))

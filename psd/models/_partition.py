@@ -1,0 +1,55 @@
+"""An RBM's partition function, by summing over every state of its smaller layer."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from .._backend import Array, asarray_like, namespace
+from ._gibbs import Machine
+
+MAX_EXACT_UNITS = 25
+# The fields of this many units are tabulated once, and serve every state of the others.
+_TABLE_ENTRIES = 2**20
+
+
+class Estimate(NamedTuple):
+    """A number and the range that holds its true value. An exact result has all three equal."""
+
+    value: float
+    lower: float
+    upper: float
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def _all_states(units: int, off: float, like: Array) -> Array:
+    bits = np.arange(2**units)[:, None] >> np.arange(units) & 1
+    return asarray_like(np.where(bits, 1.0, off), like)
+
+
+def _log_sum_exp(terms: Array) -> Array:
+    xp = namespace(terms)
+    largest = xp.max(terms)
+    return largest + xp.log(xp.sum(xp.exp(terms - largest)))
+
+
+def exact_log_partition(machine: Machine) -> float:
+    """For a float64 machine at ``beta = 1`` whose smaller layer is small enough."""
+    if machine.visible.bias.shape[0] > machine.hidden.bias.shape[0]:
+        machine = machine.swapped()
+    summed, bias, off = machine.hidden, machine.visible.bias, machine.visible.off
+    units, others = summed.weight.shape
+    low = min(units, max(int(math.log2(_TABLE_ENTRIES / others)), 1))
+    low_states, high_states = _all_states(low, off, bias), _all_states(units - low, off, bias)
+    fields, own = low_states @ summed.weight[:low, :], low_states @ bias[:low]
+    totals = []
+    for i in tqdm(range(high_states.shape[0]), "log Z", delay=2, leave=False, disable=None):
+        state = high_states[i, :]
+        shift = state @ summed.weight[low:, :] if low < units else 0.0
+        terms = dataclasses.replace(summed, bias=summed.bias + shift).log_sum(fields) + own
+        totals.append(_log_sum_exp(terms) + (state @ bias[low:] if low < units else 0.0))
+    return float(_log_sum_exp(namespace(bias).stack(totals)))

@@ -1,0 +1,276 @@
+"""The restricted Boltzmann machine."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _checks, _kernels, _keys
+from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
+from .._keys import Rng
+from .._tree import Leaves
+from ._gibbs import Machine, machine
+from ._model import Model, as_input, chunks, finite_range, row_slices
+from ._partition import MAX_EXACT_UNITS, Estimate, exact_log_partition
+
+_OFF = {"binary": 0.0, "spin": -1.0}
+
+
+@dataclass(frozen=True)
+class RBM(Model):
+    """A restricted Boltzmann machine, with energy ``-h @ W @ v - a @ v - b @ h``.
+
+    Its parameters are ``weight`` (``W``, hidden x visible), ``visible_bias`` (``a``) and
+    ``hidden_bias`` (``b``). States are rows; a row may also be an image of as many pixels. Values
+    between a unit's two states, such as grey pixels, stand for its mean.
+
+    Parameters
+    ----------
+    n_visible, n_hidden : int
+    gibbs_steps : int
+        The k of CD-k and PCD-k.
+    persistent : bool
+        Whether the chains go on from step to step (PCD) or restart at each batch (CD).
+    units : {"binary", "spin"}
+        0 and 1, or -1 and 1, in both layers.
+    n_chains : int or None
+        How many chains; by default as many as the first batch has rows.
+
+    Examples
+    --------
+    >>> rbm = psd.models.RBM(2, 2)
+    >>> params = {"weight": np.array([[1, 0.5], [-1, 2]]),
+    ...           "visible_bias": np.array([0.1, -0.2]), "hidden_bias": np.array([0.3, 0])}
+    >>> round(rbm.log_partition(params).value, 6)
+    4.054058
+    >>> rbm.sample(params, 5, rng=0).shape
+    (5, 2)
+    """
+
+    n_visible: int
+    n_hidden: int
+    gibbs_steps: int = 5
+    persistent: bool = True
+    units: str = "binary"
+    _: KW_ONLY
+    n_chains: int | None = None
+
+    def __post_init__(self) -> None:
+        _checks.store(
+            self,
+            n_visible=_checks.count("n_visible", self.n_visible),
+            n_hidden=_checks.count("n_hidden", self.n_hidden),
+            gibbs_steps=_checks.count("gibbs_steps", self.gibbs_steps),
+            persistent=_checks.flag("persistent", self.persistent),
+            units=_checks.choice("units", self.units, _OFF),
+            n_chains=None if self.n_chains is None else _checks.count("n_chains", self.n_chains),
+        )
+
+    def param_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of every parameter."""
+        return {
+            "weight": (self.n_hidden, self.n_visible),
+            "visible_bias": (self.n_visible,),
+            "hidden_bias": (self.n_hidden,),
+        }
+
+    def init(self, rng: Rng = 0, data: Any = None) -> Leaves:
+        """Small random weights in float32. With ``data``, the visible biases match its means."""
+        data = () if data is None else self._checked_data(data)
+        return self._initial_params(rng, *data)
+
+    def energy(self, params: Leaves, v: Any, h: Any) -> Array:
+        """The energy of each pair of rows of ``v`` and ``h``."""
+        params = self._checked_params(params)
+        weight, xp = params["weight"], namespace(params["weight"])
+        v, h = self._states("v", v, self.n_visible), self._states("h", h, self.n_hidden)
+        if v.shape[0] != h.shape[0]:
+            raise ValueError(f"v has {v.shape[0]} rows, but h has {h.shape[0]}")
+        v, h = as_input("v", v, weight, (self.n_visible,)), as_input("h", h, weight, (self.n_hidden,))
+        return -xp.vecdot(v @ weight.T + params["hidden_bias"], h) - v @ params["visible_bias"]
+
+    def free_energy(self, params: Leaves, v: Any) -> Array:
+        """``-log sum_h exp(-energy(v, h))`` for each row of ``v``."""
+        bound = self._bind(params)
+        dtype = bound.visible.bias.dtype
+        return _by_chunks(bound, "v", self._states("v", v), lambda v: cast(-bound.log_weight(v), dtype))
+
+    def hidden_means(self, params: Leaves, v: Any) -> Array:
+        """``E[h | v]`` for each row: for binary units, the probabilities of being 1."""
+        bound = self._bind(params)
+        return _by_chunks(bound, "v", self._states("v", v), bound.hidden.given)
+
+    def visible_means(self, params: Leaves, h: Any) -> Array:
+        """``E[v | h]`` for each row."""
+        bound = self._bind(params).swapped()
+        return _by_chunks(bound, "h", self._states("h", h, self.n_hidden), bound.hidden.given)
+
+    def reconstruction_error(self, params: Leaves, v: Any) -> float:
+        """The mean over rows of the squared distance from ``v`` to ``E[v | E[h | v]]``."""
+        return self._scores(self._checked_params(params), self._states("v", v))["loss"]
+
+    def gibbs(
+        self, params: Leaves, v: Any, steps: int = 1, rng: Rng = None, *, beta: float = 1.0
+    ) -> Array:
+        """Run one chain from each row of ``v``, and return the last visible states.
+
+        A step draws ``h`` given ``v``, then ``v`` given ``h``, at the inverse temperature ``beta``.
+        """
+        bound, steps = self._bind(params, beta), _checks.count("steps", steps)
+        v = as_input("v", self._states("v", v), bound.visible.bias, (self.n_visible,))
+        return bound.sweep(v, _keys.key_of(rng), 0, steps)
+
+    def sample(
+        self, params: Leaves, n_samples: int, rng: Rng = None, *, burn_in: int = 1000,
+        thin: int = 10, n_chains: int | None = None, beta: float = 1.0,
+    ) -> Array:  # fmt: skip
+        """Draw visible states by Gibbs sampling.
+
+        Parameters
+        ----------
+        params : dict
+        n_samples : int
+        rng : int, numpy.random.Generator or None
+        burn_in : int
+            Sweeps to discard. Chains start from the visible biases alone.
+        thin : int
+            Sweeps from one sample of a chain to its next.
+        n_chains : int or None
+            By default one for each sample, up to 1000. Row ``i`` is from chain ``i % n_chains``.
+        beta : float
+            The inverse temperature: states have probability proportional to ``exp(-beta * energy)``.
+
+        Returns
+        -------
+        array of shape (n_samples, n_visible)
+        """
+        bound, n_samples = self._bind(params, beta), _checks.count("n_samples", n_samples)
+        burn_in, thin = _checks.count("burn_in", burn_in, minimum=0), _checks.count("thin", thin)
+        n_chains = min(n_samples, 1000 if n_chains is None else _checks.count("n_chains", n_chains))
+        key, bias = _keys.key_of(rng), bound.visible.bias
+        start = bound.visible.activate(zeros_like(bias, (n_chains, self.n_visible)), key)
+        visible, draws = bound.sweep(start, key, 0, burn_in), []
+        for first in range(burn_in, burn_in + thin * math.ceil(n_samples / n_chains), thin):
+            draws.append(visible := bound.sweep(visible, key, first, first + thin))
+        return namespace(bias).concat(draws)[:n_samples, :]
+
+    def gradient(
+        self, params: Leaves, v: Any, chains: Any = None, rng: Rng = None
+    ) -> tuple[Leaves, Array | None]:
+        """Estimate the gradient of the mean negative log-likelihood, by CD-k or PCD-k.
+
+        Parameters
+        ----------
+        params : dict
+        v : array of shape (rows, n_visible)
+        chains : array of shape (n_chains, n_hidden), or None
+            The chains' hidden states, from the last call. With None they start from ``v``.
+        rng : int, numpy.random.Generator or None
+
+        Returns
+        -------
+        grads : dict
+        chains : array, or None if the model is not persistent
+        """
+        params, v = self._checked_params(params), self._states("v", v)
+        if chains is not None:
+            chains = self._states("chains", chains, self.n_hidden)
+        return self._gradient(params, (v,), _keys.key_of(rng), chains)[1:]
+
+    def log_partition(self, params: Leaves) -> Estimate:
+        """``log Z``, exactly. One layer must have at most 25 units."""
+        params = self._checked_params(params)
+        if min(self.n_visible, self.n_hidden) > MAX_EXACT_UNITS:
+            raise ValueError(
+                f"exact log Z needs a layer of at most {MAX_EXACT_UNITS} units, "
+                f"and this RBM has {self.n_visible} and {self.n_hidden}"
+            )
+        value = exact_log_partition(self._bind_float64(params))
+        return Estimate(value, value, value)
+
+    def log_likelihood(self, params: Leaves, x: Any) -> Estimate:
+        """The mean of ``log p`` over the rows of ``x``, in nats; see `log_partition`."""
+        bound, x = self._bind_float64(self._checked_params(params)), self._states("x", x)
+        mean = float(namespace(x).mean(_by_chunks(bound, "x", x, bound.log_weight)))
+        value, lower, upper = self.log_partition(params)
+        return Estimate(mean - value, mean - upper, mean - lower)
+
+    def _bind(self, params: Leaves, beta: float = 1.0) -> Machine:
+        return machine(self._checked_params(params), _OFF[self.units], _checks.number("beta", beta))
+
+    def _bind_float64(self, params: Leaves) -> Machine:
+        float64 = namespace(params["weight"]).float64
+        return machine({name: cast(p, float64) for name, p in params.items()}, _OFF[self.units])
+
+    def _states(self, name: str, states: Any, size: int | None = None) -> Array:
+        """Rows of one layer's units, checked but not copied."""
+        states, size = _checks.numeric(name, states), size or self.n_visible
+        if states.ndim < 2 or math.prod(states.shape[1:]) != size:
+            raise ValueError(f"{name} must have shape (rows, {size}), not {states.shape}")
+        (low, high), off = finite_range(name, states), _OFF[self.units]
+        if low < off or high > 1:
+            advice = 'for units of -1 and 1, use units="spin"' if low >= -1 and high <= 1 else (
+                "scale it first; for 8-bit pixels and binary units, divide by 255"
+            )  # fmt: skip
+            raise ValueError(f"{name} must lie in [{off:g}, 1], not [{low:g}, {high:g}]: {advice}")
+        return states
+
+    def _checked_data(self, *data: Any) -> tuple[Array, ...]:
+        if len(data) != 1:
+            raise TypeError(f"an RBM takes one array of data and no labels, not {len(data)} arrays")
+        return (self._states("x", data[0]),)
+
+    def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
+        params = {name: np.zeros(shape, np.float32) for name, shape in self.param_shapes().items()}
+        generator = np.random.default_rng(_keys.key_of(rng))
+        params["weight"] = 0.01 * generator.standard_normal(params["weight"].shape, np.float32)
+        for x in data:
+            xp, off = namespace(x), _OFF[self.units]
+            sums = sum(to_numpy(xp.sum(cast(c, xp.float32), axis=0)).astype(float) for c in chunks(x))
+            # One more row of each state keeps the bias of a constant pixel finite.
+            on = ((np.ravel(sums) - off * x.shape[0]) / (1 - off) + 1) / (x.shape[0] + 2)
+            params["visible_bias"][:] = np.log(on / (1 - on)) / (1 - off)
+        return params
+
+    def _gradient(
+        self, params: Leaves, batch: tuple[Array, ...], key: int, chains: Array | None
+    ) -> tuple[None, Leaves, Array | None]:
+        bound, weight = machine(params, _OFF[self.units]), params["weight"]
+        xp, data = namespace(weight), as_input("x", batch[0], weight, (self.n_visible,))
+        rows, start_key, visible_key, end_key = data.shape[0], *(_keys.derive(key, -i) for i in (2, 3, 4))
+        data_field = bound.hidden.field(data)
+        if chains is None:
+            sources = asarray_like(np.arange(self.n_chains or rows) % rows, weight)
+            chains = bound.hidden.activate(take_rows(data_field, sources), start_key)
+        fantasy = bound.visible.given(as_input("chains", chains, weight, (self.n_hidden,)), visible_key)
+        fantasy = bound.sweep(fantasy, key, 1, self.gibbs_steps)
+        fantasy_field = bound.hidden.field(fantasy)
+        # Both phases in one product: each row carries its sign and its share of its phase's mean.
+        shares = np.repeat([-1 / rows, 1 / fantasy.shape[0]], [rows, fantasy.shape[0]])
+        shares = asarray_like(shares, weight, weight.dtype)
+        visible = xp.concat([data, fantasy])
+        hidden = bound.hidden.activate(xp.concat([data_field, fantasy_field]))
+        grads = {"hidden_bias": shares @ hidden, "visible_bias": shares @ visible}
+        hidden *= shares[:, None]
+        sparse = "right" if self.units == "binary" else None
+        grads["weight"] = _kernels.matmul(hidden.T, visible, sparse=sparse)
+        return None, grads, bound.hidden.activate(fantasy_field, end_key) if self.persistent else None
+
+    def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
+        bound, xp = machine(params, _OFF[self.units]), namespace(data[0])
+
+        def squared_errors(v: Array) -> Array:
+            difference = bound.visible.given(bound.hidden.given(v)) - v
+            return cast(xp.vecdot(difference, difference), xp.float64)
+
+        return {"loss": float(xp.mean(_by_chunks(bound, "x", data[0], squared_errors)))}
+
+
+def _by_chunks(bound: Machine, name: str, v: Array, function: Callable[[Array], Array]) -> Array:
+    """Apply a function of visible rows to a data set of any size and dtype."""
+    bias = bound.visible.bias
+    slices = row_slices(v.shape[0], max(bound.hidden.weight.shape))
+    results = [function(as_input(name, v[rows, ...], bias, bias.shape)) for rows in slices]
+    return results[0] if len(results) == 1 else namespace(bias).concat(results)

@@ -1,0 +1,99 @@
+"""Geometries: each turns a gradient into the steepest direction in its norm.
+
+A geometry sees a parameter as a vector, or as one ``out x rest`` matrix.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import _checks, _keys
+from .._backend import Array, cast, namespace, require_same_place
+from .._kernels import Direction
+from ..linalg import _steps
+from ..linalg._randomized import sketch_width
+
+
+class Geometry:
+    """The base of the geometries. One that keeps a sketch between steps overrides `sketch_shape`."""
+
+    def sketch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The shape of the sketch, which starts as zeros, if this geometry keeps one."""
+        return None
+
+    def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, Array | None]:
+        """The steepest direction for the gradient ``x``, and the next sketch."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Euclidean(Geometry):
+    """The gradient itself."""
+
+    def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, None]:
+        """The gradient."""
+        return Direction(x), None
+
+
+@dataclass(frozen=True)
+class MaxNorm(Geometry):
+    """`psd.flat` over all the entries of a parameter."""
+
+    def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, None]:
+        """The signs, weighted by the sum of the magnitudes."""
+        xp = namespace(x)
+        return Direction(xp.sign(x), xp.sum(xp.abs(x))), None
+
+
+@dataclass(frozen=True)
+class Spectral(Geometry):
+    """The sharp operator for matrices, and `psd.flat` for vectors.
+
+    Parameters
+    ----------
+    rank : int or None
+        None is `psd.sharp`. A number is `psd.approx_sharp`, with a sketch that starts from the
+        last step's right singular vectors.
+    seed : int
+        With the step count, chooses the noise that refreshes the sketch.
+    """
+
+    rank: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        rank = None if self.rank is None else _checks.count("rank", self.rank)
+        _checks.store(self, rank=rank, seed=_checks.count("seed", self.seed, minimum=0))
+
+    def sketch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """None where the rank covers the matrix."""
+        if len(shape) < 2 or self.rank is None or self.rank >= min(shape):
+            return None
+        return shape[1], sketch_width(shape, self.rank)
+
+    def direction(
+        self, x: Array, sketch: Array | None, step: int
+    ) -> tuple[Direction, Array | None]:
+        """The sharp direction, and the next sketch."""
+        if x.ndim < 2:
+            return MaxNorm().direction(x, None, step)
+        if sketch is None or self.rank is None:
+            return _steps.exact_direction(x), None
+        key = _keys.derive(self.seed, step)
+        return _steps.sketched_direction(x, sketch, self.rank, key, is_warm=step > 0)
+
+
+@dataclass(frozen=True)
+class FromFunction(Geometry):
+    """A user's function from a vector or matrix to a direction of the same shape."""
+
+    function: Callable[[Array], Array]
+
+    def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, None]:
+        """The function's value, checked."""
+        # A copy, so that a function that works in place cannot reach the caller's gradient.
+        argument = namespace(x).asarray(x, copy=True)
+        result = _checks.floats("the geometry's result", self.function(argument))
+        require_same_place({"the gradient": x, "the geometry's result": result})
+        if result.shape != x.shape:
+            raise ValueError(f"geometry returned shape {result.shape} for shape {x.shape}")
+        return Direction(cast(result, x.dtype)), None

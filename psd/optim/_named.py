@@ -1,0 +1,115 @@
+"""The named optimizers. Each only chooses the parts of `steepest`."""
+
+from .. import _checks
+from ._geometries import Euclidean, Spectral
+from ._history import Momentum, Preconditioner
+from ._optimizer import Optimizer
+from ._schedules import LearningRate
+from ._steepest import steepest
+
+
+def _rms(decay: float, damping: float) -> Preconditioner:
+    # To `Preconditioner`, None would mean ADAgrad.
+    return Preconditioner(_checks.number("decay", decay, below=1), damping)
+
+
+def sgd(
+    learning_rate: LearningRate = 0.1,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+    *,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Gradient descent: plain, with a heavy ball, or with Nesterov's momentum.
+
+    See `steepest` and `Momentum` for the arguments.
+
+    Examples
+    --------
+    >>> opt = psd.optim.sgd(0.1)
+    >>> w = np.array([1.0, 2.0])
+    >>> w, state = opt.step(w, 2 * w, opt.init(w))
+    >>> w
+    array([0.8, 1.6])
+    """
+    rule = Momentum(momentum, nesterov)
+    if rule.nesterov and not rule.decay:
+        raise ValueError("nesterov=True needs a momentum above 0")
+    return steepest(learning_rate, Euclidean(), momentum=rule, weight_decay=weight_decay)
+
+
+def adagrad(
+    learning_rate: LearningRate = 0.1, damping: float = 1e-3, *, weight_decay: float = 0.0
+) -> Optimizer:
+    """ADAgrad: follow ``G / (damping + sqrt(V))``, where ``V`` sums the squared gradients.
+
+    See `steepest` and `Preconditioner` for the arguments.
+    """
+    history = Preconditioner(None, damping)
+    return steepest(learning_rate, Euclidean(), preconditioner=history, weight_decay=weight_decay)
+
+
+def rmsprop(
+    learning_rate: LearningRate = 1e-3,
+    decay: float = 0.95,
+    damping: float = 1e-3,
+    *,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """RMSprop: follow ``G / (damping + sqrt(V))``, where ``V`` averages the squared gradients.
+
+    See `steepest` and `Preconditioner` for the arguments.
+    """
+    history = _rms(decay, damping)
+    return steepest(learning_rate, Euclidean(), preconditioner=history, weight_decay=weight_decay)
+
+
+def ssd(
+    learning_rate: LearningRate, rank: int | None = None, *, weight_decay: float = 0.0
+) -> Optimizer:
+    """Stochastic spectral descent: follow ``sharp(G)`` for matrices and ``flat(g)`` for vectors.
+
+    With a ``rank`` the sharp operator is the approximate one: the paper's SSD-F. See `steepest`
+    and `Spectral` for the arguments.
+
+    Examples
+    --------
+    >>> opt = psd.optim.ssd(0.1)
+    >>> w = np.zeros((2, 2))
+    >>> opt.step(w, np.diag([3.0, -4.0]), opt.init(w))[0]
+    array([[-0.7,  0. ],
+           [ 0. ,  0.7]])
+    """
+    return steepest(learning_rate, Spectral(rank), weight_decay=weight_decay)
+
+
+def adaspectral(
+    learning_rate: LearningRate = 5e-4,
+    damping: float = 1e-3,
+    rank: int | None = 30,
+    *,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """ADAspectral: follow ``sharp(G / P) / P``, with ADAgrad's history in ``P``.
+
+    See `steepest`, `Preconditioner` and `Spectral` for the arguments.
+    """
+    history = Preconditioner(None, damping)
+    return steepest(learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay)
+
+
+def rmsspectral(
+    learning_rate: LearningRate = 5e-4,
+    decay: float = 0.95,
+    damping: float = 1e-3,
+    rank: int | None = 30,
+    *,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """RMSspectral: follow ``sharp(G / P) / P``, with RMSprop's history in ``P``.
+
+    The defaults are the paper's for RBMs. See `steepest`, `Preconditioner` and `Spectral` for the
+    arguments.
+    """
+    history = _rms(decay, damping)
+    return steepest(learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay)

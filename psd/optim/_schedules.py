@@ -1,0 +1,122 @@
+"""Step sizes: numbers, schedules, and dicts of those by parameter name."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from .. import _checks
+
+Schedule: TypeAlias = Callable[[int], float]
+LearningRate: TypeAlias = float | Schedule | Mapping[str, float | Schedule]
+
+
+def checked_learning_rate(value: Any, name: str = "learning_rate") -> LearningRate:
+    """A learning rate in a plain form."""
+    if isinstance(value, Mapping) and name == "learning_rate":
+        rates: dict[str, Any] = {}
+        for key, rate in value.items():
+            rates[str(key)] = checked_learning_rate(rate, f"{name}[{key!r}]")
+        return rates
+    return value if callable(value) else _checks.number(name, value)
+
+
+def rate_at(learning_rate: LearningRate, name: str, step: int) -> float:
+    """The step size of one parameter at one step."""
+    if isinstance(learning_rate, Mapping) and name not in learning_rate:
+        raise ValueError(f"learning_rate has no entry for {name!r}")
+    rate = learning_rate[name] if isinstance(learning_rate, Mapping) else learning_rate
+    return _checks.number(f"learning_rate({step})", rate(step)) if callable(rate) else rate
+
+
+@dataclass(frozen=True)
+class _Annealing:
+    peak: float
+    steps: int
+    hold: float = 0.0
+    warmup: int = 0
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        _checks.store(
+            self,
+            peak=_checks.number("peak", self.peak),
+            steps=_checks.count("steps", self.steps),
+            hold=_checks.number("hold", self.hold, below=1),
+            warmup=_checks.count("warmup", self.warmup, minimum=0),
+            final=_checks.number("final", self.final),
+        )
+
+    def _shape(self, remaining: float) -> float:
+        return remaining
+
+    def __call__(self, step: int) -> float:
+        remaining = min(max((1 - step / self.steps) / (1 - self.hold), 0.0), 1.0)
+        rate = self.final + (self.peak - self.final) * self._shape(remaining)
+        return rate * min((step + 1) / (self.warmup + 1), 1.0)
+
+
+@dataclass(frozen=True)
+class LinearDecay(_Annealing):
+    """Stay at ``peak`` for the share ``hold`` of ``steps``, then fall in a line to ``final``.
+
+    The first ``warmup`` steps are scaled down, rising in a line.
+
+    Examples
+    --------
+    >>> schedule = psd.optim.LinearDecay(0.1, steps=4, hold=0.5)
+    >>> [schedule(step) for step in range(6)]
+    [0.1, 0.1, 0.1, 0.05, 0.0, 0.0]
+    """
+
+
+@dataclass(frozen=True)
+class CosineDecay(_Annealing):
+    """As `LinearDecay`, but falling along half a cosine wave.
+
+    Examples
+    --------
+    >>> schedule = psd.optim.CosineDecay(1.0, steps=3)
+    >>> [round(schedule(step), 2) for step in range(4)]
+    [1.0, 0.75, 0.25, 0.0]
+    """
+
+    def _shape(self, remaining: float) -> float:
+        return math.sin(math.pi / 2 * remaining) ** 2
+
+
+@dataclass(frozen=True)
+class ExponentialDecay:
+    """Start at ``peak`` and halve every ``half_life`` steps.
+
+    Examples
+    --------
+    >>> psd.optim.ExponentialDecay(0.8, half_life=10)(20)
+    0.2
+    """
+
+    peak: float
+    half_life: int
+
+    def __post_init__(self) -> None:
+        peak, half_life = _checks.number("peak", self.peak), _checks.count("half_life", self.half_life)
+        _checks.store(self, peak=peak, half_life=half_life)
+
+    def __call__(self, step: int) -> float:
+        """The step size at ``step``, counted from 0."""
+        return self.peak * 0.5 ** (step / self.half_life)
+
+
+@dataclass(frozen=True)
+class InverseTimeDecay(ExponentialDecay):
+    """``peak / (1 + step / half_life)``, the classical schedule of stochastic approximation.
+
+    Examples
+    --------
+    >>> psd.optim.InverseTimeDecay(0.8, half_life=10)(30)
+    0.2
+    """
+
+    def __call__(self, step: int) -> float:
+        """The step size at ``step``, counted from 0."""
+        return self.peak / (1 + step / self.half_life)

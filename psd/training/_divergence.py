@@ -1,0 +1,81 @@
+"""Noticing that a run has diverged."""
+
+import math
+from typing import Any
+
+from .._backend import Array, namespace, on_host, to_numpy
+from .._tree import Leaves
+from ._run import Run
+
+
+class DivergenceError(ArithmeticError):
+    """Training has blown up.
+
+    Attributes
+    ----------
+    step : int
+        The step that failed, counted from 1.
+    parameter : str
+        The one that is not finite, or has grown the most.
+    run : Run
+        The run up to the last step that was seen to be sound.
+    """
+
+    def __init__(self, message: str, step: int, parameter: str, run: Run) -> None:
+        super().__init__(message, step, parameter, run)
+        self.step, self.parameter, self.run = step, parameter, run
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Watch:
+    """Collects each step's loss and peaks, and reads them when that costs no wait or it must."""
+
+    def __init__(self, peaks: Leaves, factor: float) -> None:
+        self.limits = {name: factor * max(float(peak), 1.0) for name, peak in peaks.items()}
+        self.factor = factor
+        self.reads_at_once = on_host(next(iter(peaks.values())))
+        self.first_loss: float | None = None
+        self.pending: list[tuple[int, Any, Leaves]] = []
+        self.losses: list[float] = []
+
+    def note(self, step: int, loss: Array | None, peaks: Leaves) -> None:
+        """Remember a step's numbers without reading them."""
+        self.pending.append((step, loss, peaks))
+
+    def read(self) -> tuple[str, int, str] | None:
+        """Read what is pending. Return the message, step and parameter of the first fault."""
+        pending, self.pending = self.pending, []
+        for (step, loss, _), peaks in zip(pending, self._host_peaks(pending), strict=True):
+            loss = None if loss is None else float(loss)
+            if fault := self._fault(loss, peaks):
+                message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
+                return message, step, fault[1]
+            if loss is not None:
+                self.losses.append(loss)
+        return None
+
+    def _host_peaks(self, pending: list[tuple[int, Any, Leaves]]) -> list[dict[str, float]]:
+        if self.reads_at_once or not pending:
+            return [{name: float(peak) for name, peak in peaks.items()} for *_, peaks in pending]
+        xp = namespace(next(iter(pending[0][2].values())))
+        table = to_numpy(xp.stack([peaks[name] for *_, peaks in pending for name in self.limits]))
+        rows = table.reshape(len(pending), -1).tolist()
+        return [dict(zip(self.limits, row, strict=True)) for row in rows]
+
+    def _fault(self, loss: float | None, peaks: dict[str, float]) -> tuple[str, str] | None:
+        for name, peak in peaks.items():
+            if not math.isfinite(peak):
+                return f"{name!r} or its gradient is not finite", name
+        name = max(peaks, key=lambda name: peaks[name] / self.limits[name])
+        has_grown = peaks[name] > self.limits[name]
+        if loss is not None:
+            if self.first_loss is None:
+                self.first_loss = loss
+            scale = max(abs(self.first_loss), 1.0)
+            if not math.isfinite(loss) or loss > 100 * self.factor * scale:
+                return f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}", name
+            # Weights may be large because the targets are, and then the loss has fallen.
+            has_grown &= loss > self.first_loss + scale
+        return (f"{name!r} grew to {peaks[name]:.3g}", name) if has_grown else None
