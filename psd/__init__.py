@@ -7,6 +7,14 @@ from .training import DivergenceError, Run, fit
 __version__ = "0.1.0"
 
 __all__ = [
-    "DivergenceError", "Run", "approx_sharp", "fit", "flat", "linalg", "models", "optim",
-    "polar", "sharp",
+    "DivergenceError",
+    "Run",
+    "approx_sharp",
+    "fit",
+    "flat",
+    "linalg",
+    "models",
+    "optim",
+    "polar",
+    "sharp",
 ]

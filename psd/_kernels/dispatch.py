@@ -2,13 +2,16 @@
 
 import functools
 import importlib
-import math
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, namespace
+from .._backend import Array
 from .compiling import compiling
+
+_CACHE_LINE = 64
+_MIN_ALIGNED_SIZE = 8192
 
 
 @functools.cache
@@ -36,6 +39,15 @@ def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
     return [None if array is None else array.ravel() for array in arrays]
 
 
+def aligned_empty(size: int, dtype: np.dtype) -> Array:
+    """A flat NumPy array that starts a cache line: a load across two lines costs double."""
+    if size < _MIN_ALIGNED_SIZE:
+        return np.empty(size, dtype)
+    spare = np.empty(size + _CACHE_LINE // dtype.itemsize, dtype)
+    start = -addressof(c_char.from_buffer(spare)) % _CACHE_LINE // dtype.itemsize
+    return spare[start : start + size]
+
+
 def empty_flat(like: Array) -> Array:
-    """Room for a kernel's result."""
-    return namespace(like).empty(math.prod(like.shape), dtype=like.dtype)
+    """Room for a kernel's result, with the size and dtype of ``like``."""
+    return aligned_empty(like.size, like.dtype)

@@ -49,8 +49,11 @@ def matmul(
     if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
         return left @ right
     if sparse == "right":
-        return cpu.contiguous(cpu.multiply(right.T, cpu.pack(left.T), sparse=True).T)
-    return cpu.multiply(left, packed or cpu.pack(right), sparse == "left", symmetric)
+        return cpu.multiply(right.T, cpu.panels_for_one_product(left.T, True), True, flips=True)
+    is_sparse = sparse == "left"
+    return cpu.multiply(
+        left, packed or cpu.panels_for_one_product(right, is_sparse), is_sparse, symmetric
+    )
 
 
 def gram(tall: Array) -> Array:

@@ -95,9 +95,13 @@ def precondition(
 
 
 def _recombine(
-    param: Array | None, direction: Direction, scale: Array | None, keep: float, rate: float,
+    param: Array | None,
+    direction: Direction,
+    scale: Array | None,
+    keep: float,
+    rate: float,
     out: Array | None = None,
-) -> tuple[Array, Array]:  # fmt: skip
+) -> tuple[Array, Array]:
     """The moved parameter and its peak or, without one, the direction and its sum of squares."""
     dense, weight, left, right = direction
     if tuned := tuned_for(dense):
@@ -122,9 +126,13 @@ def form(direction: Direction) -> Array:
 
 
 def descend(
-    param: Array, direction: Direction, scale: Array | None, keep: float, rate: float,
+    param: Array,
+    direction: Direction,
+    scale: Array | None,
+    keep: float,
+    rate: float,
     rms: float | None = None,
-) -> tuple[Array, Array]:  # fmt: skip
+) -> tuple[Array, Array]:
     """The way out of a geometry: ``keep * param - rate * D`` and its peak.
 
     ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given.

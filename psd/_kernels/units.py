@@ -5,7 +5,7 @@ A draw depends on its key, row and column alone, so every back end draws the sam
 
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
-from .dispatch import tuned_for
+from .dispatch import empty_flat, tuned_for
 
 
 def _words(key: int) -> tuple[int, int]:
@@ -44,7 +44,7 @@ def activate(
     """
     xp = namespace(field)
     if tuned := tuned_for(field):
-        out = xp.empty(field.shape, dtype=field.dtype)
+        out = empty_flat(field).reshape(field.shape)
         words = _words(key or 0)
         tuned.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
         return out

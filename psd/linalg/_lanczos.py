@@ -76,7 +76,9 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
             estimates = ritz_values(
                 lambda v: _kernels.there_and_back(matrix, v)[1], start, _STEPS_PER_CHECK
             )
-            for _, (_, greatest) in zip(range(_MAX_STEPS // _STEPS_PER_CHECK), estimates, strict=False):
+            for _, (_, greatest) in zip(
+                range(_MAX_STEPS // _STEPS_PER_CHECK), estimates, strict=False
+            ):
                 gain, square = greatest - square, greatest
                 if gain <= tolerance * square:
                     break

@@ -1,7 +1,6 @@
 """The unchecked mathematics of an RBM: its two conditionals, and sweeps between them."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import _kernels, _keys
 from .._backend import Array, cast, namespace
@@ -15,14 +14,17 @@ class Layer:
     bias: Array
     off: float  # the value of a unit that is not 1: 0 or -1
     beta: float
+    factor: _kernels.Factor | None = None
 
-    @functools.cached_property
-    def _factor(self) -> _kernels.Factor:
-        return _kernels.factor(self.weight)
+    def prepared(self) -> "Layer":
+        """The same layer, faster from its second `field` on."""
+        return replace(self, factor=self.factor or _kernels.factor(self.weight))
 
     def field(self, other: Array) -> Array:
         """What the other layer adds to the bias."""
-        return _kernels.matmul(other, self._factor, sparse="left" if self.off == 0 else None)
+        return _kernels.matmul(
+            other, self.factor or self.weight, sparse="left" if self.off == 0 else None
+        )
 
     def activate(self, field: Array, key: int | None = None) -> Array:
         """A draw of the units, or without a key their means."""
@@ -48,6 +50,10 @@ class Machine:
 
     visible: Layer
     hidden: Layer
+
+    def prepared(self) -> "Machine":
+        """The same machine, faster over many sweeps."""
+        return Machine(self.visible.prepared(), self.hidden.prepared())
 
     def swapped(self) -> "Machine":
         """The same distribution, with the roles of the layers exchanged."""

@@ -88,14 +88,19 @@ class RBM(Model):
         v, h = self._states("v", v, self.n_visible), self._states("h", h, self.n_hidden)
         if v.shape[0] != h.shape[0]:
             raise ValueError(f"v has {v.shape[0]} rows, but h has {h.shape[0]}")
-        v, h = as_input("v", v, weight, (self.n_visible,)), as_input("h", h, weight, (self.n_hidden,))
+        v, h = (
+            as_input("v", v, weight, (self.n_visible,)),
+            as_input("h", h, weight, (self.n_hidden,)),
+        )
         return -xp.vecdot(v @ weight.T + params["hidden_bias"], h) - v @ params["visible_bias"]
 
     def free_energy(self, params: Leaves, v: Any) -> Array:
         """``-log sum_h exp(-energy(v, h))`` for each row of ``v``."""
         bound = self._bind(params)
         dtype = bound.visible.bias.dtype
-        return _by_chunks(bound, "v", self._states("v", v), lambda v: cast(-bound.log_weight(v), dtype))
+        return _by_chunks(
+            bound, "v", self._states("v", v), lambda v: cast(-bound.log_weight(v), dtype)
+        )
 
     def hidden_means(self, params: Leaves, v: Any) -> Array:
         """``E[h | v]`` for each row: for binary units, the probabilities of being 1."""
@@ -118,14 +123,21 @@ class RBM(Model):
 
         A step draws ``h`` given ``v``, then ``v`` given ``h``, at the inverse temperature ``beta``.
         """
-        bound, steps = self._bind(params, beta), _checks.count("steps", steps)
+        bound, steps = self._bind(params, beta).prepared(), _checks.count("steps", steps)
         v = as_input("v", self._states("v", v), bound.visible.bias, (self.n_visible,))
         return bound.sweep(v, _keys.key_of(rng), 0, steps)
 
     def sample(
-        self, params: Leaves, n_samples: int, rng: Rng = None, *, burn_in: int = 1000,
-        thin: int = 10, n_chains: int | None = None, beta: float = 1.0,
-    ) -> Array:  # fmt: skip
+        self,
+        params: Leaves,
+        n_samples: int,
+        rng: Rng = None,
+        *,
+        burn_in: int = 1000,
+        thin: int = 10,
+        n_chains: int | None = None,
+        beta: float = 1.0,
+    ) -> Array:
         """Draw visible states by Gibbs sampling.
 
         Parameters
@@ -146,7 +158,10 @@ class RBM(Model):
         -------
         array of shape (n_samples, n_visible)
         """
-        bound, n_samples = self._bind(params, beta), _checks.count("n_samples", n_samples)
+        bound, n_samples = (
+            self._bind(params, beta).prepared(),
+            _checks.count("n_samples", n_samples),
+        )
         burn_in, thin = _checks.count("burn_in", burn_in, minimum=0), _checks.count("thin", thin)
         n_chains = min(n_samples, 1000 if n_chains is None else _checks.count("n_chains", n_chains))
         key, bias = _keys.key_of(rng), bound.visible.bias
@@ -211,9 +226,11 @@ class RBM(Model):
             raise ValueError(f"{name} must have shape (rows, {size}), not {states.shape}")
         (low, high), off = finite_range(name, states), _OFF[self.units]
         if low < off or high > 1:
-            advice = 'for units of -1 and 1, use units="spin"' if low >= -1 and high <= 1 else (
-                "scale it first; for 8-bit pixels and binary units, divide by 255"
-            )  # fmt: skip
+            advice = (
+                'for units of -1 and 1, use units="spin"'
+                if low >= -1 and high <= 1
+                else ("scale it first; for 8-bit pixels and binary units, divide by 255")
+            )
             raise ValueError(f"{name} must lie in [{off:g}, 1], not [{low:g}, {high:g}]: {advice}")
         return states
 
@@ -228,7 +245,9 @@ class RBM(Model):
         params["weight"] = 0.01 * generator.standard_normal(params["weight"].shape, np.float32)
         for x in data:
             xp, off = namespace(x), _OFF[self.units]
-            sums = sum(to_numpy(xp.sum(cast(c, xp.float32), axis=0)).astype(float) for c in chunks(x))
+            sums = sum(
+                to_numpy(xp.sum(cast(c, xp.float32), axis=0)).astype(float) for c in chunks(x)
+            )
             # One more row of each state keeps the bias of a constant pixel finite.
             on = ((np.ravel(sums) - off * x.shape[0]) / (1 - off) + 1) / (x.shape[0] + 2)
             params["visible_bias"][:] = np.log(on / (1 - on)) / (1 - off)
@@ -239,24 +258,33 @@ class RBM(Model):
     ) -> tuple[None, Leaves, Array | None]:
         bound, weight = machine(params, _OFF[self.units]), params["weight"]
         xp, data = namespace(weight), as_input("x", batch[0], weight, (self.n_visible,))
-        rows, start_key, visible_key, end_key = data.shape[0], *(_keys.derive(key, -i) for i in (2, 3, 4))
-        data_field = bound.hidden.field(data)
+        rows, (start_key, visible_key, end_key) = (
+            data.shape[0],
+            (_keys.derive(key, -i) for i in (2, 3, 4)),
+        )
+        if self.gibbs_steps > 1 or chains is None:
+            bound = bound.prepared()
         if chains is None:
             sources = asarray_like(np.arange(self.n_chains or rows) % rows, weight)
-            chains = bound.hidden.activate(take_rows(data_field, sources), start_key)
-        fantasy = bound.visible.given(as_input("chains", chains, weight, (self.n_hidden,)), visible_key)
-        fantasy = bound.sweep(fantasy, key, 1, self.gibbs_steps)
-        fantasy_field = bound.hidden.field(fantasy)
-        # Both phases in one product: each row carries its sign and its share of its phase's mean.
-        shares = np.repeat([-1 / rows, 1 / fantasy.shape[0]], [rows, fantasy.shape[0]])
+            chains = bound.hidden.given(take_rows(data, sources), start_key)
+        fantasy = bound.visible.given(
+            as_input("chains", chains, weight, (self.n_hidden,)), visible_key
+        )
+        # Both phases go through each product together, as rows of one matrix.
+        visible = xp.concat([data, bound.sweep(fantasy, key, 1, self.gibbs_steps)])
+        field, n_chains = bound.hidden.field(visible), fantasy.shape[0]
+        hidden = bound.hidden.activate(field)
+        shares = np.repeat([-1 / rows, 1 / n_chains], [rows, n_chains])
         shares = asarray_like(shares, weight, weight.dtype)
-        visible = xp.concat([data, fantasy])
-        hidden = bound.hidden.activate(xp.concat([data_field, fantasy_field]))
         grads = {"hidden_bias": shares @ hidden, "visible_bias": shares @ visible}
         hidden *= shares[:, None]
         sparse = "right" if self.units == "binary" else None
         grads["weight"] = _kernels.matmul(hidden.T, visible, sparse=sparse)
-        return None, grads, bound.hidden.activate(fantasy_field, end_key) if self.persistent else None
+        return (
+            None,
+            grads,
+            bound.hidden.activate(field[rows:, :], end_key) if self.persistent else None,
+        )
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
         bound, xp = machine(params, _OFF[self.units]), namespace(data[0])

@@ -9,7 +9,24 @@ from ._schedules import CosineDecay, ExponentialDecay, InverseTimeDecay, LinearD
 from ._steepest import steepest
 
 __all__ = [
-    "CosineDecay", "Euclidean", "ExponentialDecay", "Geometry", "InverseTimeDecay", "LinearDecay",
-    "MaxNorm", "Momentum", "Optimizer", "Preconditioner", "Spectral", "State", "adagrad",
-    "adaspectral", "partition", "rmsprop", "rmsspectral", "sgd", "ssd", "steepest",
+    "CosineDecay",
+    "Euclidean",
+    "ExponentialDecay",
+    "Geometry",
+    "InverseTimeDecay",
+    "LinearDecay",
+    "MaxNorm",
+    "Momentum",
+    "Optimizer",
+    "Preconditioner",
+    "Spectral",
+    "State",
+    "adagrad",
+    "adaspectral",
+    "partition",
+    "rmsprop",
+    "rmsspectral",
+    "sgd",
+    "ssd",
+    "steepest",
 ]

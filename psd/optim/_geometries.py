@@ -20,7 +20,9 @@ class Geometry:
         """The shape of the sketch, which starts as zeros, if this geometry keeps one."""
         return None
 
-    def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, Array | None]:
+    def direction(
+        self, x: Array, sketch: Array | None, step: int
+    ) -> tuple[Direction, Array | None]:
         """The steepest direction for the gradient ``x``, and the next sketch."""
         raise NotImplementedError
 

@@ -79,7 +79,9 @@ class Preconditioner:
         return decay, gain, correction, self.damping, self.relative_damping
 
 
-def history_at(momentum: Momentum | None, preconditioner: Preconditioner | None, step: int) -> History:
+def history_at(
+    momentum: Momentum | None, preconditioner: Preconditioner | None, step: int
+) -> History:
     """Both rules as the coefficients that the fused passes take."""
     first = momentum.coefficients(step) if momentum else History()[:4]
     return History(*first, *(preconditioner.coefficients(step) if preconditioner else ()))

@@ -95,7 +95,9 @@ def adaspectral(
     See `steepest`, `Preconditioner` and `Spectral` for the arguments.
     """
     history = Preconditioner(None, damping)
-    return steepest(learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay)
+    return steepest(
+        learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay
+    )
 
 
 def rmsspectral(
@@ -112,4 +114,6 @@ def rmsspectral(
     arguments.
     """
     history = _rms(decay, damping)
-    return steepest(learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay)
+    return steepest(
+        learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay
+    )

@@ -99,7 +99,10 @@ class ExponentialDecay:
     half_life: int
 
     def __post_init__(self) -> None:
-        peak, half_life = _checks.number("peak", self.peak), _checks.count("half_life", self.half_life)
+        peak, half_life = (
+            _checks.number("peak", self.peak),
+            _checks.count("half_life", self.half_life),
+        )
         _checks.store(self, peak=peak, half_life=half_life)
 
     def __call__(self, step: int) -> float:

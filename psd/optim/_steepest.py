@@ -56,21 +56,33 @@ class Steepest(Optimizer):
 
     def start(self, param: Array) -> Leaves:
         """Zeros: no gradient has been seen."""
-        return {slot: zeros_like(param, shape) for slot, shape in self.slot_shapes(param.shape).items()}
+        return {
+            slot: zeros_like(param, shape) for slot, shape in self.slot_shapes(param.shape).items()
+        }
 
     def move(
-        self, name: str, param: Array, gradient: Array, slots: Leaves, step: int, *,
+        self,
+        name: str,
+        param: Array,
+        gradient: Array,
+        slots: Leaves,
+        step: int,
+        *,
         learning_rate: LearningRate | None = None,
-    ) -> tuple[Array, Leaves, Array]:  # fmt: skip
+    ) -> tuple[Array, Leaves, Array]:
         """One step of one parameter."""
-        rates = self.learning_rate if learning_rate is None else checked_learning_rate(learning_rate)
+        rates = (
+            self.learning_rate if learning_rate is None else checked_learning_rate(learning_rate)
+        )
         rate = rate_at(rates, name, step)
         keep = 1 - rate * self.weight_decay
         history = history_at(self.momentum, self.preconditioner, step)
         moments, sketch = Moments(slots.get("momentum"), slots.get("square")), slots.get("sketch")
         is_one_pass = self.rms is None and not history.relative_damping
         if (isinstance(self.geometry, Euclidean) and is_one_pass) or 0 in param.shape:
-            moved, moments, peak = _kernels.diagonal_step(param, gradient, moments, history, keep, rate)
+            moved, moments, peak = _kernels.diagonal_step(
+                param, gradient, moments, history, keep, rate
+            )
         else:
             scaled, scale, moments, entering = _kernels.precondition(gradient, moments, history)
             if on_host(param) and not math.isfinite(entering):

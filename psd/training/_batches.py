@@ -15,7 +15,9 @@ _DRAWS_AT_ONCE = 2**16
 class Batches:
     """The batches of some arrays that have the same number of rows."""
 
-    def __init__(self, data: tuple[Array, ...], batch_size: int | None, sampling: str, key: int) -> None:
+    def __init__(
+        self, data: tuple[Array, ...], batch_size: int | None, sampling: str, key: int
+    ) -> None:
         lengths = [array.shape[0] if array.ndim else 0 for array in data]
         if len(set(lengths)) > 1 or 0 in lengths:
             raise ValueError(f"the data arrays must have rows, and as many each, not {lengths}")

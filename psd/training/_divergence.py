@@ -75,7 +75,10 @@ class Watch:
                 self.first_loss = loss
             scale = max(abs(self.first_loss), 1.0)
             if not math.isfinite(loss) or loss > 100 * self.factor * scale:
-                return f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}", name
+                return (
+                    f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}",
+                    name,
+                )
             # Weights may be large because the targets are, and then the loss has fallen.
             has_grown &= loss > self.first_loss + scale
         return (f"{name!r} grew to {peaks[name]:.3g}", name) if has_grown else None

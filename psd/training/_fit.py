@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import _checks, _keys, _tree
+from .. import _checks, _keys
 from .._backend import asarray_like, require_same_place
 from .._keys import Rng
 from .._tree import Tree
@@ -106,7 +106,9 @@ def fit(
         initial = model._initial_params(_keys.derive(key, _PARAMS), *data)
         params = {name: asarray_like(param, data[0]) for name, param in initial.items()}
     leaves = model._checked_params(params)
-    require_same_place({"params": next(iter(leaves.values()))} | {f"data[{i}]": x for i, x in enumerate(data)})
+    require_same_place(
+        {"params": next(iter(leaves.values()))} | {f"data[{i}]": x for i, x in enumerate(data)}
+    )
     if optimizer is None:
         last_step = steps + (state.step if state else 0)
         optimizer = default_optimizer(model, last_step, min(batches.size, batches.rows))
@@ -157,8 +159,12 @@ def _checked_length(epochs: int | None, steps: int | None, batches: Batches) -> 
         return _checks.count("steps", steps)
     if epochs is None and not batches.data:
         raise TypeError("without data, fit needs steps=")
-    return batches.per_epoch * _checks.count("epochs", _DEFAULT_EPOCHS if epochs is None else epochs)
+    return batches.per_epoch * _checks.count(
+        "epochs", _DEFAULT_EPOCHS if epochs is None else epochs
+    )
 
 
 def _checked_factor(factor: float) -> float:
-    return math.inf if factor == math.inf else _checks.number("divergence_factor", factor, minimum=1)
+    return (
+        math.inf if factor == math.inf else _checks.number("divergence_factor", factor, minimum=1)
+    )

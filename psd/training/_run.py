@@ -43,5 +43,7 @@ class Run:
     history: dict[str, list[float]]
 
     def __repr__(self) -> str:
-        latest = ", ".join(f"{name}={values[-1]:.6g}" for name, values in self.history.items() if values)
+        latest = ", ".join(
+            f"{name}={values[-1]:.6g}" for name, values in self.history.items() if values
+        )
         return f"Run({latest})"

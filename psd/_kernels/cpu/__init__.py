@@ -1,7 +1,13 @@
 """Numba kernels for NumPy arrays. They check nothing: the entry points one level up do."""
 
+import numpy as np
+
 from .matvec import residual_norm, there_and_back
-from .products import contiguous, multiply, pack
+from .products import contiguous, multiply, pack, panels_for_one_product
 from .steps import descend, diagonal_step, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd
 from .units import activate, add_noise, softplus_sums
+
+# glibc returns freed blocks to the system, and a step then spends a third of its time on page
+# faults, until it has seen a block this large freed. The block's pages are never touched.
+np.empty(31 << 20, np.uint8)

@@ -85,7 +85,9 @@ def binder(task: Any) -> Any:
             wrapper = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
             wrapper.linkage = "internal"
             body = ir.IRBuilder(wrapper.append_basic_block())
-            values = cgutils.unpack_tuple(body, body.load(body.inttoptr(wrapper.args[0], copy.type)))
+            values = cgutils.unpack_tuple(
+                body, body.load(body.inttoptr(wrapper.args[0], copy.type))
+            )
             context.add_linking_libs([compiled.library])
             status, _ = context.call_internal_no_propagate(
                 body, compiled.fndesc, compiled.signature, [wrapper.args[1], *values]

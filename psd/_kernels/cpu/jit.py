@@ -4,6 +4,8 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # For functions that kernels call. An `inline` one stays a plain function to Python.
 inline = register_jitable(forceinline=True, **_OPTIONS)
-subroutine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+subroutine = numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)
 
 for _, _formula in inspect.getmembers(formulas, inspect.isfunction):
     if _formula.__module__ == formulas.__name__:
@@ -33,14 +35,35 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-class _Cache(caching.FunctionCache):
-    """Numba's cache, keyed on all kernel sources.
+class _Files(caching.IndexDataCacheFile):
+    """One file for each signature, processor and state of the kernels' sources.
 
-    Numba's own key misses an edit to a helper in another file, and never matches a closure.
+    Numba's own index misses an edit to a helper in another file, never matches a closure, and
+    mixes up signatures that two processes save at once.
     """
 
+    def _name(self, key: Any) -> str:
+        identity = key, numba.__version__, config.BOUNDSCHECK, _source_digest()
+        return self._data_name(0) + "." + hashlib.sha256(repr(identity).encode()).hexdigest()[:20]
+
+    def save(self, key: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._save_data(self._name(key), data)
+
+    def load(self, key: Any) -> Any:
+        try:
+            return self._load_data(self._name(key))
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+
+
+class _Cache(caching.FunctionCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Files(self.cache_path, function.__qualname__, source_stamp=None)
+
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature, codegen.magic_tuple(), config.BOUNDSCHECK, _source_digest()
+        return signature, codegen.magic_tuple(), sys.version
 
 
 def compiled(function: Callable[..., Any]) -> Any:

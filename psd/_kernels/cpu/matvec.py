@@ -58,9 +58,15 @@ def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
 
 @compiled
 def _lanczos_step(
-    backs: Array, scale: float, basis: Array, rank: int, step: int, images: Array, gram: Array,
+    backs: Array,
+    scale: float,
+    basis: Array,
+    rank: int,
+    step: int,
+    images: Array,
+    gram: Array,
     exhausted: float,
-) -> None:  # fmt: skip
+) -> None:
     """Finish an image, enter it into the images' Gram matrix, and put the next vector in ``basis``."""
     for part in range(len(backs)):
         mix_rows(images, step, 1.0, backs, part, scale)
@@ -90,7 +96,9 @@ def residual_norm(
     side = small.padded(steps)
     images, gram, estimates = basis[-steps:], np.zeros((side, side)), np.empty(steps)
     for step in range(steps):
-        _there_and_back(len(backs), matrix.size, matrix, basis[rank + step], 1 / guess, there, backs)
+        _there_and_back(
+            len(backs), matrix.size, matrix, basis[rank + step], 1 / guess, there, backs
+        )
         _lanczos_step(backs, 1 / guess, basis, rank, step, images, gram, exhausted)
     small.gram_factors(gram, steps, 0.0, np.zeros((2, side, side)), estimates)
     return matrix.dtype.type(guess * math.sqrt(estimates[0]))

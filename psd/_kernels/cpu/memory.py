@@ -8,7 +8,17 @@ from numba.core import cgutils, config
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from .simd import I32, I64, VECTOR_BYTES, as_vector, call, emit_first_lanes, llvm_suffix, shuffle, vector_of
+from .simd import (
+    I32,
+    I64,
+    VECTOR_BYTES,
+    as_vector,
+    call,
+    emit_first_lanes,
+    llvm_suffix,
+    shuffle,
+    vector_of,
+)
 
 # The side of the square that `transpose_square` moves.
 SQUARE = 8
@@ -99,6 +109,16 @@ def store(typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
                 call(builder, name, ir.VoidType(), args[3], pointer, I32(1), mask)
 
     return types.void(array, types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def own_registers(typing: Any) -> Any:
+    """Keep the calling function from being inlined, so that its loops have every register."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.add("noinline")
+
+    return types.void(), emit
 
 
 @intrinsic

@@ -5,29 +5,31 @@ much of a thin product on copying the large factor.
 """
 
 import functools
-from ctypes import addressof, c_char
-from typing import NamedTuple
 
 import numpy as np
 
 from ..._backend import Array
-from .memory import full, lanes, load, store
+from ..dispatch import aligned_empty
+from .blocks import (
+    BLOCK_SIZE,
+    DEPTH,
+    MAX_COLUMNS,
+    MAX_ROWS,
+    SPARSE_PANELS,
+    Block,
+    Panels,
+    multiply_block,
+)
+from .jit import inline, subroutine
+from .memory import SQUARE, full, item, lanes, load, own_registers, scratch, store, transpose_square
 from .simd import VECTOR_BYTES
 from .team import parallel, thread_count
-from .tiles import MAX_ROWS, SPARSE_PANELS, TILE_ROWS, copy_transposed, multiply_block
+from .tiles import TILE_ROWS
 
-# A task's slice of the right factor should stay in the second-level cache.
-_MAX_COLUMNS = 256
 _STRIP = 64
+_MIN_ROWS = 48
 # A multiply-add in a tile costs about this fraction of an entry of an elementwise pass.
 _MULTIPLY_ADDS_PER_ENTRY = 16
-
-
-class Packed(NamedTuple):
-    """A right factor in the layout that the tiles read."""
-
-    panels: Array  # (panel, inner index, lane), padded with zeros
-    columns: int
 
 
 def ceil_div(total: int, size: int) -> int:
@@ -40,6 +42,32 @@ def _row_major(matrix: Array) -> tuple[Array, bool]:
     if matrix.flags.f_contiguous and not matrix.flags.c_contiguous:
         return matrix.T, True
     return np.ascontiguousarray(matrix), False
+
+
+@subroutine
+def copy_transposed(
+    source: Array,
+    start: int,
+    stride: int,
+    rows: int,
+    columns: int,
+    target: Array,
+    to: int,
+    to_stride: int,
+) -> None:
+    """Write the transpose of a block of ``source`` into the flat array ``target``."""
+    own_registers()
+    for j in range(0, columns, SQUARE):
+        for i in range(0, rows, SQUARE):
+            at, to_at = start + i * stride + j, to + j * to_stride + i
+            if i + SQUARE <= rows and j + SQUARE <= columns:
+                transpose_square(source, at, stride, target, to_at, to_stride)
+                continue
+            for row in range(min(SQUARE, rows - i)):
+                for column in range(min(SQUARE, columns - j)):
+                    target[to_at + column * to_stride + row] = item(
+                        source, at + row * stride + column
+                    )
 
 
 @parallel
@@ -56,24 +84,29 @@ def _pack(task: int, right: Array, transposed: bool, flat: Array) -> None:
         if last - j < width:
             for k in range(inner):
                 store(flat, j * inner + k * width, width, full(flat, 0))
-        copy_transposed(right, j * stride, stride, min(width, last - j), inner, flat, j * inner, width)
+        copy_transposed(
+            right, j * stride, stride, min(width, last - j), inner, flat, j * inner, width
+        )
 
 
-def aligned_empty(size: int, dtype: np.dtype) -> Array:
-    """A flat array on a vector boundary: a load across two cache lines costs double."""
-    spare = np.empty(size + VECTOR_BYTES // dtype.itemsize, dtype)
-    start = -addressof(c_char.from_buffer(spare)) % VECTOR_BYTES // dtype.itemsize
-    return spare[start : start + size]
-
-
-def pack(right: Array) -> Packed:
+def pack(right: Array) -> Panels:
     """Lay out a right factor for any number of products."""
     inner, columns = right.shape
     width = VECTOR_BYTES // right.itemsize
-    count = ceil_div(columns, width)
-    flat = aligned_empty(count * inner * width, right.dtype)
+    flat = aligned_empty(ceil_div(columns, width) * width * inner, right.dtype)
     _pack(ceil_div(columns, _STRIP), right.size, *_row_major(right), flat)
-    return Packed(flat.reshape(count, inner, width), columns)
+    return Panels(flat, inner, width, inner, columns)
+
+
+def panels_for_one_product(right: Array, sparse: bool) -> Panels:
+    """As `pack`, but with no copy where tiles would read whole stretches of each row anyway."""
+    inner, columns = right.shape
+    vectors, rest = divmod(columns * right.itemsize, VECTOR_BYTES)
+    # Rows a power of two apart would compete for the same few cache sets.
+    in_place = vectors <= SPARSE_PANELS or (sparse and vectors % 8)
+    if in_place and not rest and right.flags.c_contiguous:
+        return Panels(right.ravel(), 1, columns, inner, columns)
+    return pack(right)
 
 
 @parallel
@@ -96,19 +129,46 @@ def contiguous(matrix: Array) -> Array:
     return flat.reshape(matrix.shape)
 
 
+@inline
+def _share(number: int, pieces: int, total: int, unit: int) -> tuple[int, int]:
+    """Where one of several nearly equal pieces starts and stops, in whole units."""
+    units = (total + unit - 1) // unit
+    return number * units // pieces * unit, min((number + 1) * units // pieces * unit, total)
+
+
 @parallel
 def _multiply(
-    task: int, left: Array, transposed: bool, sparse: bool, upper: bool, panels: Array,
-    out: Array, height: int, breadth: int,
-) -> None:  # fmt: skip
-    rows, columns = out.shape
-    down = (rows + height - 1) // height
-    top, first = task % down * height, task // down * breadth
-    bottom, last = min(top + height, rows), min(first + breadth, columns)
+    task: int,
+    left: Array,
+    shape: tuple[int, int, int],
+    options: tuple[bool, bool, bool, bool],
+    right: Panels,
+    out: Array,
+) -> None:
+    (rows, down, across), (transposed, sparse, upper, flips) = shape, options
+    columns = right.columns
+    top, bottom = _share(task % down, down, rows, TILE_ROWS)
+    first, last = _share(task // down, across, columns, SPARSE_PANELS * lanes(out))
     if upper:
         first = max(first, top - top % lanes(out))
-    if first < last:
-        multiply_block(left, transposed, sparse, panels, out, (top, bottom, first, last))
+    if first >= last or top >= bottom:
+        return
+    # Partial sums stay private: cache lines on a block's edge would bounce between cores.
+    held, holds = scratch(out, BLOCK_SIZE), flips or right.inner > DEPTH
+    target, origin, pitch = (
+        (held, -top * MAX_COLUMNS - first, MAX_COLUMNS) if holds else (out, 0, columns)
+    )
+    block = Block(top, bottom, first, last, target, origin, pitch)
+    multiply_block(left, transposed, sparse, right, block)
+    if flips:
+        copy_transposed(
+            held, 0, MAX_COLUMNS, bottom - top, last - first, out, first * rows + top, rows
+        )
+    elif holds:
+        for i in range(top, bottom):
+            for j in range(first, last, lanes(out)):
+                entries = load(held, (i - top) * MAX_COLUMNS + j - first, lanes(out))
+                store(out, i * columns + j, last - j, entries)
 
 
 @parallel
@@ -124,30 +184,26 @@ def _mirror(task: int, square: Array, flat: Array) -> None:
             square[i, j] = square[j, i]
 
 
-def _even_share(total: int, pieces: int, multiple: int) -> int:
-    return ceil_div(total, pieces * multiple) * multiple
-
-
 @functools.lru_cache(maxsize=1024)
-def _blocks(rows: int, columns: int, width: int, max_rows: int, threads: int) -> tuple[int, ...]:
-    """The number, height and breadth of blocks: large, but shared evenly by the threads."""
-    breadth = _even_share(columns, ceil_div(columns, _MAX_COLUMNS), SPARSE_PANELS * width)
-    across, down = ceil_div(columns, breadth), ceil_div(rows, max_rows)
-    while across * down % threads and across * down < 8 * threads:
+def _grid(rows: int, columns: int, max_rows: int, threads: int) -> tuple[int, int]:
+    """Blocks down and across: large ones, but enough that a slow thread can pass some on."""
+    down, across = ceil_div(rows, max_rows), ceil_div(columns, MAX_COLUMNS)
+    while threads > 1 and down * across < 4 * threads and rows > down * _MIN_ROWS:
         down += 1
-    height = _even_share(rows, down, TILE_ROWS)
-    return ceil_div(rows, height) * across, height, breadth
+    return down + (down * across < 8 * threads and down * across % 2 and threads > 1), across
 
 
-def multiply(left: Array, right: Packed, sparse: bool = False, symmetric: bool = False) -> Array:
-    """``left @ right``."""
-    rows, inner = left.shape
-    out = np.empty((rows, right.columns), left.dtype)
-    stored, transposed = _row_major(contiguous(left) if sparse else left)
-    max_rows = 48 if symmetric else MAX_ROWS
-    tasks, height, breadth = _blocks(*out.shape, right.panels.shape[2], max_rows, thread_count())
-    work = out.size * inner // _MULTIPLY_ADDS_PER_ENTRY
-    _multiply(tasks, work, stored, transposed, sparse, symmetric, right.panels, out, height, breadth)
+def multiply(
+    left: Array, right: Panels, sparse: bool, symmetric: bool = False, flips: bool = False
+) -> Array:
+    """``left @ right`` or, if it ``flips``, the transpose of that; row-major either way."""
+    rows, columns = len(left), right.columns
+    out = aligned_empty(rows * columns, left.dtype)
+    stored, transposed = _row_major(left)
+    down, across = _grid(rows, columns, _MIN_ROWS if symmetric else MAX_ROWS, thread_count())
+    shape, options = (rows, down, across), (transposed, sparse, symmetric, flips)
+    work = out.size * right.inner // _MULTIPLY_ADDS_PER_ENTRY
+    _multiply(down * across, work, stored.ravel(), shape, options, right, out)
     if symmetric:
-        _mirror(ceil_div(rows, _STRIP), out.size, out, out.reshape(-1))
-    return out
+        _mirror(ceil_div(rows, _STRIP), out.size, out.reshape(rows, rows), out)
+    return out.reshape((columns, rows) if flips else (rows, columns))

@@ -23,7 +23,9 @@ def mix_rows(target: Array, i: int, keep: float, source: Array, k: int, weight: 
     """``target[i] = keep * target[i] + weight * source[k]``."""
     side, width = target.shape[1], lanes(target)
     for j in range(0, side, width):
-        mixed = keep * load(target, i * side + j, width) + weight * load(source, k * side + j, width)
+        mixed = keep * load(target, i * side + j, width) + weight * load(
+            source, k * side + j, width
+        )
         store(target, i * side + j, width, mixed)
 
 

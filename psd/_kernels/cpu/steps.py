@@ -68,9 +68,17 @@ def _push(at: int, gradient: Array, old: Any, new: Any, history: History) -> Any
 
 @parallel
 def _diagonal_step(
-    task: int, param: Array, gradient: Array, old: Any, history: History, keep: float,
-    rate: float, out: Array, new: Any, peaks: Array,
-) -> None:  # fmt: skip
+    task: int,
+    param: Array,
+    gradient: Array,
+    old: Any,
+    history: History,
+    keep: float,
+    rate: float,
+    out: Array,
+    new: Any,
+    peaks: Array,
+) -> None:
     peak = full(param, 0)
     for at in _chunk(task, param):
         blend, divisor = _push(at, gradient, old, new, history)
@@ -83,12 +91,22 @@ def _diagonal_step(
 
 
 def diagonal_step(
-    param: Array, gradient: Array, momentum: Array | None, square: Array | None, history: History,
-    keep: float, rate: float, out: Array, new_momentum: Array | None, new_square: Array | None,
-) -> Array:  # fmt: skip
+    param: Array,
+    gradient: Array,
+    momentum: Array | None,
+    square: Array | None,
+    history: History,
+    keep: float,
+    rate: float,
+    out: Array,
+    new_momentum: Array | None,
+    new_square: Array | None,
+) -> Array:
     """Fill the three outputs and return the new parameter's peak."""
     old, new = (*_present(param, momentum, square),), (*_present(param, new_momentum, new_square),)
-    return _largest(_over_chunks(_diagonal_step, param, gradient, old, history, keep, rate, out, new))
+    return _largest(
+        _over_chunks(_diagonal_step, param, gradient, old, history, keep, rate, out, new)
+    )
 
 
 @parallel
@@ -104,9 +122,16 @@ def _sum_roots(task: int, gradient: Array, square: Array, history: History, sums
 
 @parallel
 def _precondition(
-    task: int, gradient: Array, old: Any, history: History, floor: float, scaled: Array,
-    scale: Array, new: Any, peaks: Array,
-) -> None:  # fmt: skip
+    task: int,
+    gradient: Array,
+    old: Any,
+    history: History,
+    floor: float,
+    scaled: Array,
+    scale: Array,
+    new: Any,
+    peaks: Array,
+) -> None:
     peak = full(gradient, 0)
     for at in _chunk(task, gradient):
         blend, divisor = _push(at, gradient, old, new, history)
@@ -120,9 +145,15 @@ def _precondition(
 
 
 def precondition(
-    gradient: Array, momentum: Array | None, square: Array | None, history: History, scaled: Array,
-    scale: Array | None, new_momentum: Array | None, new_square: Array | None,
-) -> Array:  # fmt: skip
+    gradient: Array,
+    momentum: Array | None,
+    square: Array | None,
+    history: History,
+    scaled: Array,
+    scale: Array | None,
+    new_momentum: Array | None,
+    new_square: Array | None,
+) -> Array:
     """Fill the four outputs and return the peak of ``scaled``."""
     floor = 0.0
     if history.relative_damping:
@@ -136,9 +167,20 @@ def precondition(
 
 @parallel
 def _descend(
-    task: int, param: Array, dense: Array, scale: Array, weight: float, left: Array, panels: Array,
-    columns: int, height: int, keep: float, rate: float, out: Array, summaries: Array,
-) -> None:  # fmt: skip
+    task: int,
+    param: Array,
+    dense: Array,
+    scale: Array,
+    weight: float,
+    left: Array,
+    panels: Array,
+    columns: int,
+    height: int,
+    keep: float,
+    rate: float,
+    out: Array,
+    summaries: Array,
+) -> None:
     width, rank = lanes(dense), left.shape[1]
     summary = full(dense, 0)
     for i in range(task * height, task * height + height, TILE_ROWS):
@@ -147,7 +189,9 @@ def _descend(
             # Six rows of the low-rank term wait in `out`, and are still in cache below.
             starts = row_starts(i * rank, rank, len(left) - i)
             for j in range(0, columns, width):
-                sums = dense_tile(zero_tile(out), left, starts, 1, panels, j * rank, width, rank)
+                sums = dense_tile(
+                    zero_tile(out), left, starts, 1, panels, j * rank, width, range(rank)
+                )
                 put_tile(out, i * columns + j, columns, len(left) - i, columns - j, sums, False)
         for at in range(i * columns, stop, width):
             entries = weight * load(dense, at, stop - at)
@@ -165,19 +209,36 @@ def _descend(
 
 
 def descend(
-    param: Array | None, dense: Array, scale: Array | None, weight: Any, left: Array | None,
-    right: Array | None, keep: float, rate: float, out: Array,
-) -> Array:  # fmt: skip
+    param: Array | None,
+    dense: Array,
+    scale: Array | None,
+    weight: Any,
+    left: Array | None,
+    right: Array | None,
+    keep: float,
+    rate: float,
+    out: Array,
+) -> Array:
     """Fill ``out``. Return its peak or, without a parameter, its sum of squares."""
     if left is None or right is None:
-        left, panels = np.empty((0, 0), dense.dtype), np.empty((0, 0, 0), dense.dtype)
+        left, panels = np.empty((0, 0), dense.dtype), np.empty(0, dense.dtype)
         columns = 1024
     else:
-        left, (panels, columns) = np.ascontiguousarray(left), pack(right.T)
+        left, panels, columns = np.ascontiguousarray(left), pack(right.T).entries, len(right)
     height = TILE_ROWS * ceil_div(_CHUNK, TILE_ROWS * columns)
     summaries = np.empty(ceil_div(dense.size, height * columns), dense.dtype)
     _descend(
-        len(summaries), dense.size, *_present(dense, param, dense, scale), float(weight), left,
-        panels, columns, height, keep, rate, out, summaries,
-    )  # fmt: skip
+        len(summaries),
+        dense.size,
+        *_present(dense, param, dense, scale),
+        float(weight),
+        left,
+        panels,
+        columns,
+        height,
+        keep,
+        rate,
+        out,
+        summaries,
+    )
     return np.add.reduce(summaries) if param is None else _largest(summaries)

@@ -3,7 +3,8 @@
 A training step is a dozen kernels of about 100 microseconds each. Waking a Python thread takes
 as long as that, and Numba's own thread pools abort after a fork or under two callers. So helpers
 wait in compiled code and take task numbers from a shared board. The caller takes tasks too and
-never waits for a helper to arrive. What a task computes does not depend on who runs it, so
+never waits for a helper to arrive. Each thread starts on its own range of tasks, so it finds in
+its cache what it wrote in the last kernel; only then does it take from the others'. What a task computes does not depend on who runs it, so
 results are the same for any number of threads.
 """
 
@@ -22,9 +23,11 @@ from ..compiling import compiling
 from . import atomics
 from .jit import compiled, subroutine
 
-# The board's words. The two that change with each task have a cache line each.
-_OWNED, _FUNCTION, _ARGUMENTS, _COUNT, _FAILED, _HELPERS = range(6)
-_UNCLAIMED, _UNFINISHED = 16, 32
+# The board's words. Each thread's range of tasks, first << 32 | last, has its own cache lines.
+_OWNED, _HELPERS = 0, 1
+_UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED = range(16, 21)
+_RANGES, _RANGE_WORDS = 32, 16
+_MAX_THREADS = 64
 # About a millisecond: enough to bridge the Python between two kernels.
 _IDLE_POLLS = 3000
 # Below this many array entries, or their equal in arithmetic, one thread is faster.
@@ -32,26 +35,32 @@ _SMALL_WORK = 30_000
 
 
 @subroutine
-def _take_tasks(board: Array) -> bool:
-    """Run tasks until none is unclaimed, and say whether there were any."""
-    found = False
-    while True:
-        left = atomics.read(board, _UNCLAIMED)
-        if left == 0:
-            return found
-        found = True
-        # The job cannot end, nor its words change, while this thread holds a claim.
-        if atomics.replace(board, _UNCLAIMED, left, left - 1):
-            if atomics.run_task(board[_FUNCTION], board[_ARGUMENTS], board[_COUNT] - left):
-                board[_FAILED] = 1
-            atomics.add(board, _UNFINISHED, -1)
+def _take_tasks(board: Array, rank: int) -> int:
+    """Run tasks until none is unclaimed, and return how many."""
+    done, threads = 0, atomics.read(board, _THREADS)
+    for distance in range(threads):
+        word = _RANGES + (rank + distance) % threads * _RANGE_WORDS
+        while True:
+            span = atomics.read(board, word)
+            first, last = span >> 32, span & 0xFFFFFFFF
+            if first == last:
+                break
+            number, rest = (last - 1, span - 1) if distance else (first, span + (1 << 32))
+            # The job cannot end, nor its words change, while this thread holds a claim.
+            if atomics.replace(board, word, span, rest):
+                if atomics.run_task(board[_FUNCTION], board[_ARGUMENTS], number):
+                    board[_FAILED] = 1
+                done += 1
+    if done:
+        atomics.add(board, _UNFINISHED, -done)
+    return done
 
 
 @compiled
 def _help(board: Array, rank: int) -> None:
     idle = 0
-    while idle < _IDLE_POLLS and rank < atomics.read(board, _HELPERS):
-        idle = 0 if _take_tasks(board) else idle + 1
+    while idle < _IDLE_POLLS and rank <= atomics.read(board, _HELPERS):
+        idle = 0 if atomics.read(board, _UNFINISHED) and _take_tasks(board, rank) else idle + 1
         atomics.give_way()
 
 
@@ -62,10 +71,13 @@ def _run_job(board: Array, shared: bool, count: int, function: int, arguments: i
         for number in range(count):
             failed |= atomics.run_task(function, arguments, number)
         return failed
-    board[_FUNCTION], board[_ARGUMENTS], board[_COUNT] = function, arguments, count
+    threads = board[_HELPERS] + 1
+    board[_FUNCTION], board[_ARGUMENTS], board[_THREADS] = function, arguments, threads
     board[_FAILED], board[_UNFINISHED] = 0, count
-    atomics.add(board, _UNCLAIMED, count)
-    _take_tasks(board)
+    for rank in range(threads):
+        word, first, last = _RANGES + rank * _RANGE_WORDS, count * rank, count * (rank + 1)
+        atomics.replace(board, word, board[word], first // threads << 32 | last // threads)
+    _take_tasks(board, 0)
     while atomics.read(board, _UNFINISHED):
         atomics.give_way()
     failed = board[_FAILED]
@@ -82,7 +94,7 @@ def _blas_libraries() -> list[Any]:
 def thread_count() -> int:
     """As many threads as BLAS may use, so that the usual limits apply to the team too."""
     libraries = _blas_libraries()
-    return libraries[0].get_num_threads() if libraries else os.cpu_count() or 1
+    return min(libraries[0].get_num_threads() if libraries else os.cpu_count() or 1, _MAX_THREADS)
 
 
 class _Team:
@@ -90,7 +102,7 @@ class _Team:
         self.reset()
 
     def reset(self) -> None:
-        self.board = np.zeros(_UNFINISHED + 8, np.int64)
+        self.board = np.zeros(_RANGES + _MAX_THREADS * _RANGE_WORDS, np.int64)
         self.helpers: list[tuple[threading.Thread, threading.Event]] = []
         self.roster = threading.Lock()
 
@@ -104,9 +116,9 @@ class _Team:
 
     def _recruit(self, wanted: int) -> None:
         # Compile here: a helper that held Numba's lock during a fork would hang the child.
-        _help(np.zeros_like(self.board), 0)
+        _help(np.zeros_like(self.board), 1)
         with self.roster:
-            for rank in range(len(self.helpers), wanted):
+            for rank in range(len(self.helpers) + 1, wanted + 1):
                 called = threading.Event()
                 arguments = self.helpers, rank, called
                 thread = threading.Thread(target=self._serve, args=arguments, daemon=True)

@@ -28,7 +28,9 @@ def _gram(task: int, tall: Array, wide: Array, parts: Array) -> None:
         for i in range(0, columns, TILE_ROWS):
             starts = row_starts(top * side + i, 1, columns - i)
             for j in range(i - i % width, side, width):
-                sums = dense_tile(zero_tile(wide), wide, starts, side, wide, top * side + j, side, depth)
+                sums = dense_tile(
+                    zero_tile(wide), wide, starts, side, wide, top * side + j, side, range(depth)
+                )
                 put_tile(parts, (task * side + i) * side + j, side, columns - i, width, sums, True)
 
 
@@ -38,7 +40,7 @@ def _transform(task: int, wide: Array, factor: Array, out: Array) -> None:
     for i in range(task * _BLOCK_ROWS, min(task * _BLOCK_ROWS + _BLOCK_ROWS, rows), TILE_ROWS):
         starts = row_starts(i * side, side, rows - i)
         for j in range(0, columns, lanes(wide)):
-            sums = dense_tile(zero_tile(wide), wide, starts, 1, factor, j, side, columns)
+            sums = dense_tile(zero_tile(wide), wide, starts, 1, factor, j, side, range(columns))
             for row in range(TILE_ROWS):
                 if i + row < rows:
                     store(out, (i + row) * columns + j, columns - j, convert(sums[row], out))

@@ -58,9 +58,18 @@ def add_noise(matrix: Array, amplitude: float, key_low: int, key_high: int) -> N
 
 @parallel
 def _activate(
-    task: int, height: int, field: Array, bias: Array, gain: float, off: float, draws: bool,
-    key_low: int, key_high: int, first_row: int, out: Array,
-) -> None:  # fmt: skip
+    task: int,
+    height: int,
+    field: Array,
+    bias: Array,
+    gain: float,
+    off: float,
+    draws: bool,
+    key_low: int,
+    key_high: int,
+    first_row: int,
+    out: Array,
+) -> None:
     columns, one = field.shape[1], full(field, 1)
     for i in _rows(task, height, field):
         stream = _stream(one, first_row + i, key_low, key_high)
@@ -68,7 +77,9 @@ def _activate(
             at, count = i * columns + j, columns - j
             logit = gain * (load(field, at, count) + load(bias, j, count))
             if draws:
-                units = simd.where(formulas.switches_on(simd, logit, _odds(one, j, stream)), one, off)
+                units = simd.where(
+                    formulas.switches_on(simd, logit, _odds(one, j, stream)), one, off
+                )
             else:
                 units = off + (1.0 - off) * formulas.logistic(simd, logit)
             store(out, at, count, units)
