@@ -14,7 +14,7 @@ _tally = _Tally()
 
 
 def compile_seconds() -> float:
-    """This thread's total so far."""
+    """The calling thread's total so far."""
     return _tally.seconds
 
 

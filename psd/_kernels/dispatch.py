@@ -44,7 +44,7 @@ def aligned_empty(size: int, dtype: np.dtype) -> Array:
     if size < _MIN_ALIGNED_SIZE:
         return np.empty(size, dtype)
     spare = np.empty(size + _CACHE_LINE // dtype.itemsize, dtype)
-    start = -addressof(c_char.from_buffer(spare)) % _CACHE_LINE // dtype.itemsize
+    start = -addressof(c_char.from_buffer(spare.data)) % _CACHE_LINE // dtype.itemsize
     return spare[start : start + size]
 
 

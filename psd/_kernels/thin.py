@@ -57,7 +57,7 @@ def thin_svd(tall: Array) -> tuple[Array, Array, Array]:
 
 
 def residual_norm(matrix: Array, right: Array, values: Array, rank: int, steps: int) -> Array:
-    """The norm of ``matrix`` outside its first ``rank`` right singular vectors, or 1 if it has none.
+    """The norm of ``matrix`` outside its first ``rank`` right singular vectors; 1 if it is zero.
 
     ``right`` and ``values`` have at least one more. The power method starts from that one, and
     keeps its iterates orthonormal so that all of them count towards the estimate.

@@ -60,7 +60,7 @@ def each_matrix(function: Callable[[Array], tuple[Array, ...]], x: Array) -> tup
 
 
 def above_noise(values: Array, matrix: Array) -> Array:
-    """Which singular values of ``matrix`` are more than rounding. ``values`` fall along the last axis.
+    """Which of a matrix's singular values, falling along the last axis, are more than rounding.
 
     Rounding the entries moves them by up to ``eps * ‖X‖_F``, and a float64 solver adds its own
     error. NumPy's cut-off charges the solver's factor to float32 too, and so drops real values.

@@ -35,7 +35,7 @@ class Layer:
         return self.activate(self.field(other), key)
 
     def log_sum(self, field: Array) -> Array:
-        """Each row's logarithm of the sum of ``exp(beta * (field + bias) @ units)`` over all units."""
+        """``log sum exp(beta * (field + bias) @ state)`` over the layer's states, for each row."""
         sums = _kernels.softplus_sums(field, self.bias, self.beta * (1 - self.off))
         if self.off == 0:
             return sums

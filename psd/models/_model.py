@@ -80,6 +80,6 @@ def finite_range(name: str, x: Array) -> tuple[float, float]:
 
 
 def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:
-    """Some rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
+    """Rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
     require_same_place({"params": like, name: x})
     return namespace(x).reshape(cast(x, like.dtype), (x.shape[0], *row_shape))

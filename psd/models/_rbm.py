@@ -152,7 +152,7 @@ class RBM(Model):
         n_chains : int or None
             By default one for each sample, up to 1000. Row ``i`` is from chain ``i % n_chains``.
         beta : float
-            The inverse temperature: states have probability proportional to ``exp(-beta * energy)``.
+            The inverse temperature: a state's weight is ``exp(-beta * energy)``.
 
         Returns
         -------
@@ -278,8 +278,7 @@ class RBM(Model):
         shares = asarray_like(shares, weight, weight.dtype)
         grads = {"hidden_bias": shares @ hidden, "visible_bias": shares @ visible}
         hidden *= shares[:, None]
-        sparse = "right" if self.units == "binary" else None
-        grads["weight"] = _kernels.matmul(hidden.T, visible, sparse=sparse)
+        grads["weight"] = _kernels.matmul(hidden.T, visible, sparse="right")
         return (
             None,
             grads,

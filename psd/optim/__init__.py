@@ -1,4 +1,4 @@
-"""Optimizers as pure functions: ``state = opt.init(params)``, then ``opt.step(params, grads, state)``."""
+"""Optimizers as pure functions: ``opt.init(params)``, ``opt.step(params, grads, state)``."""
 
 from ._geometries import Euclidean, Geometry, MaxNorm, Spectral
 from ._history import Momentum, Preconditioner

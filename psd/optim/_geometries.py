@@ -14,7 +14,7 @@ from ..linalg._randomized import sketch_width
 
 
 class Geometry:
-    """The base of the geometries. One that keeps a sketch between steps overrides `sketch_shape`."""
+    """The base of the geometries. One that keeps a sketch overrides `sketch_shape`."""
 
     def sketch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
         """The shape of the sketch, which starts as zeros, if this geometry keeps one."""

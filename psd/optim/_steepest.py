@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace, on_host, zeros_like
@@ -40,7 +41,7 @@ class Steepest(Optimizer):
         return self.learning_rate if isinstance(self.learning_rate, Mapping) else ()
 
     def rules(self, params: Leaves) -> dict[str, Rule]:
-        """This rule for every parameter."""
+        """The same rule for every parameter."""
         for name in params if self.names() else ():
             rate_at(self.learning_rate, name, 0)
         return dict.fromkeys(params, self)
@@ -67,13 +68,12 @@ class Steepest(Optimizer):
         gradient: Array,
         slots: Leaves,
         step: int,
-        *,
-        learning_rate: LearningRate | None = None,
+        **extras: Any,
     ) -> tuple[Array, Leaves, Array]:
         """One step of one parameter."""
-        rates = (
-            self.learning_rate if learning_rate is None else checked_learning_rate(learning_rate)
-        )
+        if unknown := extras.keys() - {"learning_rate"}:
+            raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
+        rates = checked_learning_rate(extras["learning_rate"]) if extras else self.learning_rate
         rate = rate_at(rates, name, step)
         keep = 1 - rate * self.weight_decay
         history = history_at(self.momentum, self.preconditioner, step)

@@ -67,7 +67,7 @@ def _lanczos_step(
     gram: Array,
     exhausted: float,
 ) -> None:
-    """Finish an image, enter it into the images' Gram matrix, and put the next vector in ``basis``."""
+    """Finish an image, enter it into their Gram matrix, and put the next vector in ``basis``."""
     for part in range(len(backs)):
         mix_rows(images, step, 1.0, backs, part, scale)
     for known in range(rank):

@@ -4,8 +4,8 @@ A training step is a dozen kernels of about 100 microseconds each. Waking a Pyth
 as long as that, and Numba's own thread pools abort after a fork or under two callers. So helpers
 wait in compiled code and take task numbers from a shared board. The caller takes tasks too and
 never waits for a helper to arrive. Each thread starts on its own range of tasks, so it finds in
-its cache what it wrote in the last kernel; only then does it take from the others'. What a task computes does not depend on who runs it, so
-results are the same for any number of threads.
+its cache what it wrote in the last kernel; only then does it take from the others'. What a
+task computes does not depend on who runs it, so results are the same for any number of threads.
 """
 
 import atexit

@@ -47,7 +47,7 @@ def _transform(task: int, wide: Array, factor: Array, out: Array) -> None:
 
 
 def _widened_and_gram(tall: Array) -> tuple[Array, Array]:
-    (rows, columns), side = tall.shape, small.padded(tall.shape[1])
+    rows, side = len(tall), small.padded(tall.shape[1])
     tasks = min(2 * ceil_div(rows, 2 * _BLOCKS_PER_TASK * _BLOCK_ROWS), 16)
     wide = np.empty((rows, side))
     parts = np.zeros((tasks, side, side))
