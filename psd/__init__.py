@@ -1,8 +1,8 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
 from . import linalg, models, optim
-from .linalg import approx_sharp, flat, polar, sharp
-from .training import DivergenceError, Run, fit
+from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
+from .training import DivergenceError, Run, check_grad, fit
 
 __version__ = "0.1.0"
 
@@ -10,10 +10,12 @@ __all__ = [
     "DivergenceError",
     "Run",
     "approx_sharp",
+    "check_grad",
     "fit",
     "flat",
     "linalg",
     "models",
+    "newton_schulz",
     "optim",
     "polar",
     "sharp",

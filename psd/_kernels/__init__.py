@@ -5,8 +5,10 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 """
 
 from .compiling import compile_seconds
-from .formulas import History, tainted
+from .convolution import convolve, convolve_backward
+from .formulas import History, reciprocal, tainted
 from .products import Factor, combine, contiguous, factor, gram, matmul, there_and_back
 from .steps import Direction, Moments, descend, diagonal_step, form, largest_magnitude, precondition
 from .thin import orthonormalize, residual_norm, thin_svd
-from .units import activate, add_noise, softplus_sums
+from .units import activate, add_noise, gate, softplus_sums
+from .windows import Axis, Window, col2im, im2col, pool, unpool

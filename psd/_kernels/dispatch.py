@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from ctypes import addressof, c_char
 from typing import Any
 
@@ -46,6 +47,11 @@ def aligned_empty(size: int, dtype: np.dtype) -> Array:
     spare = np.empty(size + _CACHE_LINE // dtype.itemsize, dtype)
     start = -addressof(c_char.from_buffer(spare.data)) % _CACHE_LINE // dtype.itemsize
     return spare[start : start + size]
+
+
+def empty_like(like: Array, shape: tuple[int, ...]) -> Array:
+    """Room for a kernel's result, with the dtype of ``like``."""
+    return aligned_empty(math.prod(shape), like.dtype).reshape(shape)
 
 
 def empty_flat(like: Array) -> Array:

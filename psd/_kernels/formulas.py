@@ -55,6 +55,11 @@ def moved(param: Array, direction: Array, keep: float, rate: float) -> Array:
     return keep * param - rate * direction
 
 
+def gated(xp: Namespace, value: Array, gate: Array) -> Array:
+    """``value``, or 0 where ``gate`` is not positive. A gate of NaN is open, to hide nothing."""
+    return xp.where(gate <= 0.0, 0.0, value)
+
+
 def scramble(counter: Array, salt: Array) -> Array:
     """Random uint32 bits from a uint32 counter. The multipliers are from Wellons's hash search."""
     bits = (counter ^ counter >> 16) * 0x21F0AAAD

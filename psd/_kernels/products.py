@@ -16,19 +16,20 @@ class Factor(NamedTuple):
     packed: Any
 
 
-def _cpu_kernels(array: Array) -> Any:
+def cpu_kernels(array: Array) -> Any:
+    """The CPU's kernels, which alone do their own matrix products, or None."""
     return tuned_for(array) if is_numpy(array) else None
 
 
 def contiguous(matrix: Array) -> Array:
     """The matrix in row-major order, where that matters, for several passes over it."""
-    cpu = _cpu_kernels(matrix)
+    cpu = cpu_kernels(matrix)
     return cpu.contiguous(matrix) if cpu else matrix
 
 
 def factor(matrix: Array) -> Factor:
     """Prepare a matrix to stand on the right of `matmul` more than once."""
-    cpu = _cpu_kernels(matrix)
+    cpu = cpu_kernels(matrix)
     return Factor(matrix, cpu.pack(matrix) if cpu else None)
 
 
@@ -45,7 +46,7 @@ def matmul(
     right, packed = right if isinstance(right, Factor) else (right, None)
     (rows, inner), columns = left.shape, right.shape[1]
     small = rows * inner * columns <= _SMALL_PRODUCT
-    cpu = None if small else _cpu_kernels(left)
+    cpu = None if small else cpu_kernels(left)
     if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
         return left @ right
     if sparse == "right":
@@ -64,7 +65,7 @@ def gram(tall: Array) -> Array:
 def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """``y = matrix @ vector`` and ``matrix.T @ y``, in one pass over the matrix."""
     small = matrix.shape[0] * matrix.shape[1] <= _SMALL_PRODUCT // 4
-    cpu = None if small else _cpu_kernels(matrix)
+    cpu = None if small else cpu_kernels(matrix)
     if cpu and vector.shape == matrix.shape[1:] and vector.dtype == matrix.dtype:
         return cpu.there_and_back(cpu.contiguous(matrix), vector.ravel())
     there = matrix @ vector

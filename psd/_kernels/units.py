@@ -1,11 +1,11 @@
-"""Stochastic binary units, and the counter-based noise that drives them.
+"""Binary and rectified units, and the counter-based noise that drives them.
 
 A draw depends on its key, row and column alone, so every back end draws the same bits.
 """
 
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
-from .dispatch import empty_flat, tuned_for
+from .dispatch import as_flat, empty_flat, tuned_for
 
 
 def _words(key: int) -> tuple[int, int]:
@@ -64,3 +64,12 @@ def softplus_sums(field: Array, bias: Array, gain: float) -> Array:
         return out
     linear, factor = formulas.softplus_parts(xp, gain * (field + bias))
     return xp.sum(linear + xp.log(factor), axis=1, dtype=xp.float64)
+
+
+def gate(values: Array, gates: Array) -> Array:
+    """``values`` where ``gates`` is positive, and 0 elsewhere: a ReLU, and its backward pass."""
+    if tuned := tuned_for(values):
+        out = empty_flat(values)
+        tuned.gate(*as_flat(values, values, gates), out)
+        return out.reshape(values.shape)
+    return formulas.gated(namespace(values), values, gates)

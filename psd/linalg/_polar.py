@@ -29,7 +29,9 @@ _FLOAT64_GRAM_CONDITION = 1e3
 _FLOAT32_PRODUCT_CONDITION = 100.0
 
 
-def _times(matrix: Array, square: Array, product: Callable[..., Array] = _kernels.matmul) -> Array:
+def times_on_short_side(
+    matrix: Array, square: Array, product: Callable[..., Array] = _kernels.matmul
+) -> Array:
     """Multiply by a symmetric matrix on the shorter side."""
     wide = matrix.shape[0] < matrix.shape[1]
     return product(square, matrix) if wide else product(matrix, square)
@@ -64,7 +66,7 @@ def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
     inverse_root = half @ half.T
     if rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]:
         precise, inverse_root = matrix, cast(inverse_root, matrix.dtype)
-    return cast(_times(precise, inverse_root, xp.matmul), matrix.dtype), xp.sum(values)
+    return cast(times_on_short_side(precise, inverse_root, xp.matmul), matrix.dtype), xp.sum(values)
 
 
 def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
@@ -93,7 +95,7 @@ def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
         return None
     last = _kernels.combine(1.0, -1 / 2, excess, 3 / 8, square)
     inverse_root = _polynomials.commuting_product(total, last) * top**-0.5
-    return _times(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
+    return times_on_short_side(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
 
 
 def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:

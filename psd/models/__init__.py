@@ -1,7 +1,27 @@
 """Models as frozen descriptions, with hand-written gradients."""
 
+from ._architectures import CNN, MLP
+from ._image_layers import AveragePool, Conv, MaxPool
+from ._layers import Dense, Dropout, Layer, Logistic, ReLU, Tanh
 from ._model import Model
+from ._network import Network
 from ._partition import Estimate
 from ._rbm import RBM
 
-__all__ = ["RBM", "Estimate", "Model"]
+__all__ = [
+    "CNN",
+    "MLP",
+    "RBM",
+    "AveragePool",
+    "Conv",
+    "Dense",
+    "Dropout",
+    "Estimate",
+    "Layer",
+    "Logistic",
+    "MaxPool",
+    "Model",
+    "Network",
+    "ReLU",
+    "Tanh",
+]

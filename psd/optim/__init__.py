@@ -1,8 +1,8 @@
 """Optimizers as pure functions: ``opt.init(params)``, ``opt.step(params, grads, state)``."""
 
-from ._geometries import Euclidean, Geometry, MaxNorm, Spectral
+from ._geometries import Euclidean, Geometry, MaxNorm, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
-from ._named import adagrad, adaspectral, rmsprop, rmsspectral, sgd, ssd
+from ._named import adagrad, adam, adamspectral, adaspectral, muon, rmsprop, rmsspectral, sgd, ssd
 from ._optimizer import Optimizer, State
 from ._partition import partition
 from ._schedules import CosineDecay, ExponentialDecay, InverseTimeDecay, LinearDecay
@@ -17,12 +17,16 @@ __all__ = [
     "LinearDecay",
     "MaxNorm",
     "Momentum",
+    "NewtonSchulz",
     "Optimizer",
     "Preconditioner",
     "Spectral",
     "State",
     "adagrad",
+    "adam",
+    "adamspectral",
     "adaspectral",
+    "muon",
     "partition",
     "rmsprop",
     "rmsspectral",

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from .. import _checks, _keys
 from .._backend import Array, cast, namespace, require_same_place
 from .._kernels import Direction
-from ..linalg import _steps
+from ..linalg import _newton_schulz, _steps
 from ..linalg._randomized import sketch_width
+
+# The usual root mean square of an Adam step, over its step size.
+ADAM_RMS = 0.2
 
 
 class Geometry:
@@ -82,6 +85,29 @@ class Spectral(Geometry):
             return _steps.exact_direction(x), None
         key = _keys.derive(self.seed, step)
         return _steps.sketched_direction(x, sketch, self.rank, key, is_warm=step > 0)
+
+
+@dataclass(frozen=True)
+class NewtonSchulz(Geometry):
+    """`psd.newton_schulz` times ``0.2 * sqrt(max(m, n))``: entries of about 0.2, as Adam's are.
+
+    A vector counts as a matrix of one row.
+    """
+
+    steps: int = 5
+    polynomial: str = "muon"
+
+    def __post_init__(self) -> None:
+        polynomial = _checks.choice("polynomial", self.polynomial, _newton_schulz.POLYNOMIALS)
+        _checks.store(self, steps=_checks.count("steps", self.steps), polynomial=polynomial)
+
+    def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, None]:
+        """The approximate polar factor, with its shape factor."""
+        quintics = _newton_schulz.quintics(self.polynomial, self.steps)
+        factor = _newton_schulz.iterate(x if x.ndim == 2 else x[None, :], quintics)
+        return Direction(
+            factor if x.ndim == 2 else factor[0, :], ADAM_RMS * max(x.shape) ** 0.5
+        ), None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """The named optimizers. Each only chooses the parts of `steepest`."""
 
+from dataclasses import replace
+
 from .. import _checks
-from ._geometries import Euclidean, Spectral
+from ._geometries import ADAM_RMS, Euclidean, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
 from ._optimizer import Optimizer
+from ._partition import ByShape
 from ._schedules import LearningRate
 from ._steepest import steepest
 
@@ -117,3 +120,80 @@ def rmsspectral(
     return steepest(
         learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay
     )
+
+
+def adam(
+    learning_rate: LearningRate = 1e-3,
+    momentum: float = 0.9,
+    decay: float = 0.999,
+    damping: float = 1e-8,
+    *,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Adam (Kingma and Ba 2015), or with ``weight_decay``, AdamW.
+
+    ``momentum``, ``decay`` and ``damping`` are its β₁, β₂ and ε. See `steepest`.
+    """
+    return steepest(
+        learning_rate,
+        Euclidean(),
+        momentum=Momentum(momentum, average=True),
+        preconditioner=replace(_rms(decay, damping), debias=True),
+        weight_decay=weight_decay,
+    )
+
+
+def muon(
+    learning_rate: LearningRate = 3e-3,
+    momentum: float = 0.95,
+    steps: int = 5,
+    *,
+    polynomial: str = "muon",
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Muon (Jordan et al. 2024): Nesterov momentum, then `psd.newton_schulz`. Vectors get `adam`.
+
+    The step of an m x n matrix is multiplied by ``0.2 * sqrt(max(m, n))``, so that Adam's step
+    sizes carry over. See `steepest` and `NewtonSchulz` for the arguments.
+    """
+    matrices = steepest(
+        learning_rate,
+        NewtonSchulz(steps, polynomial),
+        momentum=Momentum(momentum, nesterov=True),
+        weight_decay=weight_decay,
+    )
+    return ByShape(matrices, adam(learning_rate, weight_decay=weight_decay))
+
+
+def adamspectral(
+    learning_rate: LearningRate = 3e-3,
+    momentum: float = 0.9,
+    decay: float = 0.99,
+    relative_damping: float = 0.1,
+    rank: int | None = 30,
+    *,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """AdamSpectral: `rmsspectral` with Nesterov momentum. Vectors get `adam`.
+
+    A matrix's step has root mean square ``0.2 * learning_rate``, so that Adam's step sizes carry
+    over. See `steepest`, `Preconditioner` and `Spectral` for the arguments.
+
+    Examples
+    --------
+    >>> opt = psd.optim.adamspectral(1.0)
+    >>> w, gradient = np.zeros((2, 3)), np.arange(6.0).reshape(2, 3)
+    >>> w, state = opt.step(w, gradient, opt.init(w))
+    >>> print(np.sqrt(np.mean(w**2)).round(6))
+    0.2
+    """
+    history = replace(_rms(decay, 0.0), debias=True, relative_damping=relative_damping)
+    matrices = steepest(
+        learning_rate,
+        Spectral(rank),
+        momentum=Momentum(momentum, nesterov=True, average=True),
+        preconditioner=history,
+        rms=ADAM_RMS,
+        weight_decay=weight_decay,
+    )
+    return ByShape(matrices, adam(learning_rate, momentum, decay, weight_decay=weight_decay))

@@ -39,6 +39,24 @@ class Partition(Optimizer):
         return rules | (self.default.rules(rest) if rest and self.default else {})
 
 
+@dataclass(frozen=True)
+class ByShape(Optimizer):
+    """One optimizer for parameters of two or more axes, and another for the rest."""
+
+    matrices: Optimizer
+    vectors: Optimizer
+
+    def names(self) -> Collection[str]:
+        """Those of both parts."""
+        return {*self.matrices.names(), *self.vectors.names()}
+
+    def rules(self, params: Leaves) -> dict[str, Rule]:
+        """Each parameter's rule from the part that suits its shape."""
+        matrices = {name: param for name, param in params.items() if param.ndim > 1}
+        vectors = {name: param for name, param in params.items() if name not in matrices}
+        return self.matrices.rules(matrices) | self.vectors.rules(vectors)
+
+
 def partition(groups: Mapping[str, Optimizer], default: Optimizer | None = None) -> Optimizer:
     """Give named parameters their own optimizers.
 

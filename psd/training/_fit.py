@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _checks, _keys
-from .._backend import asarray_like, require_same_place
+from .._backend import require_same_place
 from .._keys import Rng
 from .._tree import Tree
 from ..models import Model
@@ -14,7 +14,7 @@ from ..optim._optimizer import require_state
 from ._batches import Batches
 from ._defaults import default_optimizer
 from ._loop import Loop
-from ._objectives import FunctionModel, validator
+from ._objectives import as_model, starting_params, validator
 from ._run import Run, RunState
 
 _DEFAULT_EPOCHS = 10
@@ -47,7 +47,7 @@ def fit(
         A function is called as ``model(params, batch, rng)`` and returns ``(loss, grads)``.
         ``batch`` is a tuple of rows, one entry for each array, and ``rng`` a NumPy generator.
     *data : arrays with the same number of rows
-        ``x`` for an RBM. They are read a batch at a time and never copied whole.
+        ``x`` for an RBM, ``x, y`` for a network. They are never copied whole.
     optimizer : Optimizer or None
         Used as it is. Without one, `fit` picks one for the model, whose step size falls to 0 at
         the end of the run.
@@ -97,14 +97,12 @@ def fit(
     >>> run.history["loss"][:3]
     [9.0, 2.25, 0.5625]
     """
-    model = _as_model(model, params)
+    model = as_model(model, params)
     _check_resumption(params, state, optimizer)
     data, key = model._checked_data(*data), _keys.key_of(rng) if state is None else state.key
     batches = Batches(data, batch_size, sampling, _keys.derive(key, _BATCHES))
     steps = _checked_length(epochs, steps, batches)
-    if params is None:
-        initial = model._initial_params(_keys.derive(key, _PARAMS), *data)
-        params = {name: asarray_like(param, data[0]) for name, param in initial.items()}
+    params = starting_params(model, params, _keys.derive(key, _PARAMS), data)
     leaves = model._checked_params(params)
     require_same_place(
         {"params": next(iter(leaves.values()))} | {f"data[{i}]": x for i, x in enumerate(data)}
@@ -133,14 +131,6 @@ def fit(
         divergence_factor=_checked_factor(divergence_factor),
     )
     return loop.run(leaves, state, steps)
-
-
-def _as_model(model: Any, params: Tree) -> Model:
-    if isinstance(model, Model):
-        return model
-    if isinstance(model, type) or not callable(model):
-        raise TypeError(f"model must be a model instance or a function, not {model!r}")
-    return FunctionModel(model, params)
 
 
 def _check_resumption(params: Tree, state: Any, optimizer: Any) -> None:

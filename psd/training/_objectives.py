@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _tree
-from .._backend import Array
+from .._backend import Array, asarray_like
 from .._keys import Rng
 from .._tree import Leaves, Tree
 from ..models import Model
@@ -22,7 +22,7 @@ class FunctionModel(Model):
     template: Tree
 
     def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
-        raise TypeError("fit needs params= to start from when it is given a function")
+        raise TypeError("a function needs params= to start from")
 
     def _checked_params(self, params: Any) -> Leaves:
         return finite_leaves(params)
@@ -49,6 +49,22 @@ class FunctionModel(Model):
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
         return {"loss": float(self._call(params, data, 0)[0])}
+
+
+def as_model(model: Any, params: Tree) -> Model:
+    """A model as it is, or a function wrapped as one."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, type) or not callable(model):
+        raise TypeError(f"model must be a model instance or a function, not {model!r}")
+    return FunctionModel(model, params)
+
+
+def starting_params(model: Model, params: Tree, key: int, data: tuple[Array, ...]) -> Tree:
+    """The given parameters, or else the model's own, beside the data."""
+    if params is not None:
+        return params
+    return {name: asarray_like(p, data[0]) for name, p in model._initial_params(key, *data).items()}
 
 
 def validator(

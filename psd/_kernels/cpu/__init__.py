@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from .convolution import convolve, convolve_backward
 from .matvec import residual_norm, there_and_back
 from .products import contiguous, multiply, pack, panels_for_one_product
-from .steps import descend, diagonal_step, largest_magnitude, precondition
+from .steps import descend, diagonal_step, gate, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd
 from .units import activate, add_noise, softplus_sums
+from .windows import col2im, im2col, pool, unpool
 
 # glibc returns freed blocks to the system, and a step then spends a third of its time on page
 # faults, until it has seen a block this large freed. The block's pages are never touched.

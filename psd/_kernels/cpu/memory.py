@@ -12,6 +12,7 @@ from .simd import (
     I32,
     I64,
     VECTOR_BYTES,
+    Vector,
     as_vector,
     call,
     emit_first_lanes,
@@ -74,11 +75,7 @@ def item(typing: Any, array: Any, offset: Any) -> Any:
     return array.dtype(array, types.int64), emit
 
 
-@intrinsic
-def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
-    """Read a vector. Lanes from ``count`` on are zero, and their memory is not touched."""
-    vector = vector_of(array.dtype)
-
+def _reader(vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
         result = cgutils.alloca_once(builder, kind)
@@ -90,7 +87,21 @@ def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
                 builder.store(call(builder, name, kind, pointer, I32(1), mask, kind(None)), result)
         return builder.load(result)
 
-    return vector(array, types.int64, types.int64), emit
+    return emit
+
+
+@intrinsic
+def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Read a vector. Lanes from ``count`` on are zero, and their memory is not touched."""
+    vector = vector_of(array.dtype)
+    return vector(array, types.int64, types.int64), _reader(vector)
+
+
+@intrinsic
+def load_like(typing: Any, array: Any, offset: Any, count: Any, like: Any) -> Any:
+    """As `load`, with as many lanes as the vector ``like``."""
+    vector = Vector(array.dtype, like.lanes)
+    return vector(array, types.int64, types.int64, like), _reader(vector)
 
 
 @intrinsic

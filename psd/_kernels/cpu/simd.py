@@ -108,8 +108,8 @@ def _instruction(name: str, **options: Any) -> Callable[..., Any]:
     return lambda builder, left, right: getattr(builder, name)(left, right, **options)
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
-    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+def _comparison(name: str, symbol: str) -> Callable[..., Any]:
+    return lambda builder, left, right: getattr(builder, name)(symbol, left, right)
 
 
 # "contract" lets a product and a sum fuse. Unlike fastmath, it keeps NaN and infinity.
@@ -127,8 +127,9 @@ for _names, _on_floats, _on_integers in [
 ]:
     _operations = [getattr(operator, name) for name in _names.split()]
     _define_operator(_operations, _on_floats, _instruction(_on_integers), compares=False)
-for _operation, _symbol in (operator.gt, ">"), (operator.le, "<="):
-    _define_operator([_operation], _comparison(_symbol), None, compares=True)
+for _operation, _symbol in (operator.gt, ">"), (operator.le, "<="), (operator.eq, "=="):
+    _emitters = _comparison("fcmp_ordered", _symbol), _comparison("icmp_unsigned", _symbol)
+    _define_operator([_operation], *_emitters, compares=True)
 
 
 def _unary(emit: Callable[..., Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The passes of an optimizer step, on flat arrays. An absent array is an empty one."""
+"""Elementwise passes on flat arrays, chiefly an optimizer's. An absent array is an empty one."""
 
 from typing import Any
 
@@ -49,6 +49,18 @@ def _largest_magnitude(task: int, x: Array, peaks: Array) -> None:
 def largest_magnitude(x: Array) -> Array:
     """The peak of ``x``."""
     return _largest(_over_chunks(_largest_magnitude, x))
+
+
+@parallel
+def _gate(task: int, values: Array, gates: Array, out: Array) -> None:
+    for at in _chunk(task, values):
+        count = values.size - at
+        store(out, at, count, formulas.gated(simd, load(values, at, count), load(gates, at, count)))
+
+
+def gate(values: Array, gates: Array, out: Array) -> None:
+    """Fill ``out`` with the values whose gates are positive."""
+    _gate(ceil_div(values.size, _CHUNK), values.size, values, gates, out)
 
 
 @inline

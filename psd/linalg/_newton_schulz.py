@@ -1,0 +1,67 @@
+"""Newton-Schulz iteration: an approximate polar factor from matrix products alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _checks, _kernels
+from .._backend import Array, namespace
+from ._common import checked_matrices, each_matrix, normalized
+from ._polar import tall, times_on_short_side
+from ._polynomials import Quintic, composed_multiplier, minimax_quintics
+
+POLYNOMIALS = ("minimax", "muon")
+# From Jordan et al. (2024).
+_MUON: Quintic = (3.4445, -4.7750, 2.0315)
+# The minimax quintics cover singular values from this multiple of the Frobenius norm.
+_LOWEST = 1e-3
+
+
+def quintics(polynomial: str, steps: int) -> list[Quintic]:
+    """The polynomial of each step."""
+    if polynomial == "muon":
+        return [_MUON] * steps
+    return [quintic for quintic, _ in minimax_quintics(_LOWEST, steps)]
+
+
+def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
+    """Apply the polynomials to the singular values of ``matrix / ‖matrix‖_F``, with no wait."""
+    xp = namespace(matrix)
+    tiny = float(xp.finfo(matrix.dtype).smallest_normal)
+    matrix = matrix / (_kernels.largest_magnitude(matrix) + tiny)
+    gram = _kernels.gram(tall(matrix))
+    scale = _kernels.reciprocal(xp, xp.linalg.trace(gram))
+    # Steps on the small Gram matrix are cheap, but they amplify its rounding errors, most of all
+    # at the start. So it is rebuilt after two steps, and then after every three.
+    multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
+    matrix = times_on_short_side(matrix, multiplier)
+    for first in range(2, len(polynomials), 3):
+        multiplier = composed_multiplier(
+            _kernels.gram(tall(matrix)), polynomials[first : first + 3]
+        )
+        matrix = times_on_short_side(matrix, multiplier)
+    return matrix
+
+
+def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Array:
+    """Approximate `polar` by applying odd quintics to the singular values.
+
+    Parameters
+    ----------
+    x : array of shape (..., m, n)
+        Real and finite.
+    steps : int
+    polynomial : {"minimax", "muon"}
+        The minimax quintics are refitted for each step (Amsel et al. 2025). They take singular
+        values above ``1e-3 ‖x‖_F`` to within 0.12 of 1 in 5 steps, and to 1e-6 in 7. Muon's
+        one quintic takes those above ``1.5e-3 ‖x‖_F`` to about 0.7 to 1.2, and never converges.
+
+    Examples
+    --------
+    >>> np.diag(psd.newton_schulz(np.diag([30.0, -1.0]), steps=8)).round(6)
+    array([ 1., -1.])
+    """
+    x, steps = checked_matrices(x), _checks.count("steps", steps)
+    polynomials = quintics(_checks.choice("polynomial", polynomial, POLYNOMIALS), steps)
+    if 0 in x.shape:
+        return namespace(x).zeros_like(x)
+    return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]

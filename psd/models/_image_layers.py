@@ -1,0 +1,180 @@
+"""Layers for images of shape (H, W, C): convolution and pooling."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from .. import _checks, _kernels
+from .._backend import Array
+from .._kernels import Axis, Window
+from .._tree import Leaves
+from ._layers import Layer, ReLU, Shape
+
+Pair: TypeAlias = int | tuple[int, int]
+
+
+def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
+    values = value if isinstance(value, tuple | list) else (value, value)
+    if len(values) != 2:
+        raise ValueError(f"{name} must be an integer or a pair of them, not {value!r}")
+    return _checks.count(name, values[0], minimum), _checks.count(name, values[1], minimum)
+
+
+def _padding(value: Any) -> Any:
+    if isinstance(value, str):
+        return "same" if _checks.choice("padding", value, ("same", "valid")) == "same" else (0, 0)
+    return _pair("padding", value, minimum=0)
+
+
+def _axis(length: int, size: int, stride: int, padding: int | None) -> Axis:
+    if padding is not None:
+        return Axis(length, size, stride, padding, (length + 2 * padding - size) // stride + 1)
+    positions = -(-length // stride)
+    return Axis(
+        length, size, stride, max((positions - 1) * stride + size - length, 0) // 2, positions
+    )
+
+
+def _window(layer: Any, size: Any, shape: Shape) -> Window:
+    if len(shape) != 3:
+        raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
+    paddings = (None, None) if layer.padding == "same" else layer.padding
+    window = Window(*map(_axis, shape[:2], size, layer.stride, paddings))
+    if min(axis.positions for axis in window) < 1:
+        raise ValueError(f"{layer} does not fit in images of {shape[0]} x {shape[1]} pixels")
+    return window
+
+
+@dataclass(frozen=True)
+class _Pool(Layer):
+    size: Pair = 2
+    stride: Pair | None = None
+    padding: Pair | str = 0
+    takes_max: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        size, padding = _pair("size", self.size), _padding(self.padding)
+        if padding != "same" and (padding[0] >= size[0] or padding[1] >= size[1]):
+            raise ValueError(f"padding {padding} must be smaller than the window, {size}")
+        stride = size if self.stride is None else _pair("stride", self.stride)
+        _checks.store(self, size=size, stride=stride, padding=padding)
+
+    def window(self, shape: Shape) -> Window:
+        """The window's way over images of this shape."""
+        return _window(self, self.size, shape)
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return *(axis.positions for axis in self.window(shape)), shape[2]
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        window = self.window(x.shape[1:])
+        output, winners = _kernels.pool(x, window, self.takes_max)
+        return output, (window, winners)
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        return _kernels.unpool(gradient, *saved), {}
+
+
+@dataclass(frozen=True)
+class MaxPool(_Pool):
+    """The maximum of each window. Padding never wins, and of equal pixels the first does.
+
+    ``size``, ``stride`` (by default the size) and ``padding`` are as for `Conv`.
+    """
+
+    takes_max = True
+
+
+@dataclass(frozen=True)
+class AveragePool(_Pool):
+    """The mean of each window's real pixels. The arguments are those of `MaxPool`."""
+
+    takes_max = False
+
+
+@dataclass(frozen=True)
+class Conv(Layer):
+    """A bank of filters, ``weight`` (out, kh, kw, in), and a bias. Filters are not flipped.
+
+    Parameters
+    ----------
+    channels : int
+    kernel_size, stride : int, or a pair for height and width
+    padding : "same", "valid", int or pair
+        Zeros on each side. "same" gives ``ceil(length / stride)`` positions, and an odd zero goes
+        after the image.
+    """
+
+    channels: int
+    kernel_size: Pair = 3
+    stride: Pair = 1
+    padding: Pair | str = "same"
+
+    def __post_init__(self) -> None:
+        _checks.store(
+            self,
+            channels=_checks.count("channels", self.channels),
+            kernel_size=_pair("kernel_size", self.kernel_size),
+            stride=_pair("stride", self.stride),
+            padding=_padding(self.padding),
+        )
+
+    def _windows(self, shape: Shape) -> tuple[Window, Window | None]:
+        return _window(self, self.kernel_size, shape), None
+
+    def output_shape(self, shape: Shape) -> Shape:
+        """One pixel for each position of the filters."""
+        return *(axis.positions for axis in _window(self, self.kernel_size, shape)), self.channels
+
+    def param_shapes(self, shape: Shape) -> dict[str, Shape]:
+        """``weight`` is (out, kh, kw, in)."""
+        size = _pair("kernel_size", self.kernel_size)
+        return {"weight": (self.channels, *size, shape[2]), "bias": (self.channels,)}
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        """See `Layer.forward`."""
+        windows = self._windows(x.shape[1:])
+        output, winners = _kernels.convolve(x, params["weight"], params["bias"], *windows)
+        return output, (x, *windows, winners)
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        """See `Layer.backward`."""
+        x, window, pooling, winners = saved
+        for_input, weight, bias = _kernels.convolve_backward(
+            x, params["weight"], gradient, window, pooling, winners, wants_input
+        )
+        return for_input, {"weight": weight, "bias": bias}
+
+
+@dataclass(frozen=True)
+class _PooledConv(Conv):
+    """A convolution and its max pooling in one pass, with no image between them."""
+
+    pool: MaxPool = MaxPool()
+
+    def _windows(self, shape: Shape) -> tuple[Window, Window | None]:
+        return super()._windows(shape)[0], self.pool.window(super().output_shape(shape))
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return self.pool.output_shape(super().output_shape(shape))
+
+
+def fused(layers: tuple[Layer, ...]) -> list[Layer]:
+    """Layers that compute the same, faster."""
+    result: list[Layer] = []
+    for layer in layers:
+        last = result[-1] if result else None
+        # Pooling windows that overlap would each filter their shared pixels again.
+        if type(layer) is MaxPool and layer.size == layer.stride:
+            if type(last) is ReLU and len(result) > 1 and type(result[-2]) is Conv:
+                # ReLU keeps order, so it may as well follow the pooling.
+                result[-2] = _PooledConv(**vars(result[-2]), pool=layer)
+                continue
+            if type(last) is Conv:
+                result[-1] = _PooledConv(**vars(last), pool=layer)
+                continue
+        result.append(layer)
+    return result

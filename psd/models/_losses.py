@@ -1,0 +1,114 @@
+"""Losses: what their targets may be, their batch means and gradients, and their predictions."""
+
+import math
+
+from .._backend import Array, cast, device_of, namespace
+from ._layers import logistic
+from ._model import chunks, finite_range
+
+
+class Loss:
+    """A loss on outputs of shape (rows, width)."""
+
+    def check(self, y: Array, width: int) -> None:
+        """Refuse targets that this loss cannot take. One for each output, unless overridden."""
+        if math.prod(y.shape[1:]) != width:
+            raise ValueError(f"y must have shape (rows, {width}), not {y.shape}")
+        finite_range("y", y)
+
+    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        """The sum over the rows, and its gradient for the outputs."""
+        raise NotImplementedError
+
+    def predict(self, outputs: Array) -> Array:
+        """What the outputs say the targets are."""
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def hits(self, outputs: Array, y: Array) -> Array | None:
+        """Which predictions are right, where that has a meaning."""
+        return None
+
+
+def _like_outputs(y: Array, outputs: Array) -> Array:
+    return namespace(y).reshape(cast(y, outputs.dtype), outputs.shape)
+
+
+class CrossEntropy(Loss):
+    """Softmax cross-entropy, for class numbers."""
+
+    def check(self, y: Array, width: int) -> None:
+        """One whole number for each row, below the number of outputs."""
+        if y.shape[1:] not in ((), (1,)):
+            raise ValueError(f"y must hold one class number for each row, not have shape {y.shape}")
+        (low, high), xp = finite_range("y", y), namespace(y)
+        if low < 0 or high >= width:
+            raise ValueError(f"y must hold classes from 0 to {width - 1}, not {low:g} to {high:g}")
+        if xp.isdtype(y.dtype, "real floating") and any(
+            xp.any(c != xp.floor(c)) for c in chunks(y)
+        ):
+            raise ValueError("y must hold class numbers, but some are not whole")
+
+    def _classes(self, y: Array) -> Array:
+        return namespace(y).reshape(cast(y, namespace(y).int64), (-1, 1))
+
+    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        """See `Loss`."""
+        xp = namespace(outputs)
+        classes = xp.arange(outputs.shape[1], dtype=xp.int64, device=device_of(y))
+        targets = cast(self._classes(y) == classes, outputs.dtype)
+        shifted = outputs - xp.max(outputs, axis=1, keepdims=True)
+        weights = xp.exp(shifted)
+        totals = xp.sum(weights, axis=1, keepdims=True)
+        return xp.sum(xp.log(totals)) - xp.sum(shifted * targets), weights / totals - targets
+
+    def predict(self, outputs: Array) -> Array:
+        """The class with the largest output."""
+        return namespace(outputs).argmax(outputs, axis=1)
+
+    def hits(self, outputs: Array, y: Array) -> Array:
+        """See `Loss`."""
+        return self.predict(outputs)[:, None] == self._classes(y)
+
+
+class LogisticLoss(Loss):
+    """``log(1 + exp(-y h))`` for each output, with labels 0 and 1 or -1 and 1, or probabilities."""
+
+    def check(self, y: Array, width: int) -> None:
+        """Targets in [0, 1], or all -1 and 1."""
+        super().check(y, width)
+        (low, high), xp = finite_range("y", y), namespace(y)
+        if high > 1 or (low < 0 and any(xp.any(xp.abs(c) != 1) for c in chunks(y))):
+            raise ValueError(
+                f"y must lie in [0, 1] or be all -1 and 1, not span {low:g} to {high:g}"
+            )
+
+    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        """See `Loss`."""
+        xp, y = namespace(outputs), _like_outputs(y, outputs)
+        y = xp.where(y < 0, 0.0, y)
+        terms = xp.where(outputs > 0, 1 - y, -y) * outputs + xp.log1p(xp.exp(-xp.abs(outputs)))
+        return xp.sum(terms), logistic(outputs) - y
+
+    def predict(self, outputs: Array) -> Array:
+        """1 where the output is positive, and 0 elsewhere."""
+        return super().predict(cast(outputs > 0, namespace(outputs).int64))
+
+    def hits(self, outputs: Array, y: Array) -> Array:
+        """See `Loss`."""
+        return (outputs > 0) == (_like_outputs(y, outputs) > 0.5)
+
+
+class SquaredError(Loss):
+    """Half the squared distance between a row's outputs and its targets."""
+
+    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        """See `Loss`."""
+        difference = outputs - _like_outputs(y, outputs)
+        return namespace(outputs).sum(difference * difference) / 2, difference
+
+
+LOSSES = {
+    "cross_entropy": CrossEntropy(),
+    "logistic": LogisticLoss(),
+    "squared_error": SquaredError(),
+}

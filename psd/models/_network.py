@@ -1,0 +1,223 @@
+"""A feed-forward network: a list of layers, a loss, and the one backpropagation loop."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .. import _checks, _keys, _tree
+from .._backend import Array, cast, namespace, require_same_place
+from .._keys import Rng
+from .._tree import Leaves
+from ._image_layers import fused
+from ._layers import Layer, Shape
+from ._losses import LOSSES
+from ._model import Model, as_input, finite_range, row_slices
+
+Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
+
+
+class _Stage(NamedTuple):
+    layer: Layer
+    shapes: dict[str, Shape]  # of its parameters, by the layer's own names
+    prefix: str
+    output_shape: Shape
+
+    def own(self, params: Leaves) -> Leaves:
+        return {name: params[self.prefix + name] for name in self.shapes}
+
+
+@dataclass(frozen=True)
+class Network(Model):
+    """Layers applied in turn, with a loss on the last one's output.
+
+    Parameters are named ``"0.weight"``, ``"0.bias"``, ``"1.weight"``, ..., counting only the layers
+    that have any.
+
+    Parameters
+    ----------
+    input_shape : int or tuple of ints
+        Of one row. Images are (height, width, channels).
+    layers : sequence of Layer
+    loss : {"cross_entropy", "logistic", "squared_error"}
+        Softmax cross-entropy takes class numbers. The logistic loss takes, for each output, 0 and
+        1, -1 and 1, or a probability. Squared error is half the squared distance.
+    penalty : float or function
+        A number ``c`` adds ``c / 2`` times the squares of all weights, but not biases. A function
+        takes the parameters and returns its value and a dict of its gradients, for any of them.
+
+    Examples
+    --------
+    >>> from psd.models import AveragePool, Conv, Dense, Network, Tanh
+    >>> net = Network((8, 8, 1), [Conv(4, 3, padding="valid"), Tanh(), AveragePool(2), Dense(10)])
+    >>> net.param_shapes()
+    {'0.weight': (4, 3, 3, 1), '0.bias': (4,), '1.weight': (10, 36), '1.bias': (10,)}
+    """
+
+    input_shape: Any
+    layers: Sequence[Layer]
+    loss: str = "cross_entropy"
+    penalty: Penalty = 0.0
+
+    def __post_init__(self) -> None:
+        shape = self.input_shape if np.iterable(self.input_shape) else (self.input_shape,)
+        if not isinstance(self.layers, Sequence) or not all(
+            isinstance(x, Layer) for x in self.layers
+        ):
+            raise TypeError(f"layers must be a list of Layer instances, not {self.layers!r}")
+        _checks.store(
+            self,
+            input_shape=tuple(_checks.count("input_shape", size) for size in shape),
+            layers=tuple(self.layers),
+            loss=_checks.choice("loss", self.loss, LOSSES),
+            penalty=self.penalty
+            if callable(self.penalty)
+            else _checks.number("penalty", self.penalty),
+        )
+        if not self.param_shapes():
+            raise ValueError("layers must include one that has parameters")
+        if self.loss == "cross_entropy" and self._width < 2:
+            raise ValueError(
+                'cross_entropy needs two or more outputs; for one, use loss="logistic"'
+            )
+
+    @functools.cached_property
+    def _stages(self) -> list[_Stage]:
+        stages: list[_Stage] = []
+        shape = self.input_shape
+        for layer in fused(tuple(self.layers)):
+            output_shape, number = layer.output_shape(shape), sum(bool(s.shapes) for s in stages)
+            stages.append(_Stage(layer, layer.param_shapes(shape), f"{number}.", output_shape))
+            shape = output_shape
+        return stages
+
+    @property
+    def _width(self) -> int:
+        return math.prod(self._stages[-1].output_shape)
+
+    def param_shapes(self) -> dict[str, Shape]:
+        """The name and shape of every parameter."""
+        return {s.prefix + name: shape for s in self._stages for name, shape in s.shapes.items()}
+
+    def init(self, rng: Rng = 0) -> Leaves:
+        """Normal weights of variance ``1 / inputs``, and zero biases, in float32."""
+        return self._initial_params(rng)
+
+    def loss_and_grad(
+        self, params: Leaves, x: Any, y: Any, rng: Rng = None
+    ) -> tuple[Array, Leaves]:
+        """The rows' mean loss plus the penalty, and its gradients. ``rng`` is for dropout."""
+        params, batch = self._checked_params(params), self._checked_data(x, y)
+        loss, grads, _ = self._gradient(params, batch, _keys.key_of(rng), None)
+        return loss, grads
+
+    def apply(self, params: Leaves, x: Any) -> Array:
+        """The last layer's output for each row, such as logits. Rows are taken a few at a time."""
+        parts = self._outputs(self._checked_params(params), self._checked_rows(x))
+        outputs = [outputs for _, outputs in parts]
+        xp = namespace(outputs[0])
+        return xp.reshape(xp.concat(outputs), (-1, *self._stages[-1].output_shape))
+
+    def predict(self, params: Leaves, x: Any) -> Array:
+        """Class numbers, 0 and 1, or values, as suits the loss; (rows,) for one output."""
+        parts = self._outputs(self._checked_params(params), self._checked_rows(x))
+        predictions = [LOSSES[self.loss].predict(outputs) for _, outputs in parts]
+        return namespace(predictions[0]).concat(predictions)
+
+    def evaluate(self, params: Leaves, x: Any, y: Any) -> dict[str, float]:
+        """The mean ``"loss"``, without penalty or dropout, and for classes the ``"accuracy"``."""
+        return self._scores(self._checked_params(params), *self._checked_data(x, y))
+
+    def _checked_rows(self, x: Any) -> Array:
+        x, shape = _checks.numeric("x", x), self.input_shape
+        row = x.shape[1:]
+        # Flat rows and images stand for each other, but (C, H, W) must not pass for (H, W, C).
+        is_flat = math.prod(row) == math.prod(shape) and 1 in (len(row), len(shape))
+        if x.ndim < 2 or not (is_flat or shape in (row, (*row, 1))):
+            raise ValueError(
+                f"x must have shape (rows, {', '.join(map(str, shape))}), not {x.shape}"
+            )
+        finite_range("x", x)
+        return x
+
+    def _checked_data(self, *data: Any) -> tuple[Array, ...]:
+        if len(data) != 2:
+            raise TypeError(f"a network takes two arrays, x and y, not {len(data)}")
+        x, y = self._checked_rows(data[0]), _checks.numeric("y", data[1])
+        require_same_place({"x": x, "y": y})
+        if y.shape[:1] != x.shape[:1]:
+            raise ValueError(f"x has {x.shape[0]} rows, but y has shape {y.shape}")
+        LOSSES[self.loss].check(y, self._width)
+        return x, y
+
+    def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
+        generator, params = np.random.default_rng(_keys.key_of(rng)), {}
+        for name, shape in self.param_shapes().items():
+            params[name] = np.zeros(shape, np.float32)
+            if len(shape) > 1:
+                params[name] += (
+                    generator.standard_normal(shape, np.float32) / math.prod(shape[1:]) ** 0.5
+                )
+        return params
+
+    def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:
+        x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
+        for number, stage in enumerate(self._stages):
+            x, saved = stage.layer.forward(stage.own(params), x, key and _keys.derive(key, number))
+            if key is not None:
+                tape.append(saved)
+        return x, tape
+
+    def _gradient(
+        self, params: Leaves, batch: tuple[Array, ...], key: int, chains: None
+    ) -> tuple[Array, Leaves, None]:
+        outputs, tape = self._forward(params, batch[0], key)
+        xp, rows = namespace(outputs), outputs.shape[0]
+        total, gradient = LOSSES[self.loss].value_and_gradient(
+            xp.reshape(outputs, (rows, -1)), batch[1]
+        )
+        gradient, grads = xp.reshape(gradient / rows, outputs.shape), {}
+        for stage in reversed(self._stages):
+            is_first = bool(stage.shapes) and stage.prefix == "0."
+            gradient, own = stage.layer.backward(
+                stage.own(params), tape.pop(), gradient, not is_first
+            )
+            grads |= {stage.prefix + name: value for name, value in own.items()}
+            if is_first:
+                break
+        loss, grads = total / rows, _tree.flatten_gradients(grads, params)
+        if self.penalty:
+            value, extra = self._penalty(params)
+            loss, grads = loss + value, grads | {name: grads[name] + extra[name] for name in extra}
+        return loss, grads, None
+
+    def _penalty(self, params: Leaves) -> tuple[Array, Leaves]:
+        first = next(iter(params.values()))
+        if not callable(self.penalty):
+            grads = {name: self.penalty * param for name, param in params.items() if param.ndim > 1}
+            return sum(
+                namespace(first).sum(params[name] * grads[name]) for name in grads
+            ) / 2, grads
+        value, own = self.penalty(dict(params))
+        named = {name: param for name, param in params.items() if name in own}
+        value = namespace(first).asarray(value, dtype=first.dtype)
+        return value[()], _tree.flatten_gradients(own, named) if own else {}
+
+    def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
+        widest = max(math.prod(stage.output_shape) for stage in self._stages)
+        for rows in row_slices(x.shape[0], max(widest, math.prod(self.input_shape))):
+            outputs, _ = self._forward(params, x[rows, ...], None)
+            yield rows, namespace(x).reshape(outputs, (-1, self._width))
+
+    def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
+        (x, y), loss, xp = data, LOSSES[self.loss], namespace(data[0])
+        sums: dict[str, Any] = {"loss": 0.0}
+        for rows, outputs in self._outputs(params, x):
+            sums["loss"] += cast(loss.value_and_gradient(outputs, y[rows, ...])[0], xp.float64)
+            if (hits := loss.hits(outputs, y[rows, ...])) is not None:
+                right = xp.sum(cast(hits, xp.float64)) / hits.shape[1]
+                sums["accuracy"] = sums.get("accuracy", 0.0) + right
+        return {name: float(total) / x.shape[0] for name, total in sums.items()}
