@@ -1,0 +1,98 @@
+"""What psd is measured against, written as a practised PyTorch user would, for any device."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def approx_sharp(x, rank=30):
+    """Algorithm 5, with one power iteration in the SVD and five for the norm."""
+    left, values, right = torch.svd_lowrank(x, q=rank, niter=1)
+    residual = torch.addmm(x, left * values, right.T, alpha=-1)
+    vector = torch.randn(x.shape[1], device=x.device)
+    for _ in range(5):
+        vector = (residual @ vector) @ residual
+        square = vector.norm()
+        vector /= square
+    total = values.sum()
+    return residual.mul_(total / (square.sqrt() + 1e-6 * values[0])).addmm_(left * total, right.T)
+
+
+def rmsspectral_step(weight, gradient, square, rate=5e-4, decay=0.95, damping=1e-3):
+    """In place, which spares it the allocations of a pure step."""
+    square.mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
+    scale = square.sqrt().add_(damping).rsqrt_()
+    weight.addcmul_(approx_sharp(gradient * scale), scale, value=-rate)
+
+
+def muon_iterations(x):
+    wide = x.T if x.shape[0] > x.shape[1] else x
+    wide = wide / (wide.norm() + 1e-7)
+    for _ in range(5):
+        gram = wide @ wide.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        wide = torch.addmm(wide, polynomial, wide, beta=3.4445)
+    return wide
+
+
+def _draw(logits):
+    # Several times faster on the CPU than torch.bernoulli.
+    return torch.rand_like(logits).lt_(logits.sigmoid_())
+
+
+def gibbs(params, visible, sweeps):
+    for _ in range(sweeps):
+        hidden = _draw(torch.addmm(params["hidden_bias"], visible, params["weight"].T))
+        visible = _draw(torch.addmm(params["visible_bias"], hidden, params["weight"]))
+    return visible
+
+
+def mlp(sizes):
+    layers = [nn.Flatten()]
+    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
+
+
+class _ChannelsLast(nn.Module):
+    """Views that let convolutions work on (N, H, W, C) memory, with no copy on either side."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    def forward(self, images):
+        return self.layers(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def cnn(input_shape, channels, dense, kernel_size=5):
+    (height, width, depth), layers = input_shape, []
+    for count in channels:
+        convolution = nn.Conv2d(depth, count, kernel_size, padding=kernel_size // 2)
+        layers += [convolution, nn.MaxPool2d(2), nn.ReLU(inplace=True)]
+        height, width, depth = height // 2, width // 2, count
+    return nn.Sequential(_ChannelsLast(layers), *mlp([height * width * depth, *dense]))
+
+
+def backpropagate(module, x, y):
+    module.zero_grad(set_to_none=True)
+    functional.cross_entropy(module(x), y).backward()
+
+
+def train_with_adam(module, x, y, schedule, steps, batch_size, seed):
+    optimizer = torch.optim.Adam(module.parameters(), fused=True)
+    generator, step = torch.Generator().manual_seed(seed), 0
+    while step < steps:
+        order = torch.randperm(len(x), generator=generator).to(x.device)
+        for rows in order.split(batch_size)[: steps - step]:
+            optimizer.param_groups[0]["lr"] = schedule(step)
+            backpropagate(module, x.index_select(0, rows), y.index_select(0, rows))
+            optimizer.step()
+            step += 1
+
+
+@torch.no_grad()
+def evaluate(module, x, y):
+    logits = torch.cat([module(rows) for rows in x.split(250)])
+    accuracy = (logits.argmax(dim=1) == y).float().mean()
+    return {"loss": functional.cross_entropy(logits, y).item(), "accuracy": accuracy.item()}
