@@ -1,5 +1,7 @@
 """What psd is measured against, written as a practised PyTorch user would, for any device."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -49,7 +51,7 @@ def gibbs(params, visible, sweeps):
 
 def mlp(sizes):
     layers = [nn.Flatten()]
-    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+    for inputs, outputs in pairwise(sizes):
         layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
 

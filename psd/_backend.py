@@ -8,10 +8,12 @@ import numpy as np
 Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 
+_NUMPY_TYPES = np.ndarray, np.generic
+
 
 def is_numpy(array: Array) -> bool:
     """Whether this is a NumPy array or scalar."""
-    return isinstance(array, np.ndarray | np.generic)
+    return isinstance(array, _NUMPY_TYPES)
 
 
 def namespace(array: Array) -> Namespace:
@@ -27,7 +29,7 @@ def device_of(array: Array) -> Any:
 
 def on_host(array: Array) -> bool:
     """Whether reading a value is free, with no device to wait for."""
-    return not array_api_compat.is_cupy_array(array)
+    return is_numpy(array) or not array_api_compat.is_cupy_array(array)
 
 
 def asarray_like(values: Any, like: Array, dtype: Any = None) -> Array:
@@ -58,6 +60,8 @@ def take_rows(array: Array, rows: Array) -> Array:
 
 def require_same_place(arrays: dict[str, Array]) -> None:
     """Refuse a mix of array libraries or devices."""
+    if all(map(is_numpy, arrays.values())):
+        return
     (first_name, first), *others = arrays.items()
     for name, array in others:
         if namespace(array) is not namespace(first) or device_of(array) != device_of(first):

@@ -13,6 +13,8 @@ from ._backend import Array, cast, is_numpy, namespace
 
 def number(name: str, value: Any, minimum: float = 0.0, below: float = math.inf) -> float:
     """A real number in ``[minimum, below)``, as a Python float, which never widens an array."""
+    if type(value) is float and minimum <= value < below:
+        return value
     is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not is_scalar or isinstance(value, bool | np.bool_ | np.complexfloating):
         raise TypeError(f"{name} must be a real number, not {value!r}")

@@ -75,7 +75,10 @@ def convolve_backward(
         shape = (*(pooling or window).output_shape(images)[:3], channels)
         out = empty_like(images, images.shape) if wants_images else None
         sparse = contiguous_as(gradient, shape), window, pooling, winners
-        return out, *cpu.convolve_backward(*_checked(images, weight, window), *sparse, out)
+        for_weight, for_bias = cpu.convolve_backward(
+            *_checked(images, weight, window), *sparse, out
+        )
+        return out, for_weight, for_bias
     if pooling:
         gradient = unpool(gradient, pooling, winners)
     filters, for_filters, parts = xp.reshape(weight, (channels, -1)), None, []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace
+from .._backend import Array, is_numpy, namespace
 
 _EPS64 = 2.0**-52
 # Inside this range of magnitudes, sums of fourth powers neither overflow nor vanish in float32.
@@ -66,8 +66,10 @@ def above_noise(values: Array, matrix: Array) -> Array:
     error. NumPy's cut-off charges the solver's factor to float32 too, and so drops real values.
     """
     xp = namespace(values)
+    eps, solver = 2 * float(xp.finfo(matrix.dtype).eps), _EPS64 * max(matrix.shape[-2:])
+    if values.ndim == 1 and is_numpy(values) and values.size:
+        return values > math.hypot(*(eps * values).tolist()) + solver * values[0]
     largest = values[..., :1]
     ratios = values / xp.where(largest > 0, largest, 1.0)
     frobenius = xp.sqrt(xp.sum(ratios * ratios, axis=-1, keepdims=True))
-    eps = float(xp.finfo(matrix.dtype).eps)
-    return ratios > 2 * eps * frobenius + _EPS64 * max(matrix.shape[-2:])
+    return ratios > eps * frobenius + solver

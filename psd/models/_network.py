@@ -179,16 +179,19 @@ class Network(Model):
         total, gradient = LOSSES[self.loss].value_and_gradient(
             xp.reshape(outputs, (rows, -1)), batch[1]
         )
-        gradient, grads = xp.reshape(gradient / rows, outputs.shape), {}
+        gradient = xp.reshape(gradient / rows, outputs.shape)
+        grads: Leaves = {}
         for stage in reversed(self._stages):
             is_first = bool(stage.shapes) and stage.prefix == "0."
             gradient, own = stage.layer.backward(
                 stage.own(params), tape.pop(), gradient, not is_first
             )
+            if stage.shapes:
+                _tree.require_shapes(f"{type(stage.layer).__name__}'s gradients", own, stage.shapes)
             grads |= {stage.prefix + name: value for name, value in own.items()}
             if is_first:
                 break
-        loss, grads = total / rows, _tree.flatten_gradients(grads, params)
+        loss, grads = total / rows, {name: grads[name] for name in params}
         if self.penalty:
             value, extra = self._penalty(params)
             loss, grads = loss + value, grads | {name: grads[name] + extra[name] for name in extra}

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks, _kernels, _keys
-from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
+from .. import _checks, _keys
+from .._backend import Array, cast, namespace, to_numpy, zeros_like
 from .._keys import Rng
 from .._tree import Leaves
+from ._contrastive import contrast, start_chains
 from ._gibbs import Machine, machine
 from ._model import Model, as_input, chunks, finite_range, row_slices
 from ._partition import MAX_EXACT_UNITS, Estimate, exact_log_partition
@@ -257,33 +258,14 @@ class RBM(Model):
         self, params: Leaves, batch: tuple[Array, ...], key: int, chains: Array | None
     ) -> tuple[None, Leaves, Array | None]:
         bound, weight = machine(params, _OFF[self.units]), params["weight"]
-        xp, data = namespace(weight), as_input("x", batch[0], weight, (self.n_visible,))
-        rows, (start_key, visible_key, end_key) = (
-            data.shape[0],
-            (_keys.derive(key, -i) for i in (2, 3, 4)),
-        )
-        if self.gibbs_steps > 1 or chains is None:
+        data = as_input("x", batch[0], weight, (self.n_visible,))
+        if chains is None or self.gibbs_steps > 1:
             bound = bound.prepared()
         if chains is None:
-            sources = asarray_like(np.arange(self.n_chains or rows) % rows, weight)
-            chains = bound.hidden.given(take_rows(data, sources), start_key)
-        fantasy = bound.visible.given(
-            as_input("chains", chains, weight, (self.n_hidden,)), visible_key
-        )
-        # Both phases go through each product together, as rows of one matrix.
-        visible = xp.concat([data, bound.sweep(fantasy, key, 1, self.gibbs_steps)])
-        field, n_chains = bound.hidden.field(visible), fantasy.shape[0]
-        hidden = bound.hidden.activate(field)
-        shares = np.repeat([-1 / rows, 1 / n_chains], [rows, n_chains])
-        shares = asarray_like(shares, weight, weight.dtype)
-        grads = {"hidden_bias": shares @ hidden, "visible_bias": shares @ visible}
-        hidden *= shares[:, None]
-        grads["weight"] = _kernels.matmul(hidden.T, visible, sparse="right")
-        return (
-            None,
-            grads,
-            bound.hidden.activate(field[rows:, :], end_key) if self.persistent else None,
-        )
+            chains = start_chains(bound, data, self.n_chains or data.shape[0], key)
+        chains = as_input("chains", chains, weight, (self.n_hidden,))
+        grads, chains = contrast(bound, data, chains, self.gibbs_steps, key)
+        return None, grads, chains if self.persistent else None
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
         bound, xp = machine(params, _OFF[self.units]), namespace(data[0])

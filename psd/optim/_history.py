@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from .. import _checks
 from .._kernels import History
 
+_NO_MOMENTUM = History()[:4]
+
 
 @dataclass(frozen=True)
 class Momentum:
@@ -83,5 +85,5 @@ def history_at(
     momentum: Momentum | None, preconditioner: Preconditioner | None, step: int
 ) -> History:
     """Both rules as the coefficients that the fused passes take."""
-    first = momentum.coefficients(step) if momentum else History()[:4]
+    first = momentum.coefficients(step) if momentum else _NO_MOMENTUM
     return History(*first, *(preconditioner.coefficients(step) if preconditioner else ()))

@@ -23,9 +23,11 @@ def checked_learning_rate(value: Any, name: str = "learning_rate") -> LearningRa
 
 def rate_at(learning_rate: LearningRate, name: str, step: int) -> float:
     """The step size of one parameter at one step."""
-    if isinstance(learning_rate, Mapping) and name not in learning_rate:
-        raise ValueError(f"learning_rate has no entry for {name!r}")
-    rate = learning_rate[name] if isinstance(learning_rate, Mapping) else learning_rate
+    rate: Any = learning_rate
+    if isinstance(rate, dict):
+        if name not in rate:
+            raise ValueError(f"learning_rate has no entry for {name!r}")
+        rate = rate[name]
     return _checks.number(f"learning_rate({step})", rate(step)) if callable(rate) else rate
 
 

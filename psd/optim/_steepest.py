@@ -71,7 +71,7 @@ class Steepest(Optimizer):
         **extras: Any,
     ) -> tuple[Array, Leaves, Array]:
         """One step of one parameter."""
-        if unknown := extras.keys() - {"learning_rate"}:
+        if extras and (unknown := extras.keys() - {"learning_rate"}):
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
         rates = checked_learning_rate(extras["learning_rate"]) if extras else self.learning_rate
         rate = rate_at(rates, name, step)

@@ -66,8 +66,8 @@ def check_grad(
 
     def slope(name: str, direction: Any, step: float) -> float:
         ends = (leaves | {name: leaves[name] + sign * step * direction} for sign in (1, -1))
-        ahead, behind = (model._gradient(end, data, key, None)[0] for end in ends)
-        return (float(ahead) - float(behind)) / (2 * step)
+        losses: list[Any] = [model._gradient(end, data, key, None)[0] for end in ends]
+        return (float(losses[0]) - float(losses[1])) / (2 * step)
 
     def error(name: str, step: float) -> float:
         leaf = leaves[name]

@@ -225,7 +225,7 @@ def _backward(
 
 
 @functools.lru_cache(maxsize=64)
-def _tables(window: Window, pooling: Window, depth: int, width: int) -> tuple[Array, Array, Array]:
+def _tables(window: Window, pooling: Window, depth: int, width: int) -> tuple[Array, ...]:
     """Offsets in a padded image: of each pooling window, its taps, and a patch's vectors."""
     pitch = window.columns.padded * depth
 

@@ -15,10 +15,11 @@ from .team import parallel
 from .tiles import TILE_ROWS, dense_tile, put_tile, row_starts, zero_tile
 
 _CHUNK = 16384
+_NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
 def _present(like: Array, *arrays: Array | None) -> list[Array]:
-    nothing = np.empty(0, like.dtype)
+    nothing = _NOTHING[like.itemsize]
     return [nothing if array is None else array for array in arrays]
 
 

@@ -12,6 +12,7 @@ import atexit
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ from . import atomics
 from .jit import compiled, subroutine
 
 # The board's words. Each thread's range of tasks, first << 32 | last, has its own cache lines.
-_OWNED, _HELPERS = 0, 1
+_HELPERS, _OWNED = 0, 8
 _UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED = range(16, 21)
 _RANGES, _RANGE_WORDS = 32, 16
 _MAX_THREADS = 64
@@ -91,10 +92,16 @@ def _blas_libraries() -> list[Any]:
         return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-def thread_count() -> int:
-    """As many threads as BLAS may use, so that the usual limits apply to the team too."""
+@functools.lru_cache(maxsize=1)
+def _blas_threads(moment: int) -> int:
     libraries = _blas_libraries()
     return min(libraries[0].get_num_threads() if libraries else os.cpu_count() or 1, _MAX_THREADS)
+
+
+def thread_count() -> int:
+    """As many threads as BLAS may use, so that the usual limits apply to the team too."""
+    # Asking costs as much as a small kernel, so an answer is kept for a few milliseconds.
+    return _blas_threads(time.monotonic_ns() >> 22)
 
 
 class _Team:
@@ -107,7 +114,10 @@ class _Team:
         self.roster = threading.Lock()
 
     def wake(self) -> None:
-        self.board[_HELPERS] = wanted = thread_count() - 1
+        wanted = thread_count() - 1
+        # Helpers poll this word, so a needless write would cost each a cache miss.
+        if self.board[_HELPERS] != wanted:
+            self.board[_HELPERS] = wanted
         if len(self.helpers) < wanted:
             self._recruit(wanted)
         for _, called in self.helpers[:wanted]:

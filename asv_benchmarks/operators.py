@@ -1,0 +1,39 @@
+import scipy.linalg
+import torch
+
+import psd
+
+from . import peers
+from .racing import Race, matrix
+
+SHAPES = [(100, 784), (500, 784), (1024, 1024), (3072, 768), (4096, 256)]
+
+
+class Sharp(Race):
+    """Against the faster SVD alone, without the product that would make it a sharp."""
+
+    params = (["gaussian", "power law"], SHAPES)
+    param_names = ("spectrum", "shape")
+
+    def contestants(self, spectrum, shape):
+        x = matrix(shape, spectrum)
+        tensor = torch.from_numpy(x)
+        return (
+            lambda: psd.sharp(x),
+            lambda: torch.linalg.svd(tensor, full_matrices=False),
+            lambda: scipy.linalg.svd(x, full_matrices=False, check_finite=False),
+        )
+
+
+class ApproxSharp(Race):
+    params = Sharp.params
+    param_names = Sharp.param_names
+
+    def contestants(self, spectrum, shape):
+        x = matrix(shape, spectrum)
+        tensor = torch.from_numpy(x)
+        return lambda: psd.approx_sharp(x, rank=30), lambda: peers.approx_sharp(tensor, rank=30)
+
+
+def timeraw_import():
+    return "import psd"

@@ -1,0 +1,78 @@
+import abc
+import itertools
+import tracemalloc
+
+import torch
+
+import psd
+
+from . import peers
+from .operators import SHAPES
+from .racing import Race, matrix
+
+
+def stepper(optimizer, weight, gradients):
+    """A function that takes the next step through the public interface."""
+    carried, upcoming = [weight, optimizer.init(weight)], itertools.cycle(gradients)
+
+    def step():
+        carried[:] = optimizer.step(carried[0], next(upcoming), carried[1])
+
+    return step
+
+
+class _Step(Race):
+    params = (SHAPES[1:],)
+    param_names = ("shape",)
+
+    @abc.abstractmethod
+    def optimizer(self): ...
+
+    def peer(self, weight):
+        return peers.muon_iterations
+
+    def contestants(self, shape):
+        weight, *gradients = (matrix(shape, seed=seed) for seed in range(3))
+        peer = self.peer(torch.tensor(weight))
+        tensors = itertools.cycle([torch.from_numpy(gradient) for gradient in gradients])
+        return stepper(self.optimizer(), weight, gradients), lambda: peer(next(tensors))
+
+
+class RmsSpectralStep(_Step):
+    def optimizer(self):
+        return psd.optim.rmsspectral()
+
+    def peer(self, weight):
+        square = torch.zeros_like(weight)
+        return lambda gradient: peers.rmsspectral_step(weight, gradient, square)
+
+
+class AdamSpectralStep(_Step):
+    """Our whole step, against the peer's five iterations alone."""
+
+    def optimizer(self):
+        return psd.optim.adamspectral()
+
+
+class MuonStep(_Step):
+    """Our whole step, against the peer's five iterations alone."""
+
+    def optimizer(self):
+        return psd.optim.muon()
+
+
+def track_scratch(name):
+    """Peak memory of a step beyond what it returns, over the parameter's size."""
+    weight, optimizer = matrix((2048, 2048)), getattr(psd.optim, name)()
+    _, state = optimizer.step(weight, weight, optimizer.init(weight))
+    tracemalloc.start()
+    result = optimizer.step(weight, weight, state)
+    returned, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    del result
+    return (peak - returned) / weight.nbytes
+
+
+track_scratch.params = ["adam", "rmsspectral", "adamspectral"]
+track_scratch.param_names = ["optimizer"]
+track_scratch.unit = "parameters"

@@ -1,0 +1,48 @@
+import functools
+
+import torch
+from sklearn.neural_network import BernoulliRBM
+
+import psd
+
+from . import peers
+from .racing import Race, load
+
+
+@functools.cache
+def _images():
+    return load("mnist").x_train.reshape(-1, 784)
+
+
+@functools.cache
+def _trained(hidden):
+    """How many units are on decides the speed, so the weights must be realistic."""
+    rbm = psd.models.RBM(784, hidden, gibbs_steps=1)
+    return rbm, psd.fit(rbm, _images(), steps=600, batch_size=100, progress=False).params
+
+
+class PcdEpoch(Race):
+    def contestants(self):
+        x, rbm, sgd = _images(), psd.models.RBM(784, 500, gibbs_steps=1), psd.optim.sgd(0.1)
+        peer = BernoulliRBM(500, learning_rate=0.1, batch_size=100, n_iter=1, random_state=0)
+        return (
+            lambda: psd.fit(rbm, x, optimizer=sgd, epochs=1, batch_size=100, progress=False),
+            lambda: peer.fit(x),
+        )
+
+
+class GibbsSweeps(Race):
+    """Ten sweeps."""
+
+    params = ([25, 100, 500], [50, 1000])
+    param_names = ("hidden", "chains")
+
+    def contestants(self, hidden, chains):
+        rbm, params = _trained(hidden)
+        visible = psd.datasets.binarize(_images()[:chains])
+        tensors = {name: torch.from_numpy(param) for name, param in params.items()}
+        start = torch.from_numpy(visible)
+        return (
+            lambda: rbm.gibbs(params, visible, steps=10, rng=0),
+            lambda: peers.gibbs(tensors, start, 10),
+        )
