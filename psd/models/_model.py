@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, cast, namespace, require_same_place
+from .._backend import Array, cast, namespace, require_same_place, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
 
 # Passes over a data set take this many entries at a time, so that none copies it whole.
 _CHUNK_ENTRIES = 2**20
+_SAMPLE_ROWS = 256
 
 
 class Model:
@@ -64,6 +65,11 @@ def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
 def chunks(x: Array) -> Iterator[Array]:
     """Views of consecutive rows, each of a bounded size."""
     return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:])))
+
+
+def host_sample(x: Array) -> Array:
+    """Evenly spaced rows of a data set, enough for its scale, as NumPy float64."""
+    return to_numpy(x[:: math.ceil(x.shape[0] / _SAMPLE_ROWS), ...]).astype(float)
 
 
 def finite_range(name: str, x: Array) -> tuple[float, float]:

@@ -13,9 +13,9 @@ from .._backend import Array, cast, namespace, require_same_place
 from .._keys import Rng
 from .._tree import Leaves
 from ._image_layers import fused
-from ._layers import Layer, Shape
+from ._layers import Dense, Layer, Shape
 from ._losses import LOSSES
-from ._model import Model, as_input, finite_range, row_slices
+from ._model import Model, as_input, finite_range, host_sample, row_slices
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
@@ -102,9 +102,13 @@ class Network(Model):
         """The name and shape of every parameter."""
         return {s.prefix + name: shape for s in self._stages for name, shape in s.shapes.items()}
 
-    def init(self, rng: Rng = 0) -> Leaves:
-        """Normal weights of variance ``1 / inputs``, and zero biases, in float32."""
-        return self._initial_params(rng)
+    def init(self, rng: Rng = 0, data: tuple[Any, Any] | None = None) -> Leaves:
+        """Normal weights of variance ``1 / inputs``, and zero biases, in float32.
+
+        With ``data=(x, y)``, as in `psd.fit`, the first layer makes up for inputs far from unit
+        size, and a regression's last layer starts at the targets' mean and spread.
+        """
+        return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
 
     def loss_and_grad(
         self, params: Leaves, x: Any, y: Any, rng: Rng = None
@@ -153,14 +157,31 @@ class Network(Model):
         LOSSES[self.loss].check(y, self._width)
         return x, y
 
+    def _units(self, *data: Array) -> dict[str, float]:
+        """How large each parameter should be for this data, if 1 suits standardised data."""
+        units = dict.fromkeys(self.param_shapes(), 1.0)
+        if not data:
+            return units
+        x, y = map(host_sample, data)
+        size = math.sqrt(np.mean(x * x)) or 1.0
+        for name in units:
+            if name.startswith("0.") and name.endswith("weight"):
+                units[name] = min(max(size, 0.25), 2.0) / size
+        if self.loss == "squared_error":
+            for name in self._stages[-1].shapes:
+                units[self._stages[-1].prefix + name] *= math.sqrt(y.var(axis=0).mean()) or 1.0
+        return units
+
     def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
-        generator, params = np.random.default_rng(_keys.key_of(rng)), {}
-        for name, shape in self.param_shapes().items():
-            params[name] = np.zeros(shape, np.float32)
-            if len(shape) > 1:
-                params[name] += (
-                    generator.standard_normal(shape, np.float32) / math.prod(shape[1:]) ** 0.5
-                )
+        generator, units = np.random.default_rng(_keys.key_of(rng)), self._units(*data)
+        params = {name: np.zeros(shape, np.float32) for name, shape in self.param_shapes().items()}
+        for name, param in params.items():
+            if param.ndim > 1:
+                deviation = units[name] / math.sqrt(param[0].size)
+                param += deviation * generator.standard_normal(param.shape, np.float32)
+        last = self._stages[-1]
+        if data and self.loss == "squared_error" and isinstance(last.layer, Dense):
+            params[last.prefix + "bias"] += host_sample(data[1]).mean(axis=0).ravel()
         return params
 
     def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:

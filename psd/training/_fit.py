@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .. import _checks, _keys
 from .._backend import require_same_place
@@ -12,7 +12,7 @@ from ..models import Model
 from ..optim import Optimizer
 from ..optim._optimizer import require_state
 from ._batches import Batches
-from ._defaults import default_optimizer
+from ._defaults import default_batch_size, default_optimizer
 from ._loop import Loop
 from ._objectives import as_model, starting_params, validator
 from ._run import Run, RunState
@@ -28,7 +28,7 @@ def fit(
     optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,
-    batch_size: int | None = 100,
+    batch_size: int | Literal["auto"] | None = "auto",
     sampling: str = "shuffle",
     params: Tree = None,
     state: RunState | None = None,
@@ -53,8 +53,8 @@ def fit(
         the end of the run.
     epochs, steps : int or None
         How much to train in this call; give one of the two. The default is 10 epochs.
-    batch_size : int or None
-        None uses all rows at every step.
+    batch_size : int, "auto" or None
+        None uses all rows at every step. "auto" suits the model and the number of rows.
     sampling : {"shuffle", "replacement"}
         Visit each row once an epoch, in a new order, or draw every row independently.
     params : arrays, or None
@@ -100,6 +100,9 @@ def fit(
     model = as_model(model, params)
     _check_resumption(params, state, optimizer)
     data, key = model._checked_data(*data), _keys.key_of(rng) if state is None else state.key
+    if isinstance(batch_size, str):
+        _checks.choice("batch_size", batch_size, ["auto"])
+        batch_size = default_batch_size(model, data)
     batches = Batches(data, batch_size, sampling, _keys.derive(key, _BATCHES))
     steps = _checked_length(epochs, steps, batches)
     params = starting_params(model, params, _keys.derive(key, _PARAMS), data)
@@ -109,7 +112,9 @@ def fit(
     )
     if optimizer is None:
         last_step = steps + (state.step if state else 0)
-        optimizer = default_optimizer(model, last_step, min(batches.size, batches.rows))
+        optimizer = default_optimizer(
+            model, leaves, data, last_step, min(batches.size, batches.rows)
+        )
     state = state or RunState(optimizer.init(leaves), key)
     rules = optimizer.checked_rules(leaves)
     require_state(rules, leaves, state.optimizer)
