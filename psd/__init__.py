@@ -1,6 +1,6 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
-from . import linalg, models, optim
+from . import datasets, linalg, models, optim
 from .linalg import approx_sharp, flat, polar, sharp
 from .training import DivergenceError, Run, fit
 
@@ -10,6 +10,7 @@ __all__ = [
     "DivergenceError",
     "Run",
     "approx_sharp",
+    "datasets",
     "fit",
     "flat",
     "linalg",
