@@ -1,0 +1,132 @@
+"""`sharp`, `polar` and `flat` against known values and a float64 SVD."""
+
+import numpy as np
+import pytest
+
+import psd
+from psd.linalg import _polar
+from tests.helpers import assert_close, relative_error, svd_sharp, to_numpy, to_xp, with_spectrum
+
+TOLERANCE = {np.float32: 1e-4, np.float64: 1e-9}
+CONDITIONS = {np.float32: [1, 3, 11, 30, 99, 990, 1e4], np.float64: [1, 3, 11, 30, 990, 1e5]}
+# Each gives n values from 1 down to `low`.
+SPECTRA = {
+    "geometric": lambda n, low: np.geomspace(1, low, n),
+    "linear": lambda n, low: np.linspace(1, low, n),
+    "halves": lambda n, low: np.where(np.arange(n) < n // 2, 1, low),
+    "one_small": lambda n, low: np.r_[np.linspace(1, max(low, 0.5), n - 1), low],
+    "one_large": lambda n, low: np.r_[1, np.full(n - 1, low)],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (psd.sharp, np.zeros((3, 2)), np.zeros((3, 2))),
+        (psd.sharp, np.zeros((20, 30)), np.zeros((20, 30))),
+        (psd.sharp, np.zeros((70, 64)), np.zeros((70, 64))),
+        (psd.sharp, np.zeros((0, 3)), np.zeros((0, 3))),
+        (psd.sharp, np.ones((2, 2)), np.ones((2, 2))),
+        (psd.sharp, np.ones((70, 90)), np.ones((70, 90))),
+        (psd.sharp, np.eye(64), 64 * np.eye(64)),
+        (psd.sharp, np.diag([3, -4]), np.diag([7, -7])),
+        (psd.sharp, [[3, 4]], [[3, 4]]),
+        (psd.polar, np.diag([3, 0, -4]), np.diag([1, 0, -1])),
+        (psd.polar, np.zeros((0, 3)), np.zeros((0, 3))),
+        (psd.flat, [3, 0, -4], [7, 0, -7]),
+        (psd.flat, [[1, -1], [0, 0]], [[2, -2], [0, 0]]),
+    ],
+)
+def test_known_values(xp, dtype, function, x, expected):
+    result = to_numpy(function(to_xp(xp, np.array(x), dtype)))
+    assert result.dtype == dtype
+    assert_close(result, expected, 20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("shape", [(9, 7), (33, 50), (131, 70), (96, 96)], ids=str)
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_sharp_matches_a_float64_svd(xp, dtype, shape, spectrum):
+    for condition in CONDITIONS[dtype]:
+        x = with_spectrum(shape, SPECTRA[spectrum](min(shape), 1 / condition)).astype(dtype)
+        error = relative_error(psd.sharp(to_xp(xp, x)), svd_sharp(x))
+        assert error < TOLERANCE[dtype], condition
+
+
+@pytest.mark.parametrize("shape", [(200, 130), (67, 300)], ids=str)
+@pytest.mark.parametrize(
+    ("method", "condition"),
+    [("_by_iteration", 1.1), ("_by_iteration", 8), ("_by_eigenvectors", 50),
+     ("_by_eigenvectors", 900), ("by_svd", 1e4)],
+)  # fmt: skip
+def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
+    x = with_spectrum(shape, np.geomspace(1, 1 / condition, min(shape))).astype(dtype)
+    factor, norm = getattr(_polar, method)(to_xp(xp, x))
+    assert relative_error(float(norm) * to_numpy(factor), svd_sharp(x)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("outlier", [0, 1e-4, 1e-2, 0.2, 0.45, 1.1, 1.5, 3, 30, 1e3])
+def test_a_value_hidden_from_the_iterations_estimate(xp, dtype, rng, outlier):
+    # Its singular vector is orthogonal to the vector from which the range is estimated.
+    start = _polar.random_columns(np.zeros((80, 80)), 1, key=0)
+    right = np.linalg.qr(np.c_[start, rng.standard_normal((80, 79))])[0]
+    left = np.linalg.qr(rng.standard_normal((100, 80)))[0]
+    x = (left * np.r_[np.linspace(1, 0.5, 79), outlier] @ right.T).astype(dtype)
+    expected = svd_sharp(x, 80 if outlier else 79)
+    assert relative_error(psd.sharp(to_xp(xp, x)), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("shape", "rank"), [((64, 32), 4), ((8, 9), 2), ((90, 128), 89)])
+def test_rounding_noise_is_not_scaled_up(xp, dtype, rng, shape, rank):
+    x = with_spectrum(shape, np.linspace(2, 1, rank)).astype(dtype)
+    moved = np.nextafter(x, rng.choice([-9, 9], shape).astype(dtype))
+    for matrix in x, moved:
+        error = relative_error(psd.sharp(to_xp(xp, matrix)), svd_sharp(x, rank))
+        assert error < (1e-6 if dtype == np.float32 else 1e-13)
+
+
+@pytest.mark.parametrize("shape", [(8, 6), (64, 32), (256, 300)], ids=str)
+@pytest.mark.parametrize("spectrum", ["geometric", "one_small"])
+def test_every_singular_value_is_kept(xp, dtype, shape, spectrum):
+    values = SPECTRA[spectrum](min(shape), 1e-4 if dtype == np.float32 else 1e-10)
+    factor = to_numpy(psd.polar(to_xp(xp, with_spectrum(shape, values), dtype)))
+    assert_close(np.linalg.svdvals(factor), np.ones(min(shape)), 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (30, 40)])
+def test_complex_matrices(xp, rng, shape):
+    x = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+    assert_close(psd.sharp(to_xp(xp, x)), svd_sharp(x), 1e-12)
+    single = to_numpy(psd.sharp(to_xp(xp, x, np.complex64)))
+    assert single.dtype == np.complex64
+    assert_close(single, svd_sharp(x), 1e-5)
+
+
+def test_complex_known_values(xp):
+    assert_close(psd.sharp(to_xp(xp, np.diag([3j, 4]))), np.diag([7j, 7]), 1e-14)
+    assert_close(psd.flat(to_xp(xp, np.array([3j, 0, 4]))), [7j, 0, 7], 1e-14)
+
+
+@pytest.mark.parametrize("p", [1, 1.001, 1.5, 2, 3, 1e6, np.inf])
+def test_other_norms_meet_the_duality_conditions(xp, rng, p):
+    # D maximises <X, D> - |D|^2 / 2 exactly when <X, D> = |D|_p^2 = |X|_q^2.
+    def norm(values, order):
+        return np.abs(values).max() * np.linalg.norm(values / np.abs(values).max(), order)
+
+    q = np.inf if p == 1 else 1 if p == np.inf else p / (p - 1)
+    matrix, vector = rng.standard_normal((6, 9)), rng.standard_normal(7)
+    for function, x, values in (psd.sharp, matrix, np.linalg.svdvals), (psd.flat, vector, np.abs):
+        direction, dual = to_numpy(function(to_xp(xp, x), p)), norm(values(x), q)
+        assert np.sum(x * direction) == pytest.approx(dual**2, rel=1e-9)
+        assert norm(values(direction), p) == pytest.approx(dual, rel=1e-9)
+
+
+@pytest.mark.parametrize("p", [0.5, np.nan, -np.inf, "2", True, np.ones(2)])
+def test_a_bad_norm_is_refused(p):
+    with pytest.raises((TypeError, ValueError), match=r"^p must"):
+        psd.sharp(np.eye(2), p)
+
+
+@pytest.mark.parametrize("side", [2, 30])
+def test_a_result_that_overflows_is_an_error(xp, side):
+    with pytest.raises(ValueError, match="too large"):
+        psd.sharp(to_xp(xp, 3e38 * np.eye(side), np.float32))
