@@ -1,0 +1,101 @@
+import gzip
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from psd.datasets import load_fashion_mnist, load_mnist
+
+IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+PIXELS = np.random.default_rng(0).integers(256, size=(5, 28, 28), dtype=np.uint8)
+
+
+def idx(array, shape=None):
+    array = np.asarray(array, np.uint8)
+    header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *(shape or array.shape))
+    return header + array.tobytes()
+
+
+def write(folder, joint="-", suffix="", pack=bytes, labels=(3, 0, 9, 1, 2)):
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, rows in (("train", slice(3)), ("t10k", slice(3, 5))):
+        (folder / f"{part}-images{joint}idx3-ubyte{suffix}").write_bytes(pack(idx(PIXELS[rows])))
+        (folder / f"{part}-labels{joint}idx1-ubyte{suffix}").write_bytes(pack(idx(labels[rows])))
+    return folder
+
+
+@pytest.mark.parametrize("joint", "-.")
+@pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress), (".gz", bytes)])
+def test_reads_every_spelling(tmp_path, joint, suffix, pack):
+    data = load_mnist(write(tmp_path, joint, suffix, pack))
+    expected = (PIXELS[..., None] / 255).astype(np.float32)
+    np.testing.assert_array_equal(data.x_train, expected[:3], strict=True)
+    np.testing.assert_array_equal(data.x_test, expected[3:], strict=True)
+    np.testing.assert_array_equal(data.y_train, np.int64([3, 0, 9]), strict=True)
+    assert data.y_test.tolist() == [1, 2]
+
+
+def test_path_is_the_folder_a_file_or_the_folder_above(tmp_path):
+    folder = write(tmp_path / "mnist")
+    for path in (folder, folder / LABELS, str(tmp_path)):
+        assert load_mnist(path).y_test.tolist() == [1, 2]
+
+
+def test_fashion_is_not_taken_for_mnist(tmp_path):
+    write(tmp_path / "mnist")
+    with pytest.raises(FileNotFoundError, match=f"{IMAGES} is not in .*fashion-mnist"):
+        load_fashion_mnist(tmp_path)
+    write(tmp_path)
+    write(tmp_path / "fashion-mnist", labels=(7,) * 5)
+    assert load_fashion_mnist(tmp_path).y_test.tolist() == [7, 7]
+
+
+def test_bad_paths(tmp_path):
+    (write(tmp_path) / LABELS).rename(tmp_path / "other")
+    with pytest.raises(FileNotFoundError, match=f"{LABELS} is missing"):
+        load_mnist(tmp_path)
+    with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
+        load_mnist(tmp_path / "nowhere")
+    with pytest.raises(ValueError, match="other is not one of"):
+        load_mnist(tmp_path / "other")
+    with pytest.raises(TypeError, match="path must be"):
+        load_mnist(None)
+
+
+GOOD = idx(PIXELS[:3])
+PACKED = gzip.compress(GOOD)
+DAMAGE = {
+    "ends inside its header": (IMAGES, b""),
+    "promises 2,352 bytes, and it holds 2,351": (IMAGES, GOOD[:-1]),
+    "holds more than": (IMAGES, GOOD + b"\0"),
+    "gzip stream ends early": (IMAGES, PACKED[:-20]),
+    "damaged gzip": (IMAGES, PACKED[:-8] + bytes(4) + PACKED[-4:]),
+    "not an IDX file of 3": (IMAGES, b"<html>Not found</html>"),
+    "not an IDX file of 1": (LABELS, GOOD),
+    "is empty": (IMAGES, idx(PIXELS[:0])),
+    "28 x 27": (IMAGES, idx(PIXELS[:3, :, 1:])),
+    "holds 2 labels": (LABELS, idx([1, 2])),
+    "the label 10": (LABELS, idx([1, 10, 2])),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_damage_is_named(tmp_path, cause):
+    name, content = DAMAGE[cause]
+    (write(tmp_path) / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name} .*{cause}"):
+        load_mnist(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("shape", [(10**6, 28, 28), (2**32 - 1,) * 3])
+def test_a_header_allocates_nothing(tmp_path, pack, shape):
+    (write(tmp_path) / IMAGES).write_bytes(pack(idx(PIXELS, shape)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="its header promises"):
+            load_mnist(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 4e6
+    finally:
+        tracemalloc.stop()
