@@ -1,0 +1,61 @@
+"""The entry point: commands, exit statuses and error lines."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable, Sequence
+
+from . import _plot, _table
+from ._arguments import parse
+from ._experiment import Experiment, prepare
+from ._training import train
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status.
+
+    Parameters
+    ----------
+    argv : list of str or None
+        By default, the arguments of the process.
+
+    Returns
+    -------
+    int
+        0; 1 if there is no result; 2 for bad flags or files; 130 after an interrupt.
+    """
+    try:
+        try:
+            work = _comparison(parse(argv))
+        # Only here do these blame the user. From the work, a ValueError is a bug and shows as one.
+        except (ValueError, OSError, ModuleNotFoundError) as error:
+            return _fail(error, 2)
+        return work()
+    except (OSError, MemoryError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+
+
+def _fail(cause: object, status: int) -> int:
+    print("psd: error:", *str(cause).splitlines(), file=sys.stderr)
+    return status
+
+
+def _comparison(arguments: argparse.Namespace) -> Callable[[], int]:
+    """A command checks all that it needs, and returns the work that is left."""
+    output = arguments.output or f"psd-{arguments.model}-{arguments.data}.png"
+    return functools.partial(_compare, save=_plot.saver(output), experiment=prepare(arguments))
+
+
+def _compare(experiment: Experiment, save: _plot.Saver) -> int:
+    print(_table.heading(experiment), flush=True)
+    results = []
+    for contender in experiment.contenders:
+        results.append(train(experiment, contender))
+        print(_table.row(experiment, results[-1]), flush=True)
+    if all(result.diverged for result in results):
+        return _fail("every optimizer diverged; try smaller step sizes, as NAME=STEP_SIZE", 1)
+    print(_table.verdict(experiment, results))
+    print(f"Saved {save(experiment, results)}")
+    return 0

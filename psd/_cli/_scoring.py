@@ -1,0 +1,40 @@
+"""How a model is judged on held-out data."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._tree import Leaves
+from ..datasets import binarize
+from ..models import RBM
+
+# Exact log Z sums this many terms at most: a fraction of a second, at every point of every curve.
+_EXACT_TERMS = 2**27
+
+
+class Score(NamedTuple):
+    """A measure of parameters."""
+
+    name: str
+    unit: str
+    sign: int  # 1 if higher is better, and -1 if lower is
+    measure: Callable[[Leaves], float]
+    note: str
+
+
+def choose_score(model: Any, x: np.ndarray, y: np.ndarray) -> Score:
+    """The most telling score that is cheap enough for a curve."""
+    if not isinstance(model, RBM):
+        return Score("accuracy", "%", 1, lambda p: 100 * np.mean(model.predict(p, x) == y), "")
+    # One draw whatever the seed, so that the scores of all runs can be compared.
+    x, (small, large) = binarize(x, rng=0), sorted((model.n_visible, model.n_hidden))
+    if 2**small * large <= _EXACT_TERMS:
+        note = "The log-likelihood is exact, on images binarized once; higher is better."
+        return Score("log-likelihood", "nats", 1, lambda p: model.log_likelihood(p, x).value, note)
+    note = (
+        f"The exact likelihood is out of reach (2^{small} states), so the score is reconstruction "
+        "error\non images binarized once. Lower is better, but it need not rank models as the "
+        "likelihood does."
+    )
+    return Score("reconstruction error", "", -1, lambda p: model.reconstruction_error(p, x), note)

@@ -1,0 +1,116 @@
+import re
+import runpy
+import sys
+
+import pytest
+
+from psd._cli import _main, main
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """From flags to the exit status, the output and the errors, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(flags):
+        return main(flags.split()), *capsys.readouterr()
+
+    return run
+
+
+def rows(output):
+    return [line.split() for line in output.split("\n\n")[1].splitlines()[1:]]
+
+
+def test_the_demo(run, tmp_path):
+    status, output, errors = run("")
+    assert (status, errors) == (0, "")
+    scores = {row[0]: float(row[-1]) for row in rows(output)}
+    assert " ".join(scores) == "sgd adagrad rmsprop ssd ssd-f adaspectral rmsspectral"
+    assert "test log-likelihood" in output
+    assert min(scores.values()) > -26  # independent pixels give -27
+    assert scores["rmsspectral"] > max(scores["sgd"], scores["adagrad"], scores["rmsprop"])
+    assert (tmp_path / "psd-rbm-digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("model", ["mlp", "cnn --channels 8"])
+def test_networks_learn(run, tmp_path, model):
+    status, output, _ = run(f"--model {model} --epochs 5 --output net.svg")
+    assert status == 0
+    assert [row[0] for row in rows(output)] == ["adam", "muon", "adamspectral"]
+    assert all(row[2] == "75" and 60 < float(row[-1]) <= 100 for row in rows(output))
+    assert "test accuracy" in (tmp_path / "net.svg").read_text()
+
+
+def test_a_large_rbm_says_that_its_score_is_not_the_likelihood(run, data_dir):
+    flags = f"--data mnist --folder {data_dir} --hidden 500 --steps 2 --optimizers default"
+    status, output, _ = run(flags)
+    assert status == 0
+    assert "out of reach" in output
+    assert "test reconstruction error" in output
+
+
+def test_the_others_go_on_after_a_divergence(run):
+    status, output, _ = run("--steps 5 --optimizers sgd=1e38 rmsprop")
+    assert status == 0
+    assert [row[4] == "diverged" for row in rows(output)] == [True, False]
+    assert "Best: rmsprop." in output
+
+
+def test_no_result_is_a_failure(run, tmp_path):
+    status, _, errors = run("--steps 5 --optimizers sgd=1e38")
+    assert status == 1
+    assert "every optimizer diverged" in errors
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--colour", "unrecognized"),
+        ("--data svhn", "invalid choice"),
+        ("--data mnist", "needs --folder"),
+        ("--folder .", "needs --data"),
+        ("--data mnist --folder nowhere", "nowhere does not exist"),
+        ("--data cifar10 --folder .", "data_batch_1.bin is not in"),
+        ("--steps 0", "--steps: expected a whole number above 0"),
+        ("--seconds nan", "--seconds: expected"),
+        ("--seed -1", "--seed: expected"),
+        ("--steps 1 --epochs 1", "not allowed with"),
+        ("--hidden 4 4", "one hidden layer"),
+        ("--channels 4", "--channels is for"),
+        ("--model mlp --gibbs-steps 2", "--gibbs-steps is for"),
+        ("--model cnn --channels 2 2 2 2", "--channels"),
+        ("--optimizers sgd lbfgs", "'lbfgs' is not one of sgd"),
+        ("--optimizers sgd=fast", "not 'fast'"),
+        ("--optimizers default=1", "its own step size"),
+        ("--output plot.txt", "must end in"),
+        ("--output nowhere/plot.png", "no folder nowhere"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_training(run, flags, cause):
+    status, output, errors = run(flags)
+    assert (status, output) == (2, "")
+    assert re.fullmatch(f"psd: error: .*{cause}.*\n", errors)
+
+
+def test_a_missing_extra_is_found_before_training(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    status, output, errors = run("")
+    assert (status, output) == (2, "")
+    assert 'pip install ".[demo]"' in errors
+
+
+def test_an_interrupt_leaves_no_traceback(run, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_main, "train", interrupt)
+    assert run("")[::2] == (130, "psd: error: interrupted\n")
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--colour", 2)])
+def test_the_module_passes_the_status_on(monkeypatch, flag, status):
+    monkeypatch.setattr(sys, "argv", ["psd", flag])
+    with pytest.raises(SystemExit, match=str(status)):
+        runpy.run_module("psd", run_name="__main__")
