@@ -13,7 +13,7 @@ from .._backend import Array, cast, namespace, require_same_place
 from .._keys import Rng
 from .._tree import Leaves
 from ._image_layers import fused
-from ._layers import Dense, Layer, Shape
+from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
 from ._model import Model, as_input, finite_range, host_sample, row_slices
 
@@ -106,7 +106,8 @@ class Network(Model):
         """Normal weights of variance ``1 / inputs``, and zero biases, in float32.
 
         With ``data=(x, y)``, as in `psd.fit`, the first layer makes up for inputs far from unit
-        size, and a regression's last layer starts at the targets' mean and spread.
+        size, weights make up for logistic units, and a regression's
+        last layer starts at the targets' mean and spread.
         """
         return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
 
@@ -167,6 +168,9 @@ class Network(Model):
         for name in units:
             if name.startswith("0.") and name.endswith("weight"):
                 units[name] = min(max(size, 0.25), 2.0) / size
+        if any(isinstance(layer, Logistic) for layer in self.layers):
+            # Its slope is at most a quarter.
+            units = {name: 2.5 * unit for name, unit in units.items()}
         if self.loss == "squared_error":
             for name in self._stages[-1].shapes:
                 units[self._stages[-1].prefix + name] *= math.sqrt(y.var(axis=0).mean()) or 1.0
