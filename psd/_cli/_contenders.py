@@ -10,12 +10,13 @@ from typing import Any
 from .. import optim
 from ..models import RBM, Model
 
+RANK = 30
 _FACTORIES: dict[str, Callable[..., optim.Optimizer]] = {
     "sgd": optim.sgd,
     "adagrad": optim.adagrad,
     "rmsprop": optim.rmsprop,
     "ssd": optim.ssd,
-    "ssd-f": functools.partial(optim.ssd, rank=30),
+    "ssd-f": functools.partial(optim.ssd, rank=RANK),
     "adaspectral": optim.adaspectral,
     "rmsspectral": optim.rmsspectral,
     "adam": optim.adam,

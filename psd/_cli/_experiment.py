@@ -27,13 +27,14 @@ class _Defaults(NamedTuple):
     hidden: int
     batch_size: int
     steps: int
+    points: int = 20  # on a curve
 
 
-# By model; the second of each pair is for the digits.
+# By model; the second of each pair is for the digits. A CNN is slow to score.
 _DEFAULTS = {
     "rbm": (_Defaults(500, 250, 1000), _Defaults(16, 250, 400)),
-    "mlp": (_Defaults(300, 100, 1800), _Defaults(100, 100, 150)),
-    "cnn": (_Defaults(64, 100, 500), _Defaults(64, 100, 150)),
+    "mlp": (_Defaults(300, 100, 1800), _Defaults(100, 100, 750)),
+    "cnn": (_Defaults(64, 100, 500, points=8), _Defaults(64, 100, 150)),
 }
 _GIBBS_STEPS = 10
 _CHANNELS = (32, 32, 64)
@@ -53,6 +54,7 @@ class Experiment:
     steps: int | None
     seconds: float | None
     seed: int
+    points: int
 
     @property
     def score_name(self) -> str:
@@ -89,6 +91,7 @@ def prepare(arguments: argparse.Namespace) -> Experiment:
         steps=steps,
         seconds=arguments.seconds,
         seed=arguments.seed,
+        points=defaults.points,
     )
 
 

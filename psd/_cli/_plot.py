@@ -71,7 +71,7 @@ def _draw_curves(axes: Any, experiment: Experiment, results: Sequence[Result]) -
             linewidth=2.6 if result is winner else 1.6,
             marker="x" if result.diverged else "o",
             markevery=[-1] if result.scores else None,
-            label=f"{label(experiment, result)}  {outcome}",
+            label=f"{label(experiment, result)}: {outcome}",
         )
     # A poor start or a blown-up run must not flatten the part where the curves differ.
     merits = sign * np.concatenate([result.scores for result in results if not result.diverged])
@@ -84,7 +84,7 @@ def _draw_curves(axes: Any, experiment: Experiment, results: Sequence[Result]) -
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     corner = "lower right" if sign > 0 else "upper right"
-    axes.legend(loc=corner, title="final score; Euclidean dashed", fontsize=9, title_fontsize=9)
+    axes.legend(loc=corner, title="final score (dashed: Euclidean)", fontsize=9, handlelength=4)
 
 
 def _draw_filters(axes: Any, experiment: Experiment, result: Result) -> None:

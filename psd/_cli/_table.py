@@ -1,8 +1,9 @@
 """The text that a comparison prints."""
 
+import math
 from collections.abc import Sequence
 
-from ._contenders import EUCLIDEAN
+from ._contenders import EUCLIDEAN, RANK
 from ._experiment import Experiment
 from ._training import Result, best
 
@@ -16,6 +17,10 @@ def heading(experiment: Experiment) -> str:
         experiment.score.note,
         "Seconds leave out scoring, and the compiling of kernels that delays a first run.",
     ]
+    has_ssd_f = any(contender.name == "ssd-f" for contender in experiment.contenders)
+    matrices = [shape for shape in experiment.model.param_shapes().values() if len(shape) > 1]
+    if has_ssd_f and all(min(shape[0], math.prod(shape[1:])) <= RANK for shape in matrices):
+        lines.append(f"Rank {RANK} covers a model this small, so ssd-f is the same as ssd.")
     names = _COLUMNS.format("optimizer", "step size", "steps", "seconds", experiment.score_name)
     return "\n".join([*filter(None, lines), "", names])
 
@@ -39,16 +44,17 @@ def verdict(experiment: Experiment, results: Sequence[Result]) -> str:
     if not euclidean or (rival := best(experiment, euclidean)) is winner:
         return text
     target, sign = rival.scores[-1], experiment.score.sign
-    ours, theirs = (
-        next(
-            t for t, score in zip(r.seconds, r.scores, strict=True) if sign * (score - target) >= 0
-        )
-        for r in (winner, rival)
-    )
+    ours, theirs = (_holds_from(result, target, sign) for result in (winner, rival))
     return (
-        f"{text} It reached {target:.2f} in {ours:.2f} s; "
-        f"the best Euclidean optimizer, {label(experiment, rival)}, in {theirs:.2f} s."
+        f"{text} It holds {target:.2f} or better from {ours:.2f} s on;\n"
+        f"the best Euclidean optimizer, {label(experiment, rival)}, from {theirs:.2f} s on."
     )
+
+
+def _holds_from(result: Result, target: float, sign: int) -> float:
+    # The first crossing would reward a noisy curve for one lucky point.
+    misses = [i for i, score in enumerate(result.scores) if sign * score < sign * target]
+    return result.seconds[max(misses, default=-1) + 1]
 
 
 def label(experiment: Experiment, result: Result) -> str:

@@ -10,7 +10,6 @@ from ..training import DivergenceError, Run, fit
 from ._contenders import Contender
 from ._experiment import Experiment
 
-_POINTS = 20
 _FIRST_STEPS = 2
 
 
@@ -28,7 +27,7 @@ class Result:
 def train(experiment: Experiment, contender: Contender) -> Result:
     """Train and score. Divergence is recorded, not raised."""
     result, has_steps = Result(contender), experiment.steps is not None
-    budget = experiment.steps or experiment.seconds
+    budget, points = experiment.steps or experiment.seconds or 0, experiment.points
     layout = "{desc}: {percentage:3.0f}% |{bar:30}| {elapsed}{postfix}"
     bar = tqdm(desc=contender.name, total=budget, bar_format=layout, leave=False, disable=None)
 
@@ -51,27 +50,29 @@ def train(experiment: Experiment, contender: Contender) -> Result:
     with bar:
         try:
             if steps := experiment.steps:
-                optimizer, stride = contender.optimizer(steps), max(steps // _POINTS, 1)
+                optimizer, stride = contender.optimizer(steps), max(steps // points, 1)
                 result.run = fit_model(optimizer=optimizer, steps=steps, report_every=stride)
             elif experiment.seconds:
-                result.run = _fit_for(experiment.seconds, fit_model, contender)
+                result.run = _fit_for(experiment.seconds, points, fit_model, contender)
         except DivergenceError as error:
             result.run, result.diverged = error.run, error
     return result
 
 
-def _fit_for(seconds: float, fit_model: Callable[..., Run], contender: Contender) -> Run:
+def _fit_for(
+    seconds: float, points: int, fit_model: Callable[..., Run], contender: Contender
+) -> Run:
     """Train in stretches, each to the next report, so that the schedule ends with the time.
 
     Schedules count steps, so the run's length is estimated anew from its pace after each stretch.
     """
-    total = _POINTS * _FIRST_STEPS
+    total = points * _FIRST_STEPS
     run = fit_model(optimizer=contender.optimizer(total), steps=total, report_every=_FIRST_STEPS)
     while (total := round(run.state.step * seconds / run.state.seconds)) > (done := run.state.step):
         run = fit_model(
             optimizer=contender.optimizer(total),
             steps=total - done,
-            report_every=done + max(total // _POINTS, 1),
+            report_every=done + max(total // points, 1),
             params=run.params,
             state=run.state,
         )

@@ -71,14 +71,14 @@ def test_validation_never_sees_the_test_rows(monkeypatch):
 @pytest.mark.parametrize(("hidden", "sign"), [(16, 1), (100, -1)])
 def test_the_verdict_follows_the_direction_of_the_score(hidden, sign):
     experiment = experiment_of(f"--hidden {hidden} --optimizers sgd rmsprop ssd")
-    curves = sign * np.array([[0, 1, 2], [1, 2, 3], [2, 4, 5]])
+    curves = sign * np.array([[0, 1, 2, 2], [1, 2, 2, 3], [4, 2, 4, 5]])
     results = [
-        Result(contender, [1, 2, 3], list(curve))
+        Result(contender, [1, 2, 3, 4], list(curve))
         for contender, curve in zip(experiment.contenders, curves, strict=True)
     ]
     assert _table.verdict(experiment, results).strip() == (
-        f"Best: ssd. It reached {3 * sign}.00 in 2.00 s; "
-        "the best Euclidean optimizer, rmsprop, in 3.00 s."
+        f"Best: ssd. It holds {3 * sign}.00 or better from 3.00 s on;\n"
+        "the best Euclidean optimizer, rmsprop, from 4.00 s on."
     )
 
 

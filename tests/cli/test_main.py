@@ -28,6 +28,8 @@ def test_the_demo(run, tmp_path):
     scores = {row[0]: float(row[-1]) for row in rows(output)}
     assert " ".join(scores) == "sgd adagrad rmsprop ssd ssd-f adaspectral rmsspectral"
     assert "test log-likelihood" in output
+    assert "ssd-f is the same as ssd" in output
+    assert scores["ssd-f"] == scores["ssd"]
     assert min(scores.values()) > -26  # independent pixels give -27
     assert scores["rmsspectral"] > max(scores["sgd"], scores["adagrad"], scores["rmsprop"])
     assert (tmp_path / "psd-rbm-digits.png").read_bytes().startswith(b"\x89PNG")

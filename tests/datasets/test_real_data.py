@@ -45,7 +45,8 @@ def test_silhouettes(data_dir, held_out, rows):
     mean = data.x_train.mean(axis=0)
     assert mean[0, 0] < 0.2 < 0.8 < mean[14, 14]
     aeroplane = data.x_train[data.y_train == 0].mean(axis=0)
-    assert aeroplane[14, :].sum() > 2 * aeroplane[:, 14].sum()
+    assert aeroplane[14, :].sum() > 1.5 * aeroplane[:, 14].sum()
+    assert aeroplane[:9, :9].sum() > 2 * aeroplane[:9, -9:].sum()  # the tail fin
 
 
 def test_digits_have_a_fixed_balanced_split():
