@@ -15,7 +15,7 @@ from .steps import largest_magnitude
 _SHIFT = 1e-13
 # Relative to the largest, singular values below this are noise of the Gram matrix's rounding.
 _RESOLUTION = 3e-8
-# A new direction shorter than this is rounding noise, and must not be scaled to unit length.
+# A new direction shorter than this is rounding noise, and is dropped.
 _EXHAUSTED = 1e-3
 
 
@@ -73,6 +73,7 @@ def residual_norm(matrix: Array, right: Array, values: Array, rank: int, steps: 
         image = (matrix @ vector / guess) @ matrix / guess
         images.append(image - known @ (image @ known))
         fresh = images[-1] - (images[-1] @ vector) * vector - (images[-1] @ previous) * previous
-        previous, vector = vector, fresh / (xp.sqrt(fresh @ fresh) + _EXHAUSTED)
+        length = xp.sqrt(fresh @ fresh)
+        previous, vector = vector, fresh / xp.where(length > _EXHAUSTED, length, math.inf)
     norm = guess * xp.sqrt(_library_svd(xp.stack(images, axis=1))[1][0])
     return xp.where(values[rank] > 0, norm, 1.0)

@@ -80,7 +80,7 @@ def _lanczos_step(
             overlap = dot_rows(images, step, basis, rank + earlier)
             mix_rows(basis, fresh, 1.0, basis, rank + earlier, -overlap)
     length = math.sqrt(dot_rows(basis, fresh, basis, fresh))
-    mix_rows(basis, fresh, 1 / (length + exhausted), basis, fresh, 0.0)
+    mix_rows(basis, fresh, 1 / length if length > exhausted else 0.0, basis, fresh, 0.0)
 
 
 def residual_norm(
