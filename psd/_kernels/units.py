@@ -3,6 +3,8 @@
 A draw depends on its key, row and column alone, so every back end draws the same bits.
 """
 
+import numpy as np
+
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
 from .dispatch import as_flat, empty_flat, tuned_for
@@ -49,9 +51,11 @@ def activate(
         tuned.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
         return out
     logit = gain * (field + bias)
-    if key is None:
-        return off + (1.0 - off) * formulas.logistic(xp, logit)
-    on = formulas.switches_on(xp, logit, _random_odds(field, key, first_row))
+    # An exponential that overflows gives the right answer: the unit is off.
+    with np.errstate(over="ignore"):
+        if key is None:
+            return off + (1.0 - off) * formulas.logistic(xp, logit)
+        on = formulas.switches_on(xp, logit, _random_odds(field, key, first_row))
     return xp.where(on, xp.ones_like(field), off)
 
 
