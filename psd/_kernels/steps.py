@@ -7,10 +7,13 @@ anything that the pass read or wrote was, which makes it the check for finitenes
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, asarray_like, namespace
+from .._backend import Array, asarray_like, namespace, on_host
 from . import formulas
 from .dispatch import as_flat, empty_flat, tuned_for
 from .formulas import History
+
+# A float32 sum of squares below this may have lost terms to underflow.
+_LEAST_SQUARES = 1e-25
 
 
 class Moments(NamedTuple):
@@ -141,6 +144,10 @@ def descend(
         return _recombine(param, direction, scale, keep, rate)
     xp = namespace(param)
     formed, squares = _recombine(None, direction, scale, 0.0, 0.0)
+    if on_host(param) and not _LEAST_SQUARES < squares < math.inf:
+        # The squares left the dtype's range, which the entries may not have.
+        formed = formed / (largest_magnitude(formed) + xp.finfo(param.dtype).smallest_normal)
+        squares = xp.sum(formed * formed)
     weight = formulas.tainted(formulas.reciprocal(xp, xp.sqrt(squares)), squares)
     rate *= rms * math.sqrt(math.prod(param.shape))
     return _recombine(param, Direction(formed, weight), None, keep, rate, out=formed)
