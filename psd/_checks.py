@@ -11,12 +11,18 @@ import numpy as np
 from ._backend import Array, cast, is_numpy, namespace
 
 
+def _is_real(value: Any) -> bool:
+    if isinstance(value, numbers.Real):
+        return not isinstance(value, bool)
+    is_scalar = getattr(value, "shape", None) == ()
+    return is_scalar and namespace(value).isdtype(value.dtype, ("integral", "real floating"))
+
+
 def number(name: str, value: Any, minimum: float = 0.0, below: float = math.inf) -> float:
     """A real number in ``[minimum, below)``, as a Python float, which never widens an array."""
     if type(value) is float and minimum <= value < below:
         return value
-    is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_scalar or isinstance(value, bool | np.bool_ | np.complexfloating):
+    if not _is_real(value):
         raise TypeError(f"{name} must be a real number, not {value!r}")
     if not minimum <= float(value) < below:
         limit = "finite" if below == math.inf else f"below {below:g}"

@@ -66,7 +66,7 @@ def _dual_magnitudes(magnitudes: Array, p: float) -> Array:
 
 
 def _order(p: Any) -> float:
-    return math.inf if p == math.inf else _checks.number("p", p, minimum=1)
+    return math.inf if np.ndim(p) == 0 and p == math.inf else _checks.number("p", p, minimum=1)
 
 
 def sharp(x: Any, p: float = math.inf) -> Array:

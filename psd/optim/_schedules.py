@@ -18,7 +18,8 @@ def checked_learning_rate(value: Any, name: str = "learning_rate") -> LearningRa
         for key, rate in value.items():
             rates[str(key)] = checked_learning_rate(rate, f"{name}[{key!r}]")
         return rates
-    return value if callable(value) else _checks.number(name, value)
+    is_schedule = callable(value) and not isinstance(value, type)
+    return value if is_schedule else _checks.number(name, value)
 
 
 def rate_at(learning_rate: LearningRate, name: str, step: int) -> float:
