@@ -13,7 +13,7 @@ from ._polar import MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
 
 def _is_stack_of_small(x: Array) -> bool:
     """Whether one call of the library's SVD beats a loop over the stack."""
-    return 0 in x.shape or (x.ndim > 2 and min(x.shape[-2:]) < 2 * MIN_GRAM_SIDE)
+    return x.ndim > 2 and min(x.shape[-2:]) < 2 * MIN_GRAM_SIDE
 
 
 def _finite(x: Array) -> Array:
@@ -38,6 +38,8 @@ def polar(x: Any) -> Array:
            [ 0., -1.]])
     """
     x = checked_matrices(x, allow_complex=True)
+    if 0 in x.shape:
+        return namespace(x).zeros_like(x)
     if _is_stack_of_small(x):
         return by_svd(_finite(x))[0]
     return each_matrix(lambda matrix: polar_and_nuclear_norm(normalized(matrix)[0])[:1], x)[0]

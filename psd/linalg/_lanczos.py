@@ -84,4 +84,5 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
                     break
         return (rescaled(asarray_like(square**0.5, x, x.dtype), unit),)
 
-    return each_matrix(norm, x)[0][()]
+    norms = each_matrix(norm, x)[0]
+    return norms if norms.ndim else norms[()]
