@@ -10,8 +10,10 @@ from ._exact import sharp
 from ._lanczos import random_columns
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
-_COLD_NORM_STEPS, _WARM_NORM_STEPS = 4, 2
-_MAX_REFINEMENTS = 3
+_COLD_NORM_STEPS, _WARM_NORM_STEPS = 6, 2
+_MAX_REFINEMENTS = 6
+# The estimated share of the decrease that an inexact SVD may cost.
+_TOLERATED_LOSS = 0.09
 # The ε of Algorithm 5, in roundings of the largest singular value.
 _STABILIZER = 16
 
@@ -42,12 +44,31 @@ class Split(NamedTuple):
     residual_norm: Array
 
 
-def split(matrix: Array, sketch: Array, rank: int, norm_steps: int = _WARM_NORM_STEPS) -> Split:
-    """Split by a sketch wider than ``rank``. No branch depends on a value on the device."""
+def _with_probe(right: Array, sketch: Array, rank: int) -> Array:
+    """``right``, with the power method's start turned towards what the sketch has missed.
+
+    Where singular values repeat, column ``rank`` can be an exact singular vector, from which the
+    power method would see no other. The missed directions lie where the last power step moved to.
+    """
+    xp = namespace(right)
+    earlier = sketch @ (right @ xp.ones_like(right[0, :]) @ sketch)
+    earlier = earlier / (xp.sqrt(earlier @ earlier) + xp.finfo(right.dtype).smallest_normal)
+    moved = earlier - right @ (earlier @ right)
+    start = (right[:, rank] + moved) / xp.sqrt(1 + moved @ moved)
+    return xp.concat([right[:, :rank], start[:, None]], axis=1)
+
+
+def split(matrix: Array, sketch: Array, rank: int, is_cold: bool = False) -> Split:
+    """Split by a sketch wider than ``rank``. No branch depends on a value on the device.
+
+    A cold sketch comes from power steps on this matrix, and a warm one from an earlier matrix.
+    """
     left, values, right = _sketched_svd(matrix, sketch)
     kept = cast(above_noise(values, matrix), matrix.dtype)
     values, right = values * kept, right * kept
-    norm = _kernels.residual_norm(matrix, right, values, rank, norm_steps)
+    start = _with_probe(right, sketch, rank) if is_cold else right
+    steps = _COLD_NORM_STEPS if is_cold else _WARM_NORM_STEPS
+    norm = _kernels.residual_norm(matrix, start, values, rank, steps)
     return Split(left[:, :rank], values, right, norm)
 
 
@@ -76,7 +97,7 @@ def _worth_refining(matrix: Array, parts: Split) -> bool:
         return False
     residual_gain = float(xp.sum(xp.vecdot(matrix, matrix)) - leading @ leading) / norm
     share = residual_gain / (abs(residual_gain) + float(xp.sum(leading)))
-    return share * (norm / following - 1) > 0.1
+    return share * (norm / following - 1) > _TOLERATED_LOSS
 
 
 def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
@@ -108,11 +129,11 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     def approximate(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(_kernels.contiguous(matrix))
         sketch = random_columns(matrix, sketch_width(matrix.shape, rank), key)
-        parts = split(matrix, power_step(matrix, sketch), rank, _COLD_NORM_STEPS)
+        parts = split(matrix, power_step(matrix, sketch), rank, is_cold=True)
         for _ in range(_MAX_REFINEMENTS):
             if not _worth_refining(matrix, parts):
                 break
-            parts = split(matrix, parts.right, rank, _COLD_NORM_STEPS)
+            parts = split(matrix, parts.right, rank, is_cold=True)
         return (rescaled(_kernels.form(recombined(matrix, parts)), unit),)
 
     return each_matrix(approximate, x)[0]
