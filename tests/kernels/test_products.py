@@ -28,7 +28,9 @@ def test_matmul(xp, dtype, rng, shape, sparse):
     if sparse:
         # From empty to full, so that sparse and dense tiles both run.
         thinned = left if sparse == "left" else right.T
-        thinned *= rng.random(thinned.shape) < np.linspace(0.02, 1, len(thinned))[:, None] ** 3 + 0.02
+        thinned *= (
+            rng.random(thinned.shape) < np.linspace(0.02, 1, len(thinned))[:, None] ** 3 + 0.02
+        )
     expected = left.astype(float) @ right
     for flips in np.ndindex(2, 2):
         a, b = stored(xp, left, flips[0]), stored(xp, right, flips[1])

@@ -23,7 +23,9 @@ KERNELS = {
     "thin_svd": lambda x: _kernels.thin_svd(x[:, :31]),
     "diagonal_step": lambda x: _kernels.diagonal_step(x, x, Moments(x, x * x), HISTORY, 0.9, 0.1),
     "precondition": lambda x: _kernels.precondition(x, Moments(x, x * x), HISTORY),
-    "descend": lambda x: _kernels.descend(x, Direction(x, 2.0, x[:, :5], x[:5].T), x, 0.9, 0.1, 1.0),
+    "descend": lambda x: _kernels.descend(
+        x, Direction(x, 2.0, x[:, :5], x[:5].T), x, 0.9, 0.1, 1.0
+    ),
     "activate": lambda x: _kernels.activate(x, x[0], 1.0, 0.0, 5),
     "softplus_sums": lambda x: _kernels.softplus_sums(x, x[0], 1.0),
     "approx_sharp": psd.approx_sharp,

@@ -16,6 +16,7 @@ OPERATORS = {
     "sharp": psd.sharp,
     "sharp_3": lambda x: psd.sharp(x, p=3),
     "polar": psd.polar,
+    "newton_schulz": psd.newton_schulz,
     "flat": psd.flat,
     "approx_sharp": lambda x: psd.approx_sharp(x, rank=3),
     "randomized_svd": truncated,
@@ -45,7 +46,7 @@ def test_scale_passes_through(xp, dtype, name, shape):
     plain = to_numpy(OPERATORS[name](to_xp(xp, x, dtype))).astype(float)
     for scale in 1 / extreme, 1e-12, 1e-4, 1e4, 1e12, extreme:
         result = OPERATORS[name](to_xp(xp, scale * x, dtype))
-        assert_close(result, plain * (1 if name == "polar" else scale), 1e-4)
+        assert_close(result, plain * (1 if name in ("polar", "newton_schulz") else scale), 1e-4)
 
 
 @every_operator
@@ -91,7 +92,9 @@ def test_an_entry_that_is_not_finite_is_refused(xp, name, bad):
             OPERATORS[name](to_xp(xp, x))
 
 
-@pytest.mark.parametrize("name", ["approx_sharp", "randomized_svd", "spectral_norm"])
+@pytest.mark.parametrize(
+    "name", ["approx_sharp", "randomized_svd", "spectral_norm", "newton_schulz"]
+)
 def test_an_imaginary_part_is_never_dropped(xp, name):
     with pytest.raises(TypeError, match="x must hold real numbers"):
         OPERATORS[name](to_xp(xp, 1j * np.eye(5)))

@@ -31,6 +31,9 @@ SPECTRA = {
     "cliff_before_the_rank": np.where(INDEX <= 20, 1, 0.01),
     "cliff_at_the_rank": np.where(INDEX <= 30, 1, 0.01),
     "step_at_the_rank": np.where(INDEX <= 30, 1, 0.5),
+    "step_before_the_rank": np.where(INDEX <= 20, 1, 0.6),
+    "deep_step_at_the_rank": np.where(INDEX <= 30, 1, 0.2),
+    "signal_and_noise": np.where(INDEX <= 28, 2, np.linspace(1, 0.2, 200)),
     "cliff_after_the_rank": np.where(INDEX <= 40, 1, 0.01),
 }
 
@@ -41,6 +44,20 @@ def test_approx_sharp_is_nearly_as_good_as_with_an_exact_svd(xp, dtype, shape, s
     x = with_spectrum(shape, SPECTRA[spectrum]).astype(dtype)
     ideal = quality(x, algorithm_5(x, 30))
     assert quality(x, psd.approx_sharp(to_xp(xp, x), rank=30)) >= 0.9 * ideal
+
+
+@pytest.mark.parametrize("spectrum", ["power_1", "gaussian"])
+def test_approx_sharp_is_good_for_every_seed(rng, spectrum):
+    shape = 200, 310
+    x = rng.standard_normal(shape) if spectrum == "gaussian" else with_spectrum(shape, 1 / INDEX)
+    found = [quality(x, psd.approx_sharp(x.astype(np.float32), rng=seed)) for seed in range(20)]
+    assert min(found) >= 0.9 * quality(x, algorithm_5(x, 30))
+
+
+@pytest.mark.xfail(strict=True, reason="so low a step counts as flat, and is not refined")
+def test_approx_sharp_on_a_low_step_at_the_rank():
+    x = with_spectrum((200, 310), np.where(INDEX <= 30, 1, 0.75))
+    assert quality(x, psd.approx_sharp(x, rank=30)) >= 0.9 * quality(x, algorithm_5(x, 30))
 
 
 def test_approx_sharp_is_algorithm_5_where_the_gaps_are_wide(xp, dtype):
@@ -97,7 +114,8 @@ def test_randomized_svd(xp, dtype, shape, rank, values):
 
 @pytest.mark.parametrize("option", [{"oversampling": 30}, {"power_steps": 3}])
 def test_more_work_improves_the_randomized_svd(option):
-    x, least = with_spectrum((200, 210), SPECTRA["power_0.5"]), dict(oversampling=0, power_steps=0)  # noqa: C408
+    x = with_spectrum((200, 210), SPECTRA["power_0.5"])
+    least = {"oversampling": 0, "power_steps": 0}
     rough, better = (randomized_svd(x, 8, **options)[1] for options in (least, least | option))
     assert rough.sum() * 1.1 < better.sum() <= SPECTRA["power_0.5"][:8].sum()
 

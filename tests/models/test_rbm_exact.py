@@ -25,7 +25,10 @@ BITS = np.random.default_rng(0).integers(2, size=(9, 6))
 @both_units
 def test_energies_and_conditionals(xp, dtype, units):
     rbm, exact = RBM(5, 3, units=units), Enumeration(random_params(5, 3), units)
-    (params, v, h), logits = to_xp(xp, (exact.params, exact.v, exact.h), dtype), exact.logits(exact.v)
+    (params, v, h), logits = (
+        to_xp(xp, (exact.params, exact.v, exact.h), dtype),
+        exact.logits(exact.v),
+    )
     means = exact.h_given_v @ exact.h
     back = np.exp(exact.v @ (means @ exact.params["weight"] + exact.params["visible_bias"]).T)
     errors = (back / back.sum(axis=0)).T @ exact.v - exact.v
@@ -127,7 +130,9 @@ def test_bad_data(xp, name, v, message):
         METHODS[name](RBM(6, 4), *to_xp(xp, (random_params(6, 4), v)))
 
 
-@pytest.mark.parametrize("method", [*METHODS.values(), lambda rbm, params, v: rbm.sample(params, 3)])
+@pytest.mark.parametrize(
+    "method", [*METHODS.values(), lambda rbm, params, v: rbm.sample(params, 3)]
+)
 @pytest.mark.parametrize("weight", [np.full((4, 6), np.nan), np.ones((6, 4))])
 def test_bad_weights(xp, method, weight):
     with pytest.raises(ValueError, match=r"params\['weight'\]"):

@@ -14,7 +14,9 @@ PARAMS = random_params(4, 3)
 
 def p_value(exact, samples, probabilities):
     # The total also shows that every sample is a valid state.
-    return stats.chisquare(exact.counts(to_numpy(samples)), len(to_numpy(samples)) * probabilities)[1]
+    return stats.chisquare(exact.counts(to_numpy(samples)), len(to_numpy(samples)) * probabilities)[
+        1
+    ]
 
 
 @both_units
@@ -109,7 +111,9 @@ def test_each_phase_is_its_own_mean(xp, rng, rows, n_chains):
     state, v = np.array([1.0, 0, 1, 0]), rng.random((rows, 4))
     params = PARAMS | {"visible_bias": 200 * state - 100}
     grads, chains = RBM(4, 3, n_chains=n_chains).gradient(*to_xp(xp, (params, v)), rng=0)
-    data, model = (1 / (1 + np.exp(-x @ params["weight"].T - params["hidden_bias"])) for x in (v, state))
+    data, model = (
+        1 / (1 + np.exp(-x @ params["weight"].T - params["hidden_bias"])) for x in (v, state)
+    )
     assert chains.shape == (n_chains, 3)
     assert relative_error(grads["weight"], np.outer(model, state) - data.T @ v / rows) < 1e-12
     assert relative_error(grads["visible_bias"], state - v.mean(axis=0)) < 1e-12

@@ -28,6 +28,9 @@ MAKERS = {
     "sketched_ssd": functools.partial(optim.ssd, rank=3),
     "undamped_adaspectral": functools.partial(optim.adaspectral, damping=0, rank=3),
     "rmsspectral": functools.partial(optim.rmsspectral, rank=3),
+    "adam": optim.adam,
+    "muon": optim.muon,
+    "adamspectral": functools.partial(optim.adamspectral, rank=3),
 }
 SHAPES = {"weight": (12, 20), "wide": (50, 52), "filters": (4, 3, 3, 2), "bias": (12,)}
 
@@ -66,6 +69,8 @@ def test_layout_does_not_matter(make, layout, tmp_path):
     params, state = run(optimizer, tree(0), tree(1))
     plain = params, tree(2), state
     given = map_arrays(lambda x: LAYOUTS[layout](x.copy(), tmp_path), plain)
+    if layout == "byte_swapped":
+        given = *given[:2], state  # A state has exactly the dtype that `init` gave it.
     results, expected = (arrays_in(optimizer.step(*inputs)) for inputs in (given, plain))
     for result, other in zip(results, expected, strict=True):
         assert_close(result, other, 1e-5)
@@ -79,7 +84,7 @@ def test_a_zero_gradient_moves_nothing(xp, dtype, make):
     params, state = run(optimizer, start, zeros, ordinary)
     later = optimizer.step(params, zeros, state)
     assert all(np.isfinite(x).all() for x in arrays_in(to_numpy(later)))
-    if make is not MAKERS["nesterov"]:
+    if "momentum" not in state.slots["weight"]:
         assert_identical(later[0], params)
 
 
@@ -124,7 +129,7 @@ def test_a_value_that_is_not_finite_is_named(xp, dtype, make, argument, bad):
 
 def test_an_overflow_is_named(xp, make):
     with pytest.raises(ValueError, match="'weight' overflows"):
-        run(make(1e38), *to_xp(xp, [tree(0), *[map_arrays(lambda x: 9 * x, tree(1))] * 9]))
+        run(make(1e38), *to_xp(xp, [tree(0), *[map_arrays(lambda x: 9 * x, tree(1))] * 30]))
 
 
 @pytest.mark.parametrize(

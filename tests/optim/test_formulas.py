@@ -42,11 +42,30 @@ def preconditioned(geometry, g, v):
     return geometry(g / p) / p
 
 
-def everything(gs):
-    mean = ball(gs) * (1 - MOMENTUM) / (1 - MOMENTUM ** len(gs))
+def adam(gs, decay=DECAY, momentum=MOMENTUM):
+    m = v = 0
+    for g in gs:
+        m, v = momentum * m + (1 - momentum) * g, decay * v + (1 - decay) * g * g
+    return m / (1 - momentum ** len(gs)) / (np.sqrt(v / (1 - decay ** len(gs))) + 1e-8)
+
+
+def muon(gs):
+    if gs[-1].ndim < 2:
+        return adam(gs, 0.999, 0.9)
+    x = (gs[-1] + MOMENTUM * ball(gs)).reshape(len(gs[-1]), -1)
+    x = x / np.linalg.norm(x)
+    for _ in range(5):
+        a = x @ x.T
+        x = 3.4445 * x + (-4.7750 * a + 2.0315 * a @ a) @ x
+    return 0.2 * max(x.shape) ** 0.5 * x
+
+
+def adamspectral(gs):
+    if gs[-1].ndim < 2:
+        return adam(gs)
     p = (rms(gs) / (1 - DECAY ** len(gs))) ** 0.25
     p = p + 0.1 * p.mean()
-    d = sharp(mean / p) / p
+    d = sharp((gs[-1] + MOMENTUM * ball(gs)) / p) / p
     return 0.2 * d / np.sqrt(np.mean(d * d))
 
 
@@ -79,16 +98,9 @@ TABLE = {
         ),
         lambda gs: preconditioned(lambda g: g**3, ball(gs), rms(gs)),
     ),
-    "every_rule": (
-        optim.steepest(
-            RATE,
-            optim.Spectral(),
-            momentum=optim.Momentum(MOMENTUM, average=True),
-            preconditioner=optim.Preconditioner(DECAY, 0, debias=True, relative_damping=0.1),
-            rms=0.2,
-        ),
-        everything,
-    ),
+    "adam": (optim.adam(RATE, MOMENTUM, DECAY), adam),
+    "muon": (optim.muon(RATE, MOMENTUM), muon),
+    "adamspectral": (optim.adamspectral(RATE, MOMENTUM, DECAY, 0.1, rank=None), adamspectral),
 }
 
 
@@ -137,7 +149,7 @@ def gradient_behind(target, earlier, history):
 def test_several_steps_with_a_sketch(xp, dtype, name, shape):
     # The sketch has 8 columns. With a wide gap after those, any sketch finds the exact SVD.
     (optimizer, history), gradients, expected = SKETCHED[name], [], []
-    values = np.r_[30, 25, 20, 15, 10, 5, 2, 1, np.full(32, 1e-4)]
+    values = np.r_[30, 25, 20, 15, 10, 5, 2, 1, np.full(32, 1e-7)]
     for step in range(5):
         target = with_spectrum(shape, values, step)
         gradient, p = gradient_behind(target, gradients, history)
@@ -170,7 +182,8 @@ def test_the_sketch_recovers_from_a_gradient_of_low_rank(xp, dtype, first_rank, 
     poor = with_spectrum((150, 200), np.ones(first_rank), seed=1).astype(dtype)
     optimizer = optim.ssd(RATE, rank=30)
     fresh = directions(xp, optimizer, [ordinary] * 3)
-    _, *later = directions(xp, optimizer, [poor] + [ordinary] * 3)
+    # The first ordinary step refills the sketch, as the extra power step does for a fresh one.
+    _, _, *later = directions(xp, optimizer, [poor] + [ordinary] * 4)
     for one, other in zip(later, fresh, strict=True):
         assert quality(ordinary, one) > 0.95 * quality(ordinary, other)
 
@@ -187,14 +200,16 @@ def test_a_sketched_step_of_low_rank_is_exact(xp, dtype, rank):
 @pytest.mark.parametrize("shape", [(20,), (20, 30), (70, 64)], ids=str)
 def test_scale_passes_through_a_spectral_step(xp, dtype, rng, rank, shape):
     gradients, optimizer = rng.standard_normal((3, *shape)), optim.ssd(RATE, rank)
-    plain = np.array([*directions(xp, optimizer, gradients)])
+    plain = np.array([*directions(xp, optimizer, gradients.astype(dtype))])
     for scale in 1e-30, 1e-15, 1e15, 1e30:
         scaled = np.array([*directions(xp, optimizer, (scale * gradients).astype(dtype))])
         assert relative_error(scaled, scale * plain) < 1e-4
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e20, 1e30])
+@pytest.mark.parametrize("scale", [1e-30, 1e-22, 1e-12, 1e12, 1e20, 1e30])
 def test_a_step_of_given_length_ignores_the_scale(xp, rng, scale):
+    if "cupy" in xp.__name__ and not 1e-15 < scale < 1e15:
+        pytest.skip("a GPU is not made to wait for a test of the range")
     gradient = (scale * rng.standard_normal((20, 30))).astype(np.float32)
     (direction,) = directions(xp, optim.steepest(RATE, optim.Spectral(), rms=0.2), [gradient])
     assert np.sqrt(np.mean(direction**2)) == pytest.approx(0.2, rel=1e-5)

@@ -105,7 +105,9 @@ def test_seconds_leave_out_validation_callbacks_and_compilation(monkeypatch):
 
 def test_a_callback_sees_each_report_and_can_stop_the_run():
     seen = []
-    run = fit_quadratic(steps=99, report_every=2, callbacks=[lambda r: r.state.step > 3, seen.append])
+    run = fit_quadratic(
+        steps=99, report_every=2, callbacks=[lambda r: r.state.step > 3, seen.append]
+    )
     assert [(r.history["step"], r.params[0]) for r in seen] == [([2], 1 / 4), ([2, 4], 1 / 16)]
     assert run.state.step == 4
 
@@ -178,7 +180,11 @@ def test_data_must_have_matching_rows(data):
 
 @pytest.mark.parametrize(
     ("result", "message"),
-    [(np.ones(2), r"\(loss, grads\)"), ((np.ones(2), np.ones(2)), "loss"), ((0, np.ones(1)), "shape")],
+    [
+        (np.ones(2), r"\(loss, grads\)"),
+        ((np.ones(2), np.ones(2)), "loss"),
+        ((0, np.ones(1)), "shape"),
+    ],
 )
 def test_a_function_that_returns_the_wrong_thing(result, message):
     with pytest.raises((TypeError, ValueError), match=message):

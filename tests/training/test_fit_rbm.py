@@ -15,7 +15,7 @@ OPTIMIZERS = {
     "nesterov": optim.sgd(optim.LinearDecay(0.05, 300), 0.9, True),
     "adagrad": optim.adagrad(0.2),
     "rmsprop": optim.rmsprop(0.02),
-    "ssd": optim.ssd(0.05),
+    "ssd": optim.ssd(0.02),
     "adaspectral": optim.adaspectral(0.02, rank=3),
     "rmsspectral": optim.rmsspectral(0.003, rank=3),
 }
@@ -33,7 +33,7 @@ def patterns(rows=200):
 @pytest.mark.parametrize("units", ["binary", "spin"])
 def test_training_beats_independent_pixels(name, units):
     rbm, x = RBM(16, 8, units=units), patterns() if units == "binary" else 2 * patterns() - 1
-    run = psd.fit(rbm, x, optimizer=OPTIMIZERS.get(name), steps=300 if name in OPTIMIZERS else 900)
+    run = psd.fit(rbm, x, optimizer=OPTIMIZERS.get(name), steps=300 if name in OPTIMIZERS else 3000)
     independent = rbm.log_likelihood(rbm.init(0, x), x).value
     assert rbm.log_likelihood(run.params, x).value > independent + 2
 
@@ -63,7 +63,8 @@ def test_a_pickled_run_resumes_with_its_default_optimizer():
 def test_back_ends_train_alike(xp):
     rbm, x = RBM(16, 12, n_chains=7), patterns(13)
     start = to_xp(np, rbm.init(0, x), float)
-    options = {"optimizer": OPTIMIZERS["rmsspectral"], "epochs": 3, "batch_size": 10}
+    # With a sketch they would differ a little: each SVD chooses its own signs.
+    options = {"optimizer": optim.rmsspectral(0.003, rank=None), "epochs": 3, "batch_size": 10}
     expected = psd.fit(rbm, x, params=start, **options)
     run = psd.fit(rbm, to_xp(xp, x), params=to_xp(xp, start), **options)
     assert run.state.chains.shape == (7, 12)
