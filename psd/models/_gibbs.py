@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from .. import _kernels, _keys
-from .._backend import Array, cast, namespace
+from .._backend import Array, cast, namespace, to_numpy
+from ._model import chunks
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,12 @@ def machine(params: dict[str, Array], off: float, beta: float = 1.0) -> Machine:
         Layer(weight, params["visible_bias"], off, beta),
         Layer(weight.T, params["hidden_bias"], off, beta),
     )
+
+
+def independent_bias(x: Array, off: float) -> Array:
+    """The NumPy biases of independent units that have the means of a data set."""
+    xp, rows = namespace(x), x.shape[0]
+    sums = sum(to_numpy(xp.sum(cast(c, xp.float32), axis=0)).astype(float) for c in chunks(x))
+    # One more row of each state keeps the bias of a constant pixel finite.
+    on = ((np.ravel(sums) - off * rows) / (1 - off) + 1) / (rows + 2)
+    return np.log(on / (1 - on)) / (1 - off)

@@ -37,17 +37,22 @@ def _log_sum_exp(terms: Array) -> Array:
     return largest + xp.log(xp.sum(xp.exp(terms - largest)))
 
 
-def exact_log_partition(machine: Machine) -> float:
-    """For a float64 machine at ``beta = 1`` whose smaller layer is small enough."""
+def exact_log_partition(machine: Machine, progress: bool | None) -> float:
+    """For a float64 machine at ``beta = 1``."""
     if machine.visible.bias.shape[0] > machine.hidden.bias.shape[0]:
         machine = machine.swapped()
     summed, bias, off = machine.hidden, machine.visible.bias, machine.visible.off
     units, others = summed.weight.shape
+    if units > MAX_EXACT_UNITS:
+        raise ValueError(
+            f"exact log Z needs a layer of at most {MAX_EXACT_UNITS} units, "
+            f"and this RBM has {units} and {others}"
+        )
     low = min(units, max(int(math.log2(_TABLE_ENTRIES / others)), 1))
     low_states, high_states = _all_states(low, off, bias), _all_states(units - low, off, bias)
     fields, own = low_states @ summed.weight[:low, :], low_states @ bias[:low]
-    totals = []
-    for i in tqdm(range(high_states.shape[0]), "log Z", delay=2, leave=False, disable=None):
+    totals, hidden = [], None if progress is None else not progress
+    for i in tqdm(range(high_states.shape[0]), "log Z", delay=2, leave=False, disable=hidden):
         state = high_states[i, :]
         shift = state @ summed.weight[low:, :] if low < units else 0.0
         terms = dataclasses.replace(summed, bias=summed.bias + shift).log_sum(fields) + own

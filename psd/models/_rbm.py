@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _keys
-from .._backend import Array, cast, namespace, to_numpy, zeros_like
+from .._backend import Array, cast, namespace, zeros_like
 from .._keys import Rng
 from .._tree import Leaves
+from ._annealing import Budget, annealed_log_partition
 from ._contrastive import contrast, start_chains
-from ._gibbs import Machine, machine
-from ._model import Model, as_input, chunks, finite_range, row_slices
+from ._gibbs import Machine, independent_bias, machine
+from ._model import Model, as_input, finite_range, row_slices
 from ._partition import MAX_EXACT_UNITS, Estimate, exact_log_partition
 
 _OFF = {"binary": 0.0, "spin": -1.0}
@@ -195,22 +196,69 @@ class RBM(Model):
             chains = self._states("chains", chains, self.n_hidden)
         return self._gradient(params, (v,), _keys.key_of(rng), chains)[1:]
 
-    def log_partition(self, params: Leaves) -> Estimate:
-        """``log Z``, exactly. One layer must have at most 25 units."""
-        params = self._checked_params(params)
-        if min(self.n_visible, self.n_hidden) > MAX_EXACT_UNITS:
-            raise ValueError(
-                f"exact log Z needs a layer of at most {MAX_EXACT_UNITS} units, "
-                f"and this RBM has {self.n_visible} and {self.n_hidden}"
-            )
-        value = exact_log_partition(self._bind_float64(params))
-        return Estimate(value, value, value)
+    def log_partition(
+        self,
+        params: Leaves,
+        data: Any = None,
+        rng: Rng = 0,
+        *,
+        method: str = "auto",
+        tolerance: float = 1.0,
+        n_chains: int = 40,
+        max_temperatures: int = 50_000,
+        progress: bool | None = None,
+    ) -> Estimate:
+        """``log Z``: exact if a layer is small, and otherwise bounded by annealing both ways.
 
-    def log_likelihood(self, params: Leaves, x: Any) -> Estimate:
-        """The mean of ``log p`` over the rows of ``x``, in nats; see `log_partition`."""
+        Parameters
+        ----------
+        params : dict
+        data : array of shape (rows, n_visible), or None
+            States that the model finds likely. They set where annealing starts, and show the
+            reverse runs where the modes are. Give them if you have them.
+        rng : int, numpy.random.Generator or None
+        method : {"auto", "exact", "anneal"}
+            The exact sum needs a layer of at most 25 units, and "auto" uses it where it can.
+        tolerance : float
+            Anneal for longer while the bounds are further apart than this many nats.
+        n_chains : int
+            In each direction; at least 8.
+        max_temperatures : int
+            The budget: the longest run has this many temperatures.
+        progress : bool or None
+            Whether to show a progress bar. By default, only in a terminal or a notebook.
+
+        Returns
+        -------
+        Estimate
+            ``lower`` and ``upper`` span both directions and three standard errors. If they are
+            still more than ``tolerance`` apart, ``value`` is the higher direction's, which gives
+            the worse likelihood. No method can see a mode that no chain finds.
+        """
+        params, key = self._checked_params(params), _keys.key_of(rng)
+        data = None if data is None else self._states("data", data)
+        budget = Budget(
+            _checks.number("tolerance", tolerance, minimum=1e-3),
+            _checks.count("n_chains", n_chains, minimum=8),
+            _checks.count("max_temperatures", max_temperatures, minimum=100),
+            None if progress is None else _checks.flag("progress", progress),
+        )
+        is_small = min(self.n_visible, self.n_hidden) <= MAX_EXACT_UNITS
+        method = _checks.choice("method", method, ("auto", "exact", "anneal"))
+        if method == "exact" or (method == "auto" and is_small):
+            value = exact_log_partition(self._bind_float64(params), budget.progress)
+            return Estimate(value, value, value)
+        return annealed_log_partition(self._bind(params), data, key, budget)
+
+    def log_likelihood(self, params: Leaves, x: Any, rng: Rng = 0, **options: Any) -> Estimate:
+        """The mean of ``log p`` over the rows of ``x``, in nats.
+
+        The options are those of `log_partition`, whose ``data`` is ``x`` unless it is given.
+        Grey values have no probability: binarize ``x`` first.
+        """
         bound, x = self._bind_float64(self._checked_params(params)), self._states("x", x)
         mean = float(namespace(x).mean(_by_chunks(bound, "x", x, bound.log_weight)))
-        value, lower, upper = self.log_partition(params)
+        value, lower, upper = self.log_partition(params, rng=rng, **{"data": x} | options)
         return Estimate(mean - value, mean - upper, mean - lower)
 
     def _bind(self, params: Leaves, beta: float = 1.0) -> Machine:
@@ -245,13 +293,7 @@ class RBM(Model):
         generator = np.random.default_rng(_keys.key_of(rng))
         params["weight"] = 0.01 * generator.standard_normal(params["weight"].shape, np.float32)
         for x in data:
-            xp, off = namespace(x), _OFF[self.units]
-            sums = sum(
-                to_numpy(xp.sum(cast(c, xp.float32), axis=0)).astype(float) for c in chunks(x)
-            )
-            # One more row of each state keeps the bias of a constant pixel finite.
-            on = ((np.ravel(sums) - off * x.shape[0]) / (1 - off) + 1) / (x.shape[0] + 2)
-            params["visible_bias"][:] = np.log(on / (1 - on)) / (1 - off)
+            params["visible_bias"][:] = independent_bias(x, _OFF[self.units])
         return params
 
     def _gradient(

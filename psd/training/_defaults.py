@@ -30,7 +30,9 @@ def default_optimizer(
     """One that suits the model, with a schedule that ends after ``steps``."""
     if isinstance(model, RBM):
         # Momentum helps networks, but it outruns persistent chains.
-        return optim.rmsspectral(optim.LinearDecay(0.14 / math.sqrt(model.n_visible * model.n_hidden), steps, hold=0.5))
+        return optim.rmsspectral(
+            optim.LinearDecay(0.14 / math.sqrt(model.n_visible * model.n_hidden), steps, hold=0.5)
+        )
     units = model._units(*data) if isinstance(model, Network) else dict.fromkeys(params, 1.0)
     # Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
     rate = _NETWORK_RATE * math.sqrt(min(max(batch_size, 50), 500) / 100 if data else 5)
