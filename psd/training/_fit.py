@@ -1,7 +1,7 @@
 """`fit`: checking its arguments, and setting up the loop."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from .. import _checks, _keys
@@ -32,6 +32,7 @@ def fit(
     sampling: str = "shuffle",
     params: Tree = None,
     state: RunState | None = None,
+    extras: Callable[[Tree, tuple[Any, ...]], Mapping[str, Any]] | None = None,
     validation: Any = None,
     callbacks: Sequence[Callable[[Run], bool | None]] = (),
     report_every: int | None = None,
@@ -61,6 +62,9 @@ def fit(
         Where to start. A function needs them; a model makes its own from ``rng`` and the data.
     state : RunState or None
         With ``params`` and ``optimizer`` from the same run, goes on exactly where that stopped.
+    extras : function or None
+        Called as ``extras(params, batch)`` before each step. Its dict goes to the optimizer's
+        ``step`` as keywords, such as ``hessian`` or ``learning_rate``. It needs ``optimizer``.
     validation : array, tuple of arrays, function or None
         Data to score at each report, or a function from parameters to a number or a dict of them.
     callbacks : sequence of functions
@@ -99,6 +103,7 @@ def fit(
     """
     model = as_model(model, params)
     _check_resumption(params, state, optimizer)
+    _check_extras(extras, optimizer)
     data, key = model._checked_data(*data), _keys.key_of(rng) if state is None else state.key
     if isinstance(batch_size, str):
         _checks.choice("batch_size", batch_size, ["auto"])
@@ -129,6 +134,7 @@ def fit(
         batches=batches,
         template=params,
         noise_key=_keys.derive(key, _NOISE),
+        extras=extras,
         validate=validator(model, validation, params),
         callbacks=callbacks,
         report_every=_checks.count("report_every", report_every),
@@ -145,6 +151,13 @@ def _check_resumption(params: Tree, state: Any, optimizer: Any) -> None:
         raise TypeError(f"state must be the state of an earlier run, not {type(state).__name__}")
     if state is not None and params is None:
         raise TypeError("state= needs params= from the same run")
+
+
+def _check_extras(extras: Any, optimizer: Optimizer | None) -> None:
+    if extras is not None and not callable(extras):
+        raise TypeError(f"extras must be a function of params and batch, not {extras!r}")
+    if extras is not None and optimizer is None:
+        raise TypeError("extras= needs optimizer=, whose step takes them")
 
 
 def _checked_length(epochs: int | None, steps: int | None, batches: Batches) -> int:

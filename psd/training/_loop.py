@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -28,6 +29,7 @@ class Loop:
     batches: Batches
     template: Tree
     noise_key: int
+    extras: Callable[[Tree, tuple[Array, ...]], Mapping[str, Any]] | None
     validate: Callable[[Leaves], dict[str, float]]
     callbacks: Sequence[Callable[[Run], bool | None]]
     report_every: int
@@ -66,9 +68,20 @@ class Loop:
         # The watch reports an overflow, with the step and the parameter.
         with np.errstate(over="ignore", invalid="ignore"):
             loss, grads, chains = self.model._gradient(params, batch, key, state.chains)
-        params, optimizer_state, peaks = advance(self.rules, params, grads, state.optimizer)
+        extras = self._extras(params, batch)
+        params, optimizer_state, peaks = advance(
+            self.rules, params, grads, state.optimizer, **extras
+        )
         watch.note(optimizer_state.step, loss, peaks)
         return params, RunState(optimizer_state, state.key, chains, state.seconds)
+
+    def _extras(self, params: Leaves, batch: tuple[Array, ...]) -> Mapping[str, Any]:
+        if self.extras is None:
+            return {}
+        extras = self.extras(_tree.unflatten(self.template, params), batch)
+        if not isinstance(extras, Mapping):
+            raise TypeError(f"extras must return a dict of keywords, not {type(extras).__name__}")
+        return extras
 
     def _report(
         self, params: Leaves, state: RunState, batch: tuple[Array, ...], watch: Watch, bar: tqdm
