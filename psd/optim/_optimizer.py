@@ -33,6 +33,18 @@ class Rule(Protocol):
         """The new parameter, its new slots, and its largest magnitude, NaN if anything was."""
 
 
+class JointRule:
+    """The base of a rule that several parameters share, because it mixes their gradients."""
+
+    def keywords(self) -> Collection[str]:
+        """The extras that `directions` takes, and `Rule.move` does not see."""
+        raise NotImplementedError
+
+    def directions(self, params: Leaves, grads: Leaves, extras: Mapping[str, Any]) -> Leaves:
+        """What its own parameters follow in place of their gradients."""
+        raise NotImplementedError
+
+
 class Optimizer:
     """A frozen description of an update. It holds no state, so it can be shared and pickled."""
 
@@ -72,7 +84,8 @@ class Optimizer:
         state : State
             From `init` or the last step.
         **extras
-            ``learning_rate`` replaces the optimizer's own for this step.
+            ``learning_rate`` replaces the optimizer's own for this step. `newton` takes
+            ``hessian``, and `preconditioned` takes ``preconditioner``.
 
         Returns
         -------
@@ -110,6 +123,16 @@ def require_state(rules: Mapping[str, Rule], params: Leaves, state: State) -> No
             raise TypeError(f"state[{name!r}] was made for another dtype than {param.dtype}")
 
 
+def _redirected(
+    rules: Collection[JointRule], params: Leaves, grads: Leaves, extras: dict[str, Any]
+) -> tuple[Leaves, dict[str, Any]]:
+    """The gradients after the joint rules, and the extras that those leave."""
+    for rule in rules:
+        grads = grads | rule.directions(params, grads, extras)
+    taken = {keyword for rule in rules for keyword in rule.keywords()}
+    return grads, {keyword: value for keyword, value in extras.items() if keyword not in taken}
+
+
 def advance(
     rules: Mapping[str, Rule], params: Leaves, grads: Leaves, state: State, **extras: Any
 ) -> tuple[Leaves, State, Leaves]:
@@ -117,6 +140,8 @@ def advance(
     moved, slots, peaks = {}, {}, {}
     # The peaks report any overflow, and by name.
     with np.errstate(all="ignore"):
+        if joint := {rule for rule in rules.values() if isinstance(rule, JointRule)}:
+            grads, extras = _redirected(joint, params, grads, extras)
         for name, param in params.items():
             moved[name], slots[name], peaks[name] = rules[name].move(
                 name, param, grads[name], state.slots[name], state.step, **extras
