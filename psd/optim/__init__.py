@@ -3,6 +3,7 @@
 from ._geometries import Euclidean, Geometry, MaxNorm, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
 from ._named import adagrad, adam, adamspectral, adaspectral, muon, rmsprop, rmsspectral, sgd, ssd
+from ._newton import newton, preconditioned
 from ._optimizer import Optimizer, State
 from ._partition import partition
 from ._schedules import CosineDecay, ExponentialDecay, InverseTimeDecay, LinearDecay
@@ -27,7 +28,9 @@ __all__ = [
     "adamspectral",
     "adaspectral",
     "muon",
+    "newton",
     "partition",
+    "preconditioned",
     "rmsprop",
     "rmsspectral",
     "sgd",

@@ -1,0 +1,205 @@
+"""Newton's method and its approximations: steps that see all the parameters as one vector."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .. import _checks, _kernels
+from .._backend import Array, cast, namespace, require_same_place
+from .._tree import Leaves
+from ..linalg._symmetric import symmetric_spectrum
+from ._named import sgd
+from ._optimizer import JointRule, Optimizer, Rule
+from ._schedules import LearningRate
+
+# A step diagonalises the Hessian: seconds at this size, and eight times more for each doubling.
+MAX_NEWTON_SIZE = 4096
+_TREATMENTS = ("error", "absolute")
+
+
+def _joined(leaves: Leaves) -> Array:
+    xp = namespace(next(iter(leaves.values())))
+    return xp.concat([xp.reshape(leaf, (-1,)) for leaf in leaves.values()])
+
+
+def _split(vector: Array, like: Leaves) -> Leaves:
+    xp, parts, start = namespace(vector), {}, 0
+    for name, leaf in like.items():
+        stop = start + math.prod(leaf.shape)
+        parts[name], start = cast(xp.reshape(vector[start:stop], leaf.shape), leaf.dtype), stop
+    return parts
+
+
+def _checked_operator(name: str, value: Any, gradient: Array, ndims: tuple[int, ...]) -> Array:
+    operator, shapes = _checks.floats(name, value), [gradient.shape * ndim for ndim in ndims]
+    require_same_place({"params": gradient, name: operator})
+    if operator.shape not in shapes:
+        raise ValueError(
+            f"{name} must have shape {' or '.join(map(str, shapes))}, for all the parameters "
+            f"flattened in order, not {operator.shape}"
+        )
+    return operator
+
+
+@dataclass(frozen=True, eq=False)
+class _Flattened(Optimizer):
+    """Gradient descent along a direction that is computed from the whole gradient."""
+
+    extra: ClassVar[str]  # the keyword of `step` that it takes
+    descent: Optimizer
+
+    def direction(self, x: Array, gradient: Array, given: Any) -> Array:
+        """What takes the gradient's place. ``given`` is the keyword's value, or None."""
+        raise NotImplementedError
+
+    def names(self) -> Collection[str]:
+        """The keys of a dict of learning rates."""
+        return self.descent.names()
+
+    def rules(self, params: Leaves) -> dict[str, Rule]:
+        """One rule, shared by all these parameters."""
+        return dict.fromkeys(params, _SharedRule(self, self.descent.rules(params)))
+
+
+@dataclass(frozen=True, eq=False)
+class _SharedRule(JointRule):
+    optimizer: _Flattened
+    parts: Mapping[str, Rule]
+
+    def keywords(self) -> Collection[str]:
+        return (self.optimizer.extra,)
+
+    def directions(self, params: Leaves, grads: Leaves, extras: Mapping[str, Any]) -> Leaves:
+        params, grads = ({name: tree[name] for name in self.parts} for tree in (params, grads))
+        x, gradient = _joined(params), _joined(grads)
+        if not all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
+            # Mixing would spread the fault, and the wrong parameter would get the blame.
+            return grads
+        given = extras.get(self.optimizer.extra)
+        return _split(self.optimizer.direction(x, gradient, given), params)
+
+    def start(self, param: Array) -> Leaves:
+        return {}
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def move(
+        self, name: str, param: Array, gradient: Array, slots: Leaves, step: int, **extras: Any
+    ) -> tuple[Array, Leaves, Array]:
+        return self.parts[name].move(name, param, gradient, slots, step, **extras)
+
+
+@dataclass(frozen=True)
+class Newton(_Flattened):
+    """The optimizer that `newton` builds."""
+
+    extra = "hessian"
+    damping: float
+    indefinite: str
+
+    def rules(self, params: Leaves) -> dict[str, Rule]:
+        """Refuses too many parameters, before anyone has built their Hessian."""
+        if (size := sum(math.prod(param.shape) for param in params.values())) > MAX_NEWTON_SIZE:
+            raise ValueError(
+                f"newton takes at most {MAX_NEWTON_SIZE:,} parameters in all, not {size:,}: "
+                "a step costs the cube of their number. Try preconditioned, with a diagonal"
+            )
+        return super().rules(params)
+
+    def direction(self, x: Array, gradient: Array, given: Any) -> Array:
+        """The gradient, divided by the curvature along each eigenvector."""
+        if given is None:
+            raise TypeError("newton's step needs hessian=; in fit, return it from extras=")
+        hessian, xp = _checked_operator("hessian", given, gradient, (2,)), namespace(x)
+        values, vectors = symmetric_spectrum("hessian", hessian)
+        values = (xp.abs(values) if self.indefinite == "absolute" else values) + self.damping
+        if self.indefinite == "error" and (least := float(values[0])) <= 0:
+            raise ValueError(
+                f"hessian is {'singular' if least == 0 else 'not positive definite'}: with the "
+                f"damping, its least eigenvalue is {least:.3g}. "
+                'Raise damping=, or use indefinite="absolute"'
+            )
+        return vectors @ (
+            cast(gradient, xp.float64) @ vectors / xp.where(values > 0, values, math.inf)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Preconditioned(_Flattened):
+    """The optimizer that `preconditioned` builds."""
+
+    extra = "preconditioner"
+    preconditioner: Array | Callable[[Array], Array] | None
+
+    def direction(self, x: Array, gradient: Array, given: Any) -> Array:
+        """``Q`` times the gradient."""
+        q, xp = self.preconditioner if given is None else given, namespace(x)
+        if q is None:
+            raise TypeError("this step needs preconditioner=; in fit, return it from extras=")
+        q = _checked_operator("preconditioner", q(x) if callable(q) else q, gradient, (1, 2))
+        size = _checks.require_finite("preconditioner", _kernels.largest_magnitude(q))
+        direction = q * gradient if q.ndim == 1 else q @ gradient
+        # A full test of definiteness would cost more than the step; this is what it guards.
+        rounding = float(xp.finfo(q.dtype).eps) * size * xp.sum(xp.abs(gradient)) ** 2
+        if xp.min(q) < 0 if q.ndim == 1 else xp.sum(gradient * direction) < -rounding:
+            raise ValueError("preconditioner must be positive semidefinite, or steps go uphill")
+        return direction
+
+
+def newton(
+    learning_rate: LearningRate = 1.0, damping: float = 0.0, indefinite: str = "error"
+) -> Optimizer:
+    """Newton's method: ``x ← x - learning_rate * inverse(H + damping * I) @ gradient``.
+
+    Each step takes ``hessian=``, a symmetric matrix over all the parameters, each flattened by rows
+    and joined in order. They may have 4,096 entries in all. Within a `partition`, it is over the
+    parameters of this optimizer's group.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+    damping : float
+        Added to every eigenvalue.
+    indefinite : {"error", "absolute"}
+        What to do if the damped Hessian is singular to rounding, or has a negative eigenvalue:
+        raise a ValueError, or use the eigenvalues' magnitudes. The second goes downhill from a
+        saddle, and without damping does not move where there is no curvature.
+
+    Examples
+    --------
+    >>> a, x = np.array([[2.0, 1.0], [1.0, 3.0]]), np.zeros(2)
+    >>> opt = psd.optim.newton()
+    >>> opt.step(x, a @ (x - [1, 2]), opt.init(x), hessian=a)[0]
+    array([1., 2.])
+    """
+    treatment = _checks.choice("indefinite", indefinite, _TREATMENTS)
+    return Newton(sgd(learning_rate), _checks.number("damping", damping), treatment)
+
+
+def preconditioned(learning_rate: LearningRate, preconditioner: Any = None) -> Optimizer:
+    """Descent with your own preconditioner: ``x ← x - learning_rate * Q(x) @ gradient``.
+
+    ``x`` is all the parameters, flattened and joined as for `newton`. ``Q`` should approximate the
+    inverse of the Hessian.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+    preconditioner : array of shape (n, n) or (n,), function, or None
+        ``Q``, its diagonal, or a function from ``x`` to either. ``preconditioner=`` in a step
+        replaces it for that step, and is needed if this is None.
+
+    Examples
+    --------
+    >>> curvatures, x = np.array([100.0, 1.0]), np.ones(2)
+    >>> opt = psd.optim.preconditioned(0.5, 1 / curvatures)
+    >>> opt.step(x, curvatures * x, opt.init(x))[0]
+    array([0.5, 0.5])
+    """
+    if preconditioner is not None and not callable(preconditioner):
+        # A copy, so that the optimizer stays frozen.
+        matrix = _checks.floats("preconditioner", preconditioner)
+        preconditioner = namespace(matrix).asarray(matrix, copy=True)
+    return Preconditioned(sgd(learning_rate), preconditioner)
