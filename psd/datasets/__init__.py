@@ -5,10 +5,13 @@ from ._dataset import Dataset, binarize
 from ._digits import load_digits
 from ._mnist import load_fashion_mnist, load_mnist
 from ._silhouettes import load_silhouettes
+from ._whitening import ZCA, fit_zca
 
 __all__ = [
+    "ZCA",
     "Dataset",
     "binarize",
+    "fit_zca",
     "load_cifar10",
     "load_digits",
     "load_fashion_mnist",
