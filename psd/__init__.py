@@ -1,6 +1,6 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
-from . import datasets, linalg, models, optim
+from . import datasets, linalg, models, optim, presets, theory
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
 from .training import DivergenceError, Run, check_grad, fit
 
@@ -19,5 +19,7 @@ __all__ = [
     "newton_schulz",
     "optim",
     "polar",
+    "presets",
     "sharp",
+    "theory",
 ]

@@ -1,0 +1,168 @@
+"""Measuring a function's smoothness from its gradient, to see which geometry suits it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _checks, _keys, _tree
+from .._backend import Array, asarray_like, cast, namespace
+from .._keys import Rng
+from .._tree import Leaves, Tree
+from ..linalg._exact import _order
+from ..models._model import finite_leaves
+from ._arguments import finite, positive
+from ._norms import dual_norm, norm, steepest_direction
+
+# Outside the 2-norm the iteration has local maxima, so it starts more than once.
+_STARTS = 3
+_SETTLED = 1e-6
+
+
+def _on_leaves(
+    gradient: Callable[[Tree], Tree], params: Tree
+) -> tuple[Callable[[Leaves], Leaves], Leaves]:
+    """The gradient as a checked function of named arrays, and the parameters in float64."""
+    if not callable(gradient):
+        raise TypeError(f"gradient must be a function of the parameters, not {gradient!r}")
+
+    def checked(leaves: Leaves) -> Leaves:
+        grads = _tree.flatten_gradients(gradient(_tree.unflatten(params, leaves)), leaves)
+        # Copies, in case the function returns the same buffer every time.
+        return {name: finite(f"grads[{name!r}]", g) * 1 for name, g in grads.items()}
+
+    leaves = finite_leaves(params)
+    return checked, {name: cast(x, namespace(x).float64) for name, x in leaves.items()}
+
+
+def _hessian_product(
+    gradient: Callable[[Leaves], Leaves], leaves: Leaves, name: str, radius: float
+) -> Callable[[Array], Array]:
+    """One parameter's block of the Hessian, applied by central differences."""
+    x = leaves[name]
+    reach = radius * max(norm(x, 2), 1.0)
+
+    def product(direction: Array) -> Array:
+        step = reach / norm(direction, 2)
+        ahead, behind = (gradient(leaves | {name: x + s * direction}) for s in (step, -step))
+        return (ahead[name] - behind[name]) / (2 * step)
+
+    return product
+
+
+def _operator_norm(product: Callable[[Array], Array], start: Array, p: float, steps: int) -> float:
+    """The power method in any norm. For a symmetric operator its estimates only rise."""
+    direction, best = steepest_direction(start, p), 0.0
+    for _ in range(steps):
+        image = product(direction / norm(direction, p))
+        previous, best = best, max(best, dual_norm(image, p))
+        if best <= previous * (1 + _SETTLED):
+            break
+        direction = steepest_direction(image, p)
+    return best
+
+
+def local_smoothness(
+    gradient: Callable[[Tree], Tree],
+    params: Tree,
+    p: float = math.inf,
+    *,
+    radius: float = 1e-3,
+    steps: int = 50,
+    rng: Rng = 0,
+) -> Tree:
+    """Estimate each parameter's smoothness near a point, with the others held still.
+
+    That is the largest ``dual_norm(H d) / norm(d)``, for the parameter's block ``H`` of the
+    Hessian. The power method approaches it from below, and unless ``p`` is 2 may stop short.
+
+    Parameters
+    ----------
+    gradient : function
+        From parameters, in float64, to their gradients. Fix its batch and its random numbers.
+    params : array, or nested dicts, lists and tuples of arrays
+    p : float, at least 1
+        Infinity is the spectral norm (for vectors, the max norm), and 2 the Frobenius norm.
+    radius : float
+        How far to probe, as a share of the parameter's Frobenius norm, or of 1 if that is more.
+    steps : int
+        The most iterations from one start, of two gradients each. There are three starts for each
+        parameter, or one if ``p`` is 2.
+    rng : int, numpy.random.Generator or None
+
+    Returns
+    -------
+    floats, in the structure of ``params``
+
+    Examples
+    --------
+    >>> w = np.ones((3, 5))
+    >>> [round(psd.theory.local_smoothness(lambda w: 2 * w, w, p), 6) for p in (2, np.inf)]
+    [2.0, 6.0]
+    """
+    p, radius, steps = _order(p), positive("radius", radius), _checks.count("steps", steps)
+    (checked, leaves), estimates = _on_leaves(gradient, params), {}
+    generator = np.random.default_rng(_keys.key_of(rng))
+    for name, x in leaves.items():
+        product = _hessian_product(checked, leaves, name, radius)
+        noise = (generator.standard_normal(x.shape) for _ in range(1 if p == 2 else _STARTS))
+        estimates[name] = max(_operator_norm(product, asarray_like(n, x), p, steps) for n in noise)
+    return _tree.unflatten(params, estimates)
+
+
+class Comparison(NamedTuple):
+    """One parameter in both geometries.
+
+    Attributes
+    ----------
+    frobenius, spectral : float
+        The `local_smoothness` in each norm. For a vector they are the 2-norm and the max norm.
+    advantage : float
+        The `guaranteed_decrease` of the best spectral step over that of the best gradient step.
+        Above 1 favours spectral descent. NaN where there is no gradient or no curvature.
+    """
+
+    frobenius: float
+    spectral: float
+    advantage: float
+
+
+def compare_geometries(
+    gradient: Callable[[Tree], Tree],
+    params: Tree,
+    *,
+    radius: float = 1e-3,
+    steps: int = 50,
+    rng: Rng = 0,
+) -> Tree:
+    """Whether spectral descent promises more than gradient descent at this point.
+
+    See `local_smoothness` for the arguments.
+
+    Returns
+    -------
+    A `Comparison` for each parameter, in the structure of ``params``.
+
+    Examples
+    --------
+    One entry curves far more than the rest, and holds gradient descent back:
+
+    >>> curvature = np.diag([99.0, 0, 0, 0]) + 1
+    >>> result = psd.theory.compare_geometries(lambda w: curvature * w, np.eye(4) / curvature)
+    >>> np.round(result, 1)
+    array([100. , 103. ,   3.9])
+    """
+    frobenius, spectral = (
+        _tree.flatten(
+            "params", local_smoothness(gradient, params, p, radius=radius, steps=steps, rng=rng)
+        )
+        for p in (2, math.inf)
+    )
+    (checked, leaves), results = _on_leaves(gradient, params), {}
+    for name, g in checked(leaves).items():
+        pair = float(frobenius[name]), float(spectral[name])
+        is_defined = min(*pair, norm(g, 2)) > 0
+        ratio = (dual_norm(g) / norm(g, 2)) ** 2 * pair[0] / pair[1] if is_defined else math.nan
+        results[name] = Comparison(*pair, ratio)
+    return _tree.unflatten(params, results)
