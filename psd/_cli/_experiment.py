@@ -86,7 +86,7 @@ def prepare(arguments: argparse.Namespace) -> Experiment:
         data=(x,) if kind == "rbm" else (x, y),
         held_out="validation" if arguments.validation else "test",
         score=choose_score(model, x_held_out, y_held_out),
-        contenders=[contender(name, step, model, kind, arguments.data) for name, step in choices],
+        contenders=[contender(name, step, model, arguments.data) for name, step in choices],
         batch_size=batch_size,
         steps=steps,
         seconds=arguments.seconds,

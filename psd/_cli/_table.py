@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ._contenders import EUCLIDEAN, RANK
+from ..presets import RANK
+from ._contenders import EUCLIDEAN
 from ._experiment import Experiment
 from ._training import Result, best
 
