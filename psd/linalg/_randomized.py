@@ -51,10 +51,12 @@ def _with_probe(right: Array, sketch: Array, rank: int) -> Array:
     power method would see no other. The missed directions lie where the last power step moved to.
     """
     xp = namespace(right)
-    earlier = sketch @ (right @ xp.ones_like(right[0, :]) @ sketch)
+    # These weights change sign with their columns, so the signs that an SVD chooses cancel.
+    weights = random_columns(right.T, 1, key=0)[:, 0] @ right
+    earlier = sketch @ (right @ weights @ sketch)
     earlier = earlier / (xp.sqrt(earlier @ earlier) + xp.finfo(right.dtype).smallest_normal)
     moved = earlier - right @ (earlier @ right)
-    start = (right[:, rank] + moved) / xp.sqrt(1 + moved @ moved)
+    start = (xp.sign(weights[rank]) * right[:, rank] + moved) / xp.sqrt(1 + moved @ moved)
     return xp.concat([right[:, :rank], start[:, None]], axis=1)
 
 

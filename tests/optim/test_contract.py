@@ -58,7 +58,8 @@ def test_a_step_is_pure_and_survives_pickling(xp, make):
     inputs = params, to_xp(xp, tree(2)), state
     before, first = to_xp(xp, to_numpy(inputs)), optimizer.step(*inputs)
     assert_identical(inputs, before)
-    assert (copy := pickle.loads(pickle.dumps(optimizer))) == optimizer
+    copy = pickle.loads(pickle.dumps(optimizer))
+    assert copy == optimizer
     assert_identical(copy.step(*before), first)
     assert (state.step, first[1].step) == (1, 2)
 
@@ -128,8 +129,9 @@ def test_a_value_that_is_not_finite_is_named(xp, dtype, make, argument, bad):
 
 
 def test_an_overflow_is_named(xp, make):
-    with pytest.raises(ValueError, match="'weight' overflows"):
-        run(make(1e38), *to_xp(xp, [tree(0), *[map_arrays(lambda x: 9 * x, tree(1))] * 30]))
+    inputs = [{"w": np.full((4, 5), value)} for value in (-3.4e38, 1)]
+    with pytest.raises(ValueError, match="'w' overflows"):
+        run(make(1e38), *to_xp(xp, inputs, np.float32))
 
 
 @pytest.mark.parametrize(

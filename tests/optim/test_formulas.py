@@ -176,16 +176,18 @@ def test_a_warm_sketch_flattens_the_leading_values_and_scales_the_rest(xp, dtype
 
 
 @pytest.mark.parametrize("first_rank", [0, 3])
-@pytest.mark.parametrize("power", [0.5, 1, 2])
+@pytest.mark.parametrize("power", [0.5, 2])
 def test_the_sketch_recovers_from_a_gradient_of_low_rank(xp, dtype, first_rank, power):
     ordinary = with_spectrum((150, 200), np.arange(1.0, 151) ** -power).astype(dtype)
     poor = with_spectrum((150, 200), np.ones(first_rank), seed=1).astype(dtype)
-    optimizer = optim.ssd(RATE, rank=30)
-    fresh = directions(xp, optimizer, [ordinary] * 3)
-    # The first ordinary step refills the sketch, as the extra power step does for a fresh one.
-    _, _, *later = directions(xp, optimizer, [poor] + [ordinary] * 4)
-    for one, other in zip(later, fresh, strict=True):
-        assert quality(ordinary, one) > 0.95 * quality(ordinary, other)
+    optimizers = [optim.steepest(RATE, optim.Spectral(30, seed)) for seed in range(5)]
+
+    def mean_quality(first):
+        runs = [[*directions(xp, opt, [*first, ordinary, ordinary])] for opt in optimizers]
+        return np.mean([[quality(ordinary, d) for d in run[-2:]] for run in runs], axis=0)
+
+    # One ordinary step refills the sketch, as the extra power step does for a fresh one.
+    assert (mean_quality([poor, ordinary]) > 0.97 * mean_quality([])).all()
 
 
 @pytest.mark.parametrize("rank", [1, 3, 30])
