@@ -1,6 +1,6 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
-from . import linalg, models, optim
+from . import datasets, linalg, models, optim
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
 from .training import DivergenceError, Run, check_grad, fit
 
@@ -11,6 +11,7 @@ __all__ = [
     "Run",
     "approx_sharp",
     "check_grad",
+    "datasets",
     "fit",
     "flat",
     "linalg",
