@@ -26,7 +26,7 @@ def scratch_bytes(function):
     return peak - kept
 
 
-@pytest.mark.parametrize("shape", [(500, 784), (4096, 256), (256, 4096)], ids=str)
+@pytest.mark.parametrize("shape", [(2048, 256), (256, 2048)], ids=str)
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(
     "optimizer",

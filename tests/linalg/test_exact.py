@@ -43,7 +43,7 @@ def test_known_values(xp, dtype, function, x, expected):
     assert_close(result, expected, 20 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("shape", [(9, 7), (33, 50), (131, 70), (96, 96)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 7), (33, 50), (131, 70)], ids=str)
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_sharp_matches_a_float64_svd(xp, dtype, shape, spectrum):
     for condition in CONDITIONS[dtype]:

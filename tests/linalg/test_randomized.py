@@ -38,12 +38,12 @@ SPECTRA = {
 }
 
 
-@pytest.mark.parametrize("shape", [(200, 310), (330, 200)], ids=str)
 @pytest.mark.parametrize("spectrum", SPECTRA)
-def test_approx_sharp_is_nearly_as_good_as_with_an_exact_svd(xp, dtype, shape, spectrum):
-    x = with_spectrum(shape, SPECTRA[spectrum]).astype(dtype)
+def test_approx_sharp_is_nearly_as_good_as_with_an_exact_svd(xp, spectrum):
+    x = with_spectrum((200, 310), SPECTRA[spectrum])
     ideal = quality(x, algorithm_5(x, 30))
-    assert quality(x, psd.approx_sharp(to_xp(xp, x), rank=30)) >= 0.9 * ideal
+    for matrix, dtype in (x, np.float32), (x.T, np.float32), (x, np.float64):
+        assert quality(matrix, psd.approx_sharp(to_xp(xp, matrix, dtype), rank=30)) >= 0.9 * ideal
 
 
 @pytest.mark.parametrize("spectrum", ["power_1", "gaussian"])

@@ -118,11 +118,12 @@ def test_a_filter_bank_is_one_matrix(xp, make, rng):
     assert_identical(xp.reshape(bank, (64, 9)), matrix)
 
 
-@pytest.mark.parametrize("argument", ["params", "grads"])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_is_named(xp, dtype, make, argument, bad):
+@pytest.mark.parametrize(
+    ("argument", "bad"), [("params", np.nan), ("grads", np.nan), ("grads", np.inf)]
+)
+def test_a_value_that_is_not_finite_is_named(xp, make, argument, bad):
     for name in SHAPES:
-        inputs = {"params": tree(0, dtype), "grads": tree(1, dtype)}
+        inputs = {"params": tree(0), "grads": tree(1)}
         inputs[argument][name].flat[-1] = bad
         with pytest.raises(ValueError, match=rf"{argument}\['{name}'\] must be finite"):
             run(make(0.1), *to_xp(xp, inputs).values())

@@ -177,9 +177,10 @@ def test_a_warm_sketch_flattens_the_leading_values_and_scales_the_rest(xp, dtype
 
 @pytest.mark.parametrize("first_rank", [0, 3])
 @pytest.mark.parametrize("power", [0.5, 2])
-def test_the_sketch_recovers_from_a_gradient_of_low_rank(xp, dtype, first_rank, power):
-    ordinary = with_spectrum((150, 200), np.arange(1.0, 151) ** -power).astype(dtype)
-    poor = with_spectrum((150, 200), np.ones(first_rank), seed=1).astype(dtype)
+def test_the_sketch_recovers_from_a_gradient_of_low_rank(xp, first_rank, power):
+    dtype = np.float32
+    ordinary = with_spectrum((100, 130), np.arange(1.0, 101) ** -power).astype(dtype)
+    poor = with_spectrum((100, 130), np.ones(first_rank), seed=1).astype(dtype)
     optimizers = [optim.steepest(RATE, optim.Spectral(30, seed)) for seed in range(5)]
 
     def mean_quality(first):

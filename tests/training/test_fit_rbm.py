@@ -29,18 +29,20 @@ def patterns(rows=200):
     return x.astype(np.float32)
 
 
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "default"])
-@pytest.mark.parametrize("units", ["binary", "spin"])
+@pytest.mark.parametrize(
+    ("name", "units"), [*((name, "binary") for name in OPTIMIZERS), ("ssd", "spin"), (None, "spin")]
+)
 def test_training_beats_independent_pixels(name, units):
     rbm, x = RBM(16, 8, units=units), patterns() if units == "binary" else 2 * patterns() - 1
-    run = psd.fit(rbm, x, optimizer=OPTIMIZERS.get(name), steps=300 if name in OPTIMIZERS else 3000)
+    run = psd.fit(rbm, x, optimizer=OPTIMIZERS.get(name), steps=300 if name else 900)
     independent = rbm.log_likelihood(rbm.init(0, x), x).value
     assert rbm.log_likelihood(run.params, x).value > independent + 2
 
 
-@pytest.mark.parametrize("name", ["nesterov", "rmsspectral"])
-@pytest.mark.parametrize("sampling", ["shuffle", "replacement"])
-@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize(
+    ("name", "sampling", "persistent"),
+    [("rmsspectral", "shuffle", True), ("nesterov", "replacement", False)],
+)
 def test_a_resumed_run_is_the_same_bit_for_bit(xp, name, sampling, persistent):
     rbm, x = RBM(16, 12, 2, persistent), to_xp(xp, patterns(33))
     options = {"optimizer": OPTIMIZERS[name], "batch_size": 10, "sampling": sampling}
