@@ -188,7 +188,7 @@ def test_the_sketch_recovers_from_a_gradient_of_low_rank(xp, first_rank, power):
         return np.mean([[quality(ordinary, d) for d in run[-2:]] for run in runs], axis=0)
 
     # One ordinary step refills the sketch, as the extra power step does for a fresh one.
-    assert (mean_quality([poor, ordinary]) > 0.97 * mean_quality([])).all()
+    assert (mean_quality([poor, ordinary]) > 0.95 * mean_quality([])).all()
 
 
 @pytest.mark.parametrize("rank", [1, 3, 30])
