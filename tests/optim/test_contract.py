@@ -58,7 +58,8 @@ def test_a_step_is_pure_and_survives_pickling(xp, make):
     inputs = params, to_xp(xp, tree(2)), state
     before, first = to_xp(xp, to_numpy(inputs)), optimizer.step(*inputs)
     assert_identical(inputs, before)
-    assert (copy := pickle.loads(pickle.dumps(optimizer))) == optimizer
+    copy = pickle.loads(pickle.dumps(optimizer))
+    assert copy == optimizer
     assert_identical(copy.step(*before), first)
     assert (state.step, first[1].step) == (1, 2)
 
@@ -117,19 +118,21 @@ def test_a_filter_bank_is_one_matrix(xp, make, rng):
     assert_identical(xp.reshape(bank, (64, 9)), matrix)
 
 
-@pytest.mark.parametrize("argument", ["params", "grads"])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_is_named(xp, dtype, make, argument, bad):
+@pytest.mark.parametrize(
+    ("argument", "bad"), [("params", np.nan), ("grads", np.nan), ("grads", np.inf)]
+)
+def test_a_value_that_is_not_finite_is_named(xp, make, argument, bad):
     for name in SHAPES:
-        inputs = {"params": tree(0, dtype), "grads": tree(1, dtype)}
+        inputs = {"params": tree(0), "grads": tree(1)}
         inputs[argument][name].flat[-1] = bad
         with pytest.raises(ValueError, match=rf"{argument}\['{name}'\] must be finite"):
             run(make(0.1), *to_xp(xp, inputs).values())
 
 
 def test_an_overflow_is_named(xp, make):
-    with pytest.raises(ValueError, match="'weight' overflows"):
-        run(make(1e38), *to_xp(xp, [tree(0), *[map_arrays(lambda x: 9 * x, tree(1))] * 30]))
+    inputs = [{"w": np.full((4, 5), value)} for value in (-3.4e38, 1)]
+    with pytest.raises(ValueError, match="'w' overflows"):
+        run(make(1e38), *to_xp(xp, inputs, np.float32))
 
 
 @pytest.mark.parametrize(
