@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import array_api_compat
 import numpy as np
 
+from . import _cupy
+
 Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 
@@ -19,7 +21,9 @@ def is_numpy(array: Array) -> bool:
 def namespace(array: Array) -> Namespace:
     """The array API namespace of an array."""
     # NumPy follows the standard itself, and a step asks this dozens of times.
-    return np if is_numpy(array) else array_api_compat.array_namespace(array)
+    if is_numpy(array):
+        return np
+    return array_api_compat.array_namespace(array) if on_host(array) else _cupy.namespace()
 
 
 def device_of(array: Array) -> Any:

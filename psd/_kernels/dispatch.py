@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array
+from .._backend import Array, on_host
 from .compiling import compiling
 
 _CACHE_LINE = 64
@@ -26,11 +26,18 @@ def tuned_for(array: Array) -> Any:
     """The module of kernels for this array, or None where the portable definitions serve."""
     if type(array) is np.ndarray and array.dtype.char in "fd" and array.size:
         return _load("cpu")
+    return cuda_kernels(array)
+
+
+def cuda_kernels(array: Array) -> Any:
+    """The GPU's kernels, some of which only spare it launches, or None."""
+    if not on_host(array) and array.dtype.char in "fd" and array.size:
+        return _load("cuda")
     return None
 
 
 def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
-    """Contiguous vectors for an elementwise kernel, which itself checks nothing."""
+    """Vectors for an elementwise kernel, which itself checks nothing."""
     for array in arrays:
         if array is not None and (array.shape != like.shape or array.dtype != like.dtype):
             raise ValueError(
@@ -51,9 +58,13 @@ def aligned_empty(size: int, dtype: np.dtype) -> Array:
 
 def empty_like(like: Array, shape: tuple[int, ...]) -> Array:
     """Room for a kernel's result, with the dtype of ``like``."""
+    if not on_host(like):
+        return _load("cuda").empty(shape, like.dtype)
     return aligned_empty(math.prod(shape), like.dtype).reshape(shape)
 
 
 def empty_flat(like: Array) -> Array:
     """Room for a kernel's result, with the size and dtype of ``like``."""
+    if not on_host(like):
+        return _load("cuda").empty(like.size, like.dtype)
     return aligned_empty(like.size, like.dtype)

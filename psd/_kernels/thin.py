@@ -7,7 +7,7 @@ No function here reads a value back from a device, and input that is not finite 
 import math
 
 from .._backend import Array, namespace, on_host
-from .dispatch import tuned_for
+from .dispatch import cuda_kernels, tuned_for
 from .products import contiguous, gram, matmul
 from .steps import largest_magnitude
 
@@ -52,7 +52,8 @@ def thin_svd(tall: Array) -> tuple[Array, Array, Array]:
     if tall.dtype == namespace(tall).float32:
         return tuned.gram_svd(tall, _RESOLUTION)
     basis = orthonormalize(tall)
-    rotation, values, right = _library_svd(matmul(basis.T, tall))
+    square_svd = cuda.square_svd if (cuda := cuda_kernels(tall)) else _library_svd
+    rotation, values, right = square_svd(matmul(basis.T, tall))
     return matmul(basis, rotation), values, right
 
 

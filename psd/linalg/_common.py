@@ -1,4 +1,4 @@
-"""What the operators share: their checks, their scaling and the meaning of "zero"."""
+"""What the operators share: their checks and their scaling."""
 
 import math
 from collections.abc import Callable
@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import Array, is_numpy, namespace
+from .._backend import Array, namespace
 
-_EPS64 = 2.0**-52
 # Inside this range of magnitudes, sums of fourth powers neither overflow nor vanish in float32.
 _SAFE_EXPONENT = 14
 
@@ -57,19 +56,3 @@ def each_matrix(function: Callable[[Array], tuple[Array, ...]], x: Array) -> tup
         raise ValueError(f"x is an empty stack, of shape {x.shape}")
     results = [each_matrix(function, x[i, ...]) for i in range(x.shape[0])]
     return tuple(xp.stack(parts) for parts in zip(*results, strict=True))
-
-
-def above_noise(values: Array, matrix: Array) -> Array:
-    """Which of a matrix's singular values, falling along the last axis, are more than rounding.
-
-    Rounding the entries moves them by up to ``eps * ‖X‖_F``, and a float64 solver adds its own
-    error. NumPy's cut-off charges the solver's factor to float32 too, and so drops real values.
-    """
-    xp = namespace(values)
-    eps, solver = 2 * float(xp.finfo(matrix.dtype).eps), _EPS64 * max(matrix.shape[-2:])
-    if values.ndim == 1 and is_numpy(values) and values.size:
-        return values > math.hypot(*(eps * values).tolist()) + solver * values[0]
-    largest = values[..., :1]
-    ratios = values / xp.where(largest > 0, largest, 1.0)
-    frobenius = xp.sqrt(xp.sum(ratios * ratios, axis=-1, keepdims=True))
-    return ratios > eps * frobenius + solver

@@ -14,8 +14,8 @@ from collections.abc import Callable
 
 from .. import _kernels
 from .._backend import Array, cast, identity_like, namespace
+from .._kernels import above_noise
 from . import _polynomials
-from ._common import above_noise
 from ._lanczos import random_columns, ritz_values
 
 # Below these sides the overhead of a cleverer method outweighs its saving.

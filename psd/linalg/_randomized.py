@@ -3,17 +3,15 @@
 from typing import Any, NamedTuple
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, cast, namespace
+from .._backend import Array, namespace
 from .._kernels import Direction, matmul
-from ._common import above_noise, checked_matrices, each_matrix, normalized, rescaled
+from ._common import checked_matrices, each_matrix, normalized, rescaled
 from ._exact import sharp
 from ._lanczos import random_columns
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
 _COLD_NORM_STEPS, _WARM_NORM_STEPS = 4, 2
 _MAX_REFINEMENTS = 3
-# The ε of Algorithm 5, in roundings of the largest singular value.
-_STABILIZER = 16
 
 
 def sketch_width(shape: tuple[int, ...], rank: int, oversampling: int = 2) -> int:
@@ -45,8 +43,7 @@ class Split(NamedTuple):
 def split(matrix: Array, sketch: Array, rank: int, norm_steps: int = _WARM_NORM_STEPS) -> Split:
     """Split by a sketch wider than ``rank``. No branch depends on a value on the device."""
     left, values, right = _sketched_svd(matrix, sketch)
-    kept = cast(above_noise(values, matrix), matrix.dtype)
-    values, right = values * kept, right * kept
+    values, right = _kernels.drop_noise(values, right, matrix)
     norm = _kernels.residual_norm(matrix, right, values, rank, norm_steps)
     return Split(left[:, :rank], values, right, norm)
 
@@ -57,13 +54,11 @@ def recombined(matrix: Array, parts: Split) -> Direction:
     The residual is ``Y = (I - U U.T) X (I - V V.T)``. The rows of ``U.T X`` lie in the span of
     ``V``, so that equals ``X - (X V) V.T``.
     """
-    xp, rank = namespace(matrix), parts.left.shape[1]
-    right, total = parts.right[:, :rank], xp.sum(parts.values[:rank])
-    # If the next singular value is rounding noise, then so is Y, and it is dropped.
-    has_residual = xp.sign(parts.values[rank])
-    stabilizer = _STABILIZER * float(xp.finfo(matrix.dtype).eps) * parts.values[0]
-    weight = total * has_residual / (parts.residual_norm + stabilizer)
-    return Direction(matrix, weight, total * parts.left - weight * matmul(matrix, right), right)
+    right = parts.right[:, : parts.left.shape[1]]
+    weight, left = _kernels.levelling_factor(
+        parts.left, matmul(matrix, right), parts.values, parts.residual_norm
+    )
+    return Direction(matrix, weight, left, right)
 
 
 def _worth_refining(matrix: Array, parts: Split) -> bool:

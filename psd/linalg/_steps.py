@@ -3,9 +3,9 @@
 import math
 
 from .. import _kernels
-from .._backend import Array, cast, namespace
+from .._backend import Array, namespace
 from .._kernels import Direction
-from ._common import above_noise, normalized
+from ._common import normalized
 from ._polar import polar_and_nuclear_norm, tall
 from ._randomized import power_step, recombined, split
 
@@ -19,8 +19,8 @@ def exact_direction(matrix: Array) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
     if min(matrix.shape) <= _THIN_SIDE:
         left, values, right = _kernels.thin_svd(tall(matrix))
-        kept = cast(above_noise(values, matrix), matrix.dtype)
-        right = right * (kept * namespace(matrix).sum(values * kept))
+        values, right = _kernels.drop_noise(values, right, matrix)
+        right = right * namespace(matrix).sum(values)
         factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
         return Direction(matrix, 0.0, *factors)
     if not math.isfinite(_kernels.largest_magnitude(matrix)):

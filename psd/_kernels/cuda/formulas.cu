@@ -1,0 +1,85 @@
+// The twins of formulas.py, name for name.
+
+template <typename T>
+struct History {
+    T momentum_decay, momentum_gain, from_momentum, from_gradient;
+    T square_decay, square_gain, square_correction, damping, relative_damping;
+};
+
+constexpr float ODD_RANGE = 2147483648.0f;
+
+// Updates `momentum`, and returns the blend.
+template <typename T>
+__device__ T push_momentum(T gradient, T& momentum, const History<T>& history) {
+    momentum = history.momentum_decay * momentum + history.momentum_gain * gradient;
+    return history.from_momentum * momentum + history.from_gradient * gradient;
+}
+
+template <typename T>
+__device__ T push_square(T gradient, T square, const History<T>& history) {
+    return history.square_decay * square + history.square_gain * gradient * gradient;
+}
+
+template <typename T>
+__device__ T damped_rms(T square, const History<T>& history) {
+    return history.damping + sqrt(history.square_correction * square);
+}
+
+template <typename T>
+__device__ T reciprocal(T divisor) {
+    return divisor > 0 ? 1 / divisor : 0;
+}
+
+template <typename T>
+__device__ T tainted(T value, T witness) {
+    return value + 0 * witness;
+}
+
+template <typename T>
+__device__ T moved(T param, T direction, T keep, T rate) {
+    return keep * param - rate * direction;
+}
+
+template <typename T>
+__device__ T gated(T value, T gate) {
+    return gate <= 0 ? 0 : value;
+}
+
+__device__ inline unsigned scramble(unsigned counter, unsigned salt) {
+    unsigned bits = (counter ^ counter >> 16) * 0x21F0AAADu;
+    bits = (bits ^ bits >> 15 ^ salt) * 0x735A2D97u;
+    return bits ^ bits >> 15;
+}
+
+struct RowKey {
+    unsigned offset, salt;
+};
+
+__device__ inline RowKey row_key(unsigned row, unsigned key_low, unsigned key_high) {
+    return {scramble(row + key_low, key_high), scramble(row + key_high, key_low)};
+}
+
+__device__ inline unsigned random_odd(unsigned column, RowKey key) {
+    return scramble(column + key.offset, key.salt) >> 1 | 1;
+}
+
+template <typename T>
+__device__ T centred(T odd, T amplitude) {
+    return odd * (2 * amplitude / ODD_RANGE) - amplitude;
+}
+
+template <typename T>
+__device__ T logistic(T logit) {
+    return 1 / (1 + exp(-logit));
+}
+
+template <typename T>
+__device__ bool switches_on(T logit, T odd) {
+    return odd * (1 + exp(-logit)) <= ODD_RANGE;
+}
+
+// The two parts, joined: here a logarithm is cheap.
+template <typename T>
+__device__ T softplus(T logit) {
+    return (logit > 0 ? logit : 0) + log1p(exp(-fabs(logit)));
+}

@@ -1,0 +1,31 @@
+// The twins of ../spectrum.py. Every thread repeats the short sums, which spares it a barrier.
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) drop_noise(
+    const T* values, const T* vectors, T relative, T absolute, T* new_values, T* new_vectors,
+    Index size, int width
+) {
+    const T unit = values[0] > 0 ? values[0] : 1;
+    T squares = 0;
+    _Pragma("unroll 4") for (int j = 0; j < width; ++j) squares += values[j] / unit * (values[j] / unit);
+    const T cutoff = relative * sqrt(squares) + absolute;
+    GRID_FOR(at, size) {
+        const T value = values[at % width], kept = value / unit > cutoff;
+        new_vectors[at] = vectors[at] * kept;
+        if (at < width) new_values[at] = value * kept;
+    }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) levelling_factor(
+    Strided<T> left, const T* image, const T* values, const T* residual_norm, T stabilizer,
+    T* result, T* out, Index size, int rank
+) {
+    T total = 0;
+    for (int j = 0; j < rank; ++j) total += values[j];
+    const T weight = total * T(values[rank] > 0) / (*residual_norm + stabilizer * values[0]);
+    GRID_FOR(at, size) {
+        out[at] = total * left(at / rank, at % rank) - weight * image[at];
+        if (at == 0) *result = weight;
+    }
+}

@@ -1,0 +1,187 @@
+// The passes of an optimizer step, on flat arrays. An absent array is a null pointer.
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+largest_magnitude(const T* x, Index size, double* tally, T* result) {
+    T peak = 0;
+    PACK_FOR(at, size) {
+        const Pack<T> entries = load(x, at, size);
+        UNROLLED_FOR(k, Pack<T>::SIZE) peak = Peak()(peak, fabs(entries.entry[k]));
+    }
+    over_grid(Peak(), peak, tally, result);
+}
+
+// Updates one pack of both moments. Gives the blend, and the damped root mean square if any.
+template <typename T>
+__device__ void push(
+    Index at, Index size, const T* gradient, const T* momentum, const T* square,
+    const History<T>& history, T* new_momentum, T* new_square, Pack<T>& blend, Pack<T>& divisor
+) {
+    const Pack<T> gradients = load(gradient, at, size);
+    Pack<T> momenta = load(momentum, at, size), squares = load(square, at, size);
+    UNROLLED_FOR(k, Pack<T>::SIZE) {
+        const T entry = gradients.entry[k];
+        blend.entry[k] = momentum ? push_momentum(entry, momenta.entry[k], history) : entry;
+        if (square) {
+            squares.entry[k] = push_square(entry, squares.entry[k], history);
+            blend.entry[k] = tainted(blend.entry[k], squares.entry[k]);
+            divisor.entry[k] = damped_rms(squares.entry[k], history);
+        }
+    }
+    store(new_momentum, at, size, momenta);
+    store(new_square, at, size, squares);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) diagonal_step(
+    const T* param, const T* gradient, const T* momentum, const T* square, History<T> history,
+    T keep, T rate, T* out, T* new_momentum, T* new_square, Index size, double* tally, T* result
+) {
+    T peak = 0;
+    PACK_FOR(at, size) {
+        Pack<T> entries = load(param, at, size), blend, divisor = {};
+        push(at, size, gradient, momentum, square, history, new_momentum, new_square, blend, divisor);
+        UNROLLED_FOR(k, Pack<T>::SIZE) {
+            if (square) blend.entry[k] *= reciprocal(divisor.entry[k]);
+            entries.entry[k] = moved(entries.entry[k], blend.entry[k], keep, rate);
+            peak = Peak()(peak, fabs(entries.entry[k]));
+        }
+        store(out, at, size, entries);
+    }
+    over_grid(Peak(), peak, tally, result);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) sum_roots(
+    const T* gradient, const T* square, History<T> history, Index size, double* tally, T* result
+) {
+    T total = 0;
+    PACK_FOR(at, size) {
+        Pack<T> blend, divisor = {};
+        push<T>(at, size, gradient, nullptr, square, history, nullptr, nullptr, blend, divisor);
+        UNROLLED_FOR(k, Pack<T>::SIZE) if (at + k < size) total += sqrt(divisor.entry[k]);
+    }
+    over_grid(Sum(), total, tally, result);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) precondition(
+    const T* gradient, const T* momentum, const T* square, History<T> history, const T* roots,
+    T* scaled, T* scale, T* new_momentum, T* new_square, Index size, double* tally, T* result
+) {
+    const T least = roots ? history.relative_damping * (*roots / size) : 0;
+    T peak = 0;
+    PACK_FOR(at, size) {
+        Pack<T> blend, factor = {};
+        push(at, size, gradient, momentum, square, history, new_momentum, new_square, blend, factor);
+        UNROLLED_FOR(k, Pack<T>::SIZE) {
+            if (square) {
+                factor.entry[k] = reciprocal(sqrt(factor.entry[k]) + least);
+                blend.entry[k] *= factor.entry[k];
+            }
+            peak = Peak()(peak, fabs(blend.entry[k]));
+        }
+        store(scale, at, size, factor);
+        store(scaled, at, size, blend);
+    }
+    over_grid(Peak(), peak, tally, result);
+}
+
+// The end of a descent, entry by entry. With a parameter it moves that and keeps the peak; without
+// one it gives the direction itself and keeps the sum of squares.
+template <typename T>
+struct Descent {
+    bool has_param, has_scale;
+    T keep, rate, summary;
+
+    __device__ T operator()(T param, T direction, T scale) {
+        if (has_scale) direction *= scale;
+        const T entry = has_param ? moved(param, direction, keep, rate) : direction;
+        summary = has_param ? Peak()(summary, fabs(entry)) : summary + entry * entry;
+        return entry;
+    }
+
+    __device__ void report(double* tally, T* result) const {
+        if (has_param) over_grid(Peak(), summary, tally, result);
+        else over_grid(Sum(), summary, tally, result);
+    }
+};
+
+// A weight that was computed on the device stays there, in `device_weight`. `out` may be `dense`.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) descend(
+    const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
+    T rate, T* out, Index size, double* tally, T* result
+) {
+    if (device_weight) weight = *device_weight;
+    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate, 0};
+    PACK_FOR(at, size) {
+        const Pack<T> params = load(param, at, size), scales = load(scale, at, size);
+        Pack<T> entries = load(dense, at, size);
+        UNROLLED_FOR(k, Pack<T>::SIZE) {
+            entries.entry[k] = descent(params.entry[k], weight * entries.entry[k], scales.entry[k]);
+        }
+        store(out, at, size, entries);
+    }
+    descent.report(tally, result);
+}
+
+// Copies ROWS rows of a factor from `top`, and DEPTH columns from `first`, padded with zeros.
+template <int ROWS, int DEPTH, typename T>
+__device__ void stage(
+    T (*tile)[DEPTH + 1], Strided<T> factor, Index top, Index rows, int first, int rank
+) {
+    UNROLLED_FOR(turn, ROWS * DEPTH / THREADS) {
+        const int at = turn * THREADS + threadIdx.x, i = at / DEPTH, k = at % DEPTH;
+        tile[i][k] = top + i < rows && first + k < rank ? factor(top + i, first + k) : 0;
+    }
+}
+
+// As `descend`, with `left @ right.T` added in registers, so that it never passes through memory.
+// A warp owns some rows of a tile, and its lanes run along them.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) descend_low_rank(
+    const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
+    T rate, T* out, Strided<T> left, Strided<T> right, Index rows, Index columns, int rank,
+    double* tally, T* result
+) {
+    constexpr int DEPTH = 128 / sizeof(T);
+    constexpr int DOWN = TILE_ROWS / (THREADS / WARP), ACROSS = TILE_COLUMNS / WARP;
+    // The spare column puts consecutive rows in different banks.
+    __shared__ T lefts[TILE_ROWS][DEPTH + 1];
+    __shared__ T rights[TILE_COLUMNS][DEPTH + 1];
+    if (device_weight) weight = *device_weight;
+    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate, 0};
+    const int lane = threadIdx.x % WARP, own_row = threadIdx.x / WARP * DOWN;
+    const Index per_row = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    for (Index tile = blockIdx.x; tile / per_row * TILE_ROWS < rows; tile += gridDim.x) {
+        const Index top = tile / per_row * TILE_ROWS, start = tile % per_row * TILE_COLUMNS;
+        T sums[DOWN][ACROSS] = {};
+        for (int first = 0; first < rank; first += DEPTH) {
+            stage<TILE_ROWS, DEPTH>(lefts, left, top, rows, first, rank);
+            stage<TILE_COLUMNS, DEPTH>(rights, right, start, columns, first, rank);
+            __syncthreads();
+            _Pragma("unroll 4") for (int k = 0; k < DEPTH; ++k) {
+                UNROLLED_FOR(i, DOWN) UNROLLED_FOR(j, ACROSS) {
+                    sums[i][j] += lefts[own_row + i][k] * rights[j * WARP + lane][k];
+                }
+            }
+            __syncthreads();
+        }
+        UNROLLED_FOR(i, DOWN) {
+            const Index row = top + own_row + i, at = row * columns + start + lane;
+            const Index count = row < rows ? columns - start - lane : 0;
+            // All loads come before the first store, so that they are in flight together.
+            T params[ACROSS] = {}, entries[ACROSS] = {}, scales[ACROSS] = {};
+            UNROLLED_FOR(j, ACROSS) if (j * WARP < count) {
+                entries[j] = dense[at + j * WARP];
+                if (param) params[j] = param[at + j * WARP];
+                if (scale) scales[j] = scale[at + j * WARP];
+            }
+            UNROLLED_FOR(j, ACROSS) if (j * WARP < count) {
+                out[at + j * WARP] = descent(params[j], weight * entries[j] + sums[i][j], scales[j]);
+            }
+        }
+    }
+    descent.report(tally, result);
+}

@@ -1,0 +1,58 @@
+"""The passes of an optimizer step, on flat arrays. Each returns a number left on the device."""
+
+from typing import Any
+
+import cupy
+
+from ..._backend import Array, cast
+from ..formulas import History
+from .launch import blocks_for, blocks_for_packs, launch_reduction
+from .program import TILE_COLUMNS, TILE_ROWS
+
+
+def _over_entries(name: str, like: Array, *args: Any) -> Array:
+    return launch_reduction(name, like.dtype, blocks_for_packs(like), *args, like.size)
+
+
+def largest_magnitude(x: Array) -> Array:
+    """The peak of ``x``."""
+    return _over_entries("largest_magnitude", x, x)
+
+
+def diagonal_step(param: Array, *args: Any) -> Array:
+    """Fill the three outputs and return the new parameter's peak."""
+    return _over_entries("diagonal_step", param, param, *args)
+
+
+def precondition(
+    gradient: Array, momentum: Array | None, square: Array | None, history: History, *outputs: Any
+) -> Array:
+    """Fill the four outputs and return the peak of the first."""
+    roots = None
+    if history.relative_damping:
+        roots = _over_entries("sum_roots", gradient, gradient, square, history)
+    inputs = gradient, momentum, square, history, roots
+    return _over_entries("precondition", gradient, *inputs, *outputs)
+
+
+def descend(
+    param: Array | None,
+    dense: Array,
+    scale: Array | None,
+    weight: Any,
+    left: Array | None,
+    right: Array | None,
+    keep: float,
+    rate: float,
+    out: Array,
+) -> Array:
+    """Fill ``out``. Return its peak or, without a parameter, its sum of squares."""
+    on_device = isinstance(weight, cupy.ndarray)
+    weights = (0.0, cast(weight, dense.dtype)) if on_device else (weight, None)
+    args = param, dense, scale, *weights, keep, rate, out
+    if left is None or right is None:
+        return _over_entries("descend", dense, *args)
+    (rows, rank), columns = left.shape, len(right)
+    tiles = blocks_for(rows, TILE_ROWS) * blocks_for(columns, TILE_COLUMNS)
+    factors = left, right, rows, columns, rank
+    return launch_reduction("descend_low_rank", dense.dtype, tiles, *args, *factors)

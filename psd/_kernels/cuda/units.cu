@@ -1,0 +1,65 @@
+// Binary and rectified units, and the counter-based noise that drives them.
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) gate(const T* values, const T* gates, T* out, Index size) {
+    PACK_FOR(at, size) {
+        const Pack<T> tests = load(gates, at, size);
+        Pack<T> entries = load(values, at, size);
+        UNROLLED_FOR(k, Pack<T>::SIZE) entries.entry[k] = gated(entries.entry[k], tests.entry[k]);
+        store(out, at, size, entries);
+    }
+}
+
+// Replaces each entry by `change(entry, column, odd)`, where `odd` is that place's random number.
+template <typename T, typename Change>
+__device__ void map_with_odds(
+    const T* matrix, Index size, Index columns, unsigned key_low, unsigned key_high,
+    Index first_row, T* out, Change change
+) {
+    PACK_FOR(at, size) {
+        Pack<T> entries = load(matrix, at, size);
+        Index row = first_row + at / columns, column = at % columns;
+        UNROLLED_FOR(k, Pack<T>::SIZE) {
+            const T odd = random_odd(unsigned(column), row_key(unsigned(row), key_low, key_high));
+            entries.entry[k] = change(entries.entry[k], column, odd);
+            if (++column == columns) column = 0, ++row;
+        }
+        store(out, at, size, entries);
+    }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) add_noise(
+    T* matrix, T amplitude, unsigned key_low, unsigned key_high, Index size, Index columns
+) {
+    const auto change = [=](T entry, Index, T odd) { return entry + centred(odd, amplitude); };
+    map_with_odds(matrix, size, columns, key_low, key_high, 0, matrix, change);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) activate(
+    const T* field, const T* bias, T gain, T off, bool draws, unsigned key_low, unsigned key_high,
+    Index first_row, T* out, Index size, Index columns
+) {
+    const auto change = [=](T entry, Index column, T odd) {
+        const T logit = gain * (entry + bias[column]);
+        return draws ? (switches_on(logit, odd) ? 1 : off) : off + (1 - off) * logistic(logit);
+    };
+    map_with_odds(field, size, columns, key_low, key_high, first_row, out, change);
+}
+
+// One warp for each row.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) softplus_sums(
+    const T* field, const T* bias, T gain, double* out, Index rows, Index columns
+) {
+    const int lane = threadIdx.x % WARP;
+    for (Index row = grid_thread() / WARP; row < rows; row += grid_threads() / WARP) {
+        double total = 0;
+        for (Index column = lane; column < columns; column += WARP) {
+            total += softplus(gain * (field[row * columns + column] + bias[column]));
+        }
+        total = over_lanes<WARP>(Sum(), total);
+        if (lane == 0) out[row] = total;
+    }
+}
