@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from .._backend import Array, namespace, on_host
 from .dispatch import empty_like
-from .products import cpu_kernels, matmul
+from .products import column_sums, cpu_kernels, matmul
 from .windows import Window, col2im, contiguous_as, im2col, pool, unpool
 
 # Entries of patches at a time: few enough for a CPU's cache, or enough to fill a GPU.
@@ -79,6 +79,7 @@ def convolve_backward(
             *_checked(images, weight, window), *sparse, out
         )
         return out, for_weight, for_bias
+    for_bias = column_sums(_as_rows(gradient, channels))
     if pooling:
         gradient = unpool(gradient, pooling, winners)
     filters, for_filters, parts = xp.reshape(weight, (channels, -1)), None, []
@@ -88,5 +89,4 @@ def convolve_backward(
         for_filters = part if for_filters is None else for_filters + part
         if wants_images:
             parts.append(col2im(xp.reshape(matmul(rows, filters), patches.shape), window))
-    for_bias = xp.sum(_as_rows(gradient, channels), axis=0)
     return _joined(parts) if parts else None, xp.reshape(for_filters, weight.shape), for_bias

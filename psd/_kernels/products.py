@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from .._backend import Array, identity_like, is_numpy
+from .._backend import Array, identity_like, is_numpy, namespace, on_host
 from .dispatch import as_flat, empty_flat, tuned_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
@@ -60,6 +60,15 @@ def matmul(
 def gram(tall: Array) -> Array:
     """``tall.T @ tall``."""
     return matmul(tall.T, tall, symmetric=True)
+
+
+def column_sums(matrix: Array) -> Array:
+    """The sum of the rows."""
+    xp = namespace(matrix)
+    if on_host(matrix):
+        return xp.sum(matrix, axis=0)
+    # CuPy's sum gives a few columns a few blocks, however long they are.
+    return xp.ones(matrix.shape[0], dtype=matrix.dtype) @ matrix
 
 
 def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:

@@ -3,10 +3,8 @@
 A chain is kept as its hidden state, which is drawn from a field that the gradient needs anyway.
 """
 
-import numpy as np
-
 from .. import _kernels, _keys
-from .._backend import Array, asarray_like, namespace, take_rows, zeros_like
+from .._backend import Array, device_of, namespace, take_rows, zeros_like
 from .._tree import Leaves
 from ._gibbs import Machine
 
@@ -17,7 +15,8 @@ _START, _FIRST_VISIBLE, _LAST_HIDDEN = -2, -3, -4
 def start_chains(machine: Machine, data: Array, count: int, key: int) -> Array:
     """Hidden states drawn from the rows of ``data``, in turn."""
     if count != data.shape[0]:
-        data = take_rows(data, asarray_like(np.arange(count) % data.shape[0], data))
+        rows = namespace(data).arange(count, device=device_of(data)) % data.shape[0]
+        data = take_rows(data, rows)
     return machine.hidden.given(data, _keys.derive(key, _START))
 
 
