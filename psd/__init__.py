@@ -1,6 +1,7 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
 from . import linalg, models, optim
+from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
 from .training import DivergenceError, Run, check_grad, fit
 
@@ -19,4 +20,5 @@ __all__ = [
     "optim",
     "polar",
     "sharp",
+    "to_device",
 ]

@@ -7,6 +7,9 @@ from .._backend import Array, namespace, on_host, to_numpy
 from .._tree import Leaves
 from ._run import Run
 
+# Bounds the numbers that are held, and the work that is wasted after a run has diverged.
+_MAX_UNREAD_ON_DEVICE = 500
+
 
 class DivergenceError(ArithmeticError):
     """Training has blown up.
@@ -29,13 +32,22 @@ class DivergenceError(ArithmeticError):
         return str(self.args[0])
 
 
+def _floats(numbers: list[Any]) -> list[Any]:
+    """Those on a device come over in one copy, and so with one wait. None stays None."""
+    remote = [x for x in numbers if x is not None and not on_host(x)]
+    if remote:
+        fetched = iter(to_numpy(namespace(remote[0]).stack(remote)).tolist())
+        numbers = [x if on_host(x) else next(fetched) for x in numbers]
+    return [None if x is None else float(x) for x in numbers]
+
+
 class Watch:
     """Collects each step's loss and peaks, and reads them when that costs no wait or it must."""
 
     def __init__(self, peaks: Leaves, factor: float) -> None:
         self.limits = {name: factor * max(float(peak), 1.0) for name, peak in peaks.items()}
         self.factor = factor
-        self.reads_at_once = on_host(next(iter(peaks.values())))
+        self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
         self.first_loss: float | None = None
         self.pending: list[tuple[int, Any, Leaves]] = []
         self.losses: list[float] = []
@@ -44,25 +56,23 @@ class Watch:
         """Remember a step's numbers without reading them."""
         self.pending.append((step, loss, peaks))
 
+    @property
+    def is_due(self) -> bool:
+        """Whether to `read` now, even though no report asks for it."""
+        return len(self.pending) >= self.max_unread
+
     def read(self) -> tuple[str, int, str] | None:
         """Read what is pending. Return the message, step and parameter of the first fault."""
         pending, self.pending = self.pending, []
-        for (step, loss, _), peaks in zip(pending, self._host_peaks(pending), strict=True):
-            loss = None if loss is None else float(loss)
+        values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
+        for step, _, names in pending:
+            loss, peaks = next(values), {name: next(values) for name in names}
             if fault := self._fault(loss, peaks):
                 message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
                 return message, step, fault[1]
             if loss is not None:
                 self.losses.append(loss)
         return None
-
-    def _host_peaks(self, pending: list[tuple[int, Any, Leaves]]) -> list[dict[str, float]]:
-        if self.reads_at_once or not pending:
-            return [{name: float(peak) for name, peak in peaks.items()} for *_, peaks in pending]
-        xp = namespace(next(iter(pending[0][2].values())))
-        table = to_numpy(xp.stack([peaks[name] for *_, peaks in pending for name in self.limits]))
-        rows = table.reshape(len(pending), -1).tolist()
-        return [dict(zip(self.limits, row, strict=True)) for row in rows]
 
     def _fault(self, loss: float | None, peaks: dict[str, float]) -> tuple[str, str] | None:
         for name, peak in peaks.items():

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import _checks, _keys
+from .. import _checks, _keys, _tree
 from .._backend import require_same_place
+from .._device import to_device
 from .._keys import Rng
 from .._tree import Tree
 from ..models import Model
@@ -37,6 +38,7 @@ def fit(
     report_every: int | None = None,
     progress: bool | None = None,
     divergence_factor: float = 1e4,
+    device: str | None = None,
     rng: Rng = 0,
 ) -> Run:
     """Train a model, or minimise a function that gives its own gradient.
@@ -73,6 +75,10 @@ def fit(
         The run has diverged when a value is not finite; when the loss passes 100 times this
         multiple of its start; or when a parameter's largest entry passes this multiple of its
         start and the loss, if the model has one, has doubled. Starts below 1 count as 1.
+    device : {"cpu", "cuda"} or None
+        Copy the data, ``validation``, ``params`` and ``state`` there first; the results stay
+        there. With None the arrays choose. A GPU is waited for only at a report, or after 500
+        steps without one, so a divergence is raised then, with the step at which it began.
     rng : int, numpy.random.Generator or None
         One seed gives every optimizer the same initial parameters and batches.
 
@@ -97,6 +103,8 @@ def fit(
     >>> run.history["loss"][:3]
     [9.0, 2.25, 0.5625]
     """
+    if device is not None:
+        data, validation, params, state = _placed(device, data, validation, params, state)
     model = as_model(model, params)
     _check_resumption(params, state, optimizer)
     data, key = model._checked_data(*data), _keys.key_of(rng) if state is None else state.key
@@ -131,6 +139,17 @@ def fit(
         divergence_factor=_checked_factor(divergence_factor),
     )
     return loop.run(leaves, state, steps)
+
+
+def _placed(device: str, data: tuple[Any, ...], validation: Any, params: Tree, state: Any) -> Any:
+    """Lists and numbers that stand for arrays become arrays first, or they would stay behind."""
+    data = tuple(_checks.array(f"data[{i}]", x) for i, x in enumerate(data))
+    if validation is not None and not callable(validation):
+        arrays = validation if isinstance(validation, tuple) else (validation,)
+        validation = tuple(_checks.array("validation", x) for x in arrays)
+    if params is not None:
+        params = _tree.unflatten(params, _tree.flatten("params", params))
+    return to_device((data, validation, params, state), device)
 
 
 def _check_resumption(params: Tree, state: Any, optimizer: Any) -> None:

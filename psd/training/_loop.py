@@ -48,7 +48,8 @@ class Loop:
                 batch = self.batches.at(state.step)
                 params, state = self._step(params, state, batch, watch)
                 reports = state.step % self.report_every == 0 or state.step == last
-                if reports or watch.reads_at_once:
+                if reports or watch.is_due:
+                    # Reading waits for the device, so the clock counts all the queued steps.
                     if fault := watch.read():
                         raise DivergenceError(*fault, self._snapshot(*sound))
                     sound = params, (state := state._replace(seconds=clock.read()))
