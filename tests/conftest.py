@@ -7,7 +7,7 @@ import pytest
 
 
 @functools.cache
-def _why_no_gpu():
+def why_no_gpu():
     try:
         import cupy
 
@@ -23,7 +23,7 @@ def xp(request):
         return np
     if request.param == "array_api_strict":
         return pytest.importorskip("array_api_strict")
-    if reason := _why_no_gpu():
+    if reason := why_no_gpu():
         pytest.skip(reason)
     return pytest.importorskip("array_api_compat.cupy")
 

@@ -1,0 +1,63 @@
+"""`cupy.RawModule`, by the host's C++ compiler."""
+
+import ctypes
+import functools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from .arrays import counts, guards_are_intact, ndarray
+
+COMPILER = shutil.which(os.environ.get("CXX", "c++"))
+# The fortified longjmp refuses to change stacks.
+_FLAGS = ["-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"]
+_SHARED = re.compile(r"__shared__ (\w+) (\w+)([^;]*);")
+_one_at_a_time = threading.Lock()
+
+
+def _symbol(name):
+    return re.sub(r"\W", "_", name)
+
+
+def _bytes_of(value):
+    """By CuPy's rules: an array is its address, and anything else goes as it is, unchecked."""
+    return np.array([value.data.ptr if isinstance(value, ndarray) else value])
+
+
+class RawModule:
+    # The order of blocks, warps and lanes. A correct kernel gives the same bits either way.
+    backwards = False
+
+    def __init__(self, *, code, options, name_expressions):
+        exports = (f"EXPORT({_symbol(name)}, {name});" for name in name_expressions)
+        shim = Path(__file__).with_name("shim.h").read_text()
+        source = "\n".join([shim, _SHARED.sub(r"SHARED(\1, \2, \3);", code), *exports])
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "kernels.so")
+            command = [COMPILER, *options, *_FLAGS, "-x", "c++", "-", "-o", path]
+            subprocess.run(command, input=source, text=True, check=True)
+            self._library = ctypes.CDLL(path)
+        self._library.run.restype = ctypes.c_bool
+
+    def get_function(self, name):
+        body = ctypes.c_void_p.in_dll(self._library, f"{_symbol(name)}_call")
+        layout = ctypes.POINTER(ctypes.c_int).in_dll(self._library, f"{_symbol(name)}_layout")
+        return functools.partial(self._launch, name, body, layout[1 : 1 + layout[0]])
+
+    def _launch(self, name, body, layout, grid, block, args):
+        counts["launches"] += 1
+        values, (blocks,), (threads,) = list(map(_bytes_of, args)), grid, block
+        given = [-v.nbytes if v.dtype.kind == "f" else v.nbytes for v in values]
+        assert given == layout, f"{name} takes {layout}, and was given {given}"
+        addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+        with _one_at_a_time:
+            converged = self._library.run(body, addresses, blocks, threads, self.backwards)
+        assert converged, f"the threads of {name} wait at different barriers"
+        arrays = [value for value in args if isinstance(value, ndarray)]
+        assert all(map(guards_are_intact, arrays)), f"{name} wrote outside an array"
