@@ -33,7 +33,7 @@ def dataset(name):
 
 
 def tensors(*arrays):
-    return [torch.from_numpy(array) for array in arrays]
+    return [torch.from_dlpack(array) for array in arrays]
 
 
 class CnnGradient(Race):
@@ -71,7 +71,7 @@ class _TimeToQuality(Race):
         """The quality to reach, given the peer's on its first rung. Higher is better."""
 
     def contestants(self):
-        data = dataset(self.data)
+        data = psd.to_device(dataset(self.data), self.device)
         training, scored = data[:2], data[self.scored]
 
         def ours(steps=2, seed=0):
@@ -81,9 +81,11 @@ class _TimeToQuality(Race):
 
         def peer(steps, seed):
             torch.manual_seed(seed)
-            module, schedule = self.module(), psd.optim.LinearDecay(self.peer_rate, steps, hold=0.5)
+            module = self.module().to(self.device)
+            schedule = psd.optim.LinearDecay(self.peer_rate, steps, hold=0.5)
             start = time.perf_counter()
             peers.train_with_adam(module, *tensors(*training), schedule, steps, 100, seed)
+            self.synchronize()
             seconds = time.perf_counter() - start
             return seconds, self.quality(peers.evaluate(module, *tensors(*scored)))
 

@@ -16,8 +16,8 @@ class Sharp(Race):
     param_names = ("spectrum", "shape")
 
     def contestants(self, spectrum, shape):
-        x = matrix(shape, spectrum)
-        tensor = torch.from_numpy(x)
+        x = matrix(shape, spectrum, device=self.device)
+        tensor = torch.from_dlpack(x)
         return (
             lambda: psd.sharp(x),
             lambda: torch.linalg.svd(tensor, full_matrices=False),
@@ -30,8 +30,8 @@ class ApproxSharp(Race):
     param_names = Sharp.param_names
 
     def contestants(self, spectrum, shape):
-        x = matrix(shape, spectrum)
-        tensor = torch.from_numpy(x)
+        x = matrix(shape, spectrum, device=self.device)
+        tensor = torch.from_dlpack(x)
         return lambda: psd.approx_sharp(x, rank=30), lambda: peers.approx_sharp(tensor, rank=30)
 
 

@@ -32,9 +32,9 @@ class _Step(Race):
         return peers.muon_iterations
 
     def contestants(self, shape):
-        weight, *gradients = (matrix(shape, seed=seed) for seed in range(3))
-        peer = self.peer(torch.tensor(weight))
-        tensors = itertools.cycle([torch.from_numpy(gradient) for gradient in gradients])
+        weight, *gradients = (matrix(shape, seed=seed, device=self.device) for seed in range(3))
+        peer = self.peer(torch.from_dlpack(weight).clone())
+        tensors = itertools.cycle([torch.from_dlpack(gradient) for gradient in gradients])
         return stepper(self.optimizer(), weight, gradients), lambda: peer(next(tensors))
 
 

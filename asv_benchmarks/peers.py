@@ -49,6 +49,20 @@ def gibbs(params, visible, sweeps):
     return visible
 
 
+def pcd_step(params, data, chains, sweeps, rate):
+    """One step of SGD, in place. Returns the chains' new visible states."""
+    chains = gibbs(params, chains, sweeps)
+    weight, bias = params["weight"], params["hidden_bias"]
+    phases = [(v, torch.addmm(bias, v, weight.T).sigmoid_()) for v in (data, chains)]
+    for (visible, hidden), step in zip(
+        phases, (rate / len(data), -rate / len(chains)), strict=True
+    ):
+        weight.addmm_(hidden.T, visible, alpha=step)
+        bias.add_(hidden.sum(dim=0), alpha=step)
+        params["visible_bias"].add_(visible.sum(dim=0), alpha=step)
+    return chains
+
+
 def mlp(sizes):
     layers = [nn.Flatten()]
     for inputs, outputs in pairwise(sizes):

@@ -7,6 +7,8 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from array_api_compat import array_namespace
 
 import psd
 
@@ -50,20 +52,27 @@ class Race(abc.ABC):
 
     params = ()
     rounds = 5
+    device = "cpu"
 
     @abc.abstractmethod
     def contestants(self, *params):
         """Functions that do the same work: ours first, then the peers'."""
+
+    def synchronize(self):
+        if self.device == "cuda":
+            # This waits for the whole device, and so for CuPy's work too.
+            torch.cuda.synchronize()
 
     def setup(self, *params):
         self.ours, *self.peers = self.contestants(*params)
         self.ours()
 
     def result(self):
-        return race(self.ours, *self.peers, rounds=self.rounds)
+        return race(self.ours, *self.peers, rounds=self.rounds, synchronize=self.synchronize)
 
     def time_psd(self, *params):
         self.ours()
+        self.synchronize()
 
     def track_speedup(self, *params):
         return self.result().ratio
@@ -78,11 +87,13 @@ def load(name):
     return getattr(psd.datasets, f"load_{name}")(os.environ["PSD_DATA"])
 
 
-def matrix(shape, spectrum="gaussian", seed=0):
+def matrix(shape, spectrum="gaussian", seed=0, device="cpu"):
     """Independent normal entries, or singular values 1, 1/2, 1/3, ... as gradients often have."""
     generator = np.random.default_rng(seed)
     if spectrum == "gaussian":
-        return generator.standard_normal(shape, np.float32)
+        return psd.to_device(generator.standard_normal(shape, np.float32), device)
     side = min(shape)
-    left, right = (np.linalg.qr(generator.standard_normal((size, side)))[0] for size in shape)
-    return (left / np.arange(1, side + 1) @ right.T).astype(np.float32)
+    normals = psd.to_device([generator.standard_normal((size, side)) for size in shape], device)
+    xp = array_namespace(*normals)
+    left, right = (xp.linalg.qr(normal)[0] for normal in normals)
+    return (left / xp.arange(1, side + 1) @ right.T).astype(np.float32)

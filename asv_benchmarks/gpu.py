@@ -1,0 +1,68 @@
+"""``python -m asv_benchmarks.gpu``: the races with both sides on one GPU."""
+
+import importlib.util
+import sys
+
+import numpy as np
+import torch
+
+import psd
+
+from . import networks, operators, optimizers, peers, racing
+
+SHAPES = [(500, 784), (1024, 1024), (4096, 4096), (8192, 8192)]
+
+
+class _OnGpu(racing.Race):
+    device, rounds = "cuda", 3
+
+    def setup(self, *params):
+        if not (torch.cuda.is_available() and importlib.util.find_spec("cupy")):
+            raise NotImplementedError("needs a GPU, CuPy and a PyTorch for CUDA")
+        torch.backends.cudnn.benchmark = True
+        super().setup(*params)
+
+
+class GpuApproxSharp(_OnGpu, operators.ApproxSharp):
+    params = (operators.ApproxSharp.params[0], SHAPES)
+
+
+class GpuRmsSpectralStep(_OnGpu, optimizers.RmsSpectralStep):
+    params = (SHAPES,)
+
+
+class GpuSharp(_OnGpu, operators.Sharp):
+    params = (operators.Sharp.params[0], [(1024, 1024), (3072, 768), (4096, 4096)])
+
+    def contestants(self, *params):
+        # Without SciPy's SVD, which has no GPU.
+        return super().contestants(*params)[:2]
+
+
+class GpuPcd25(_OnGpu):
+    """Twenty steps of SGD, 784 x 500, with 1000 chains. On a GPU any pixels cost the same."""
+
+    def contestants(self):
+        rbm, sgd = psd.models.RBM(784, 500, gibbs_steps=25), psd.optim.sgd(0.01)
+        pixels = (np.random.default_rng(0).random((20_000, 784)) < 0.13).astype(np.float32)
+        x, params = psd.to_device((pixels, rbm.init(rng=0)), self.device)
+        rows = torch.from_dlpack(x)
+        tensors = {name: torch.from_dlpack(param).clone() for name, param in params.items()}
+        settings = {"optimizer": sgd, "epochs": 1, "batch_size": 1000, "progress": False}
+
+        def peer():
+            chains = rows[:1000]
+            for batch in torch.randperm(len(rows), device=rows.device).split(1000):
+                chains = peers.pcd_step(tensors, rows[batch], chains, sweeps=25, rate=0.01)
+
+        return lambda: psd.fit(rbm, x, params=params, **settings), peer
+
+
+class GpuCifarTo72Percent(_OnGpu, networks.CifarTo72Percent):
+    pass
+
+
+if __name__ == "__main__":
+    from .__main__ import print_table, races
+
+    print_table(races([sys.modules[__name__]]))
