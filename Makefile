@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test bench clean
+.PHONY: demo test bench gpu-check clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -15,6 +15,10 @@ test: .venv-test/installed
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m asv_benchmarks
+
+# In the given Python, which must hold the CuPy and PyTorch that suit the machine's driver.
+gpu-check:
+	$(PYTHON) tests/cuda/check.py
 
 # One environment for each extra of setup.cfg.
 .venv-%/installed: setup.cfg
