@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, asarray_like, namespace, on_host
 from . import formulas
-from .dispatch import as_flat, empty_flat, tuned_for
+from .dispatch import as_flat, cuda_kernels, empty_flat, tuned_for
 from .formulas import History
 
 # A float32 sum of squares below this may have lost terms to underflow.
@@ -148,6 +148,9 @@ def descend(
         # The squares left the dtype's range, which the entries may not have.
         formed = formed / (largest_magnitude(formed) + xp.finfo(param.dtype).smallest_normal)
         squares = xp.sum(formed * formed)
-    weight = formulas.tainted(formulas.reciprocal(xp, xp.sqrt(squares)), squares)
+    if cuda := cuda_kernels(param):
+        weight = cuda.inverse_length(squares, param.dtype)
+    else:
+        weight = formulas.tainted(formulas.reciprocal(xp, xp.sqrt(squares)), squares)
     rate *= rms * math.sqrt(math.prod(param.shape))
     return _recombine(param, Direction(formed, weight), None, keep, rate, out=formed)

@@ -82,6 +82,13 @@ def test_descent(agrees, grid, normal, shape, rank):
     agrees(_kernels.descend, normal(*shape), direction, None, 0.9, 0.3, 0.2)
 
 
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
+def test_a_step_of_fixed_length_at_any_scale(cupy, dtype, scale):
+    param, dense = to_xp(cupy, (np.zeros(50), np.full(50, scale)), dtype)
+    moved, _ = _kernels.descend(param, Direction(dense), None, 1.0, 1.0, rms=0.2)
+    assert_close(moved, np.full(50, -0.2 * bool(scale)), 1e-6)
+
+
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("place", [(0, 0), (40, 77), (-1, -1)], ids=str)
 def test_every_peak_carries_a_fault(cupy, normal, fault, place):
@@ -119,9 +126,8 @@ def test_views_give_the_result_of_a_copy(cupy, normal, view):
 def test_units(agrees, grid, normal, shape):
     field, bias = 3 * normal(*shape), normal(shape[1])
     field[1:2, 0], field[2:3, -1] = 200, -1000
-    with np.errstate(over="ignore"):
-        agrees(_kernels.activate, field, bias, 2.0, -1.0)
-        agrees(_kernels.activate, field, bias, 0.5, -1.0, KEY, 12345, roundings=0)
+    agrees(_kernels.activate, field, bias, 2.0, -1.0)
+    agrees(_kernels.activate, field, bias, 0.5, -1.0, KEY, 12345, roundings=0)
     agrees(_kernels.softplus_sums, field, bias, 0.5)
     agrees(_kernels.add_noise, normal(*shape), 0.3, KEY)
     agrees(_kernels.gate, field, normal(*shape), roundings=0)

@@ -171,7 +171,7 @@ def test_divergence_is_named_although_it_is_read_late(cupy, monkeypatch, report_
 
 def test_mixed_devices_are_an_error(cupy):
     optimizer, weight = optim.sgd(0.1), psd.to_device(np.ones(3), "cuda")
-    with pytest.raises(TypeError, match="cupy array.*numpy array"):
+    with pytest.raises(TypeError, match=r"cupy array.*numpy array"):
         optimizer.step(weight, np.ones(3), optimizer.init(weight))
 
 

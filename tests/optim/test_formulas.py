@@ -208,8 +208,6 @@ def test_scale_passes_through_a_spectral_step(xp, dtype, rng, rank, shape):
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-22, 1e-12, 1e12, 1e20, 1e30])
 def test_a_step_of_given_length_ignores_the_scale(xp, rng, scale):
-    if "cupy" in xp.__name__ and not 1e-15 < scale < 1e15:
-        pytest.skip("a GPU is not made to wait for a test of the range")
     gradient = (scale * rng.standard_normal((20, 30))).astype(np.float32)
     (direction,) = directions(xp, optim.steepest(RATE, optim.Spectral(), rms=0.2), [gradient])
     assert np.sqrt(np.mean(direction**2)) == pytest.approx(0.2, rel=1e-5)

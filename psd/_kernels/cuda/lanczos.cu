@@ -86,9 +86,10 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) lanczos_step(
     project_out(image, fresh - Index(recent) * length, recent, length, room, fresh);
     T square = 0;
     BLOCK_FOR(j, length) square += fresh[j] * fresh[j];
-    const T divisor = T(sqrt(over_block(Sum(), square))) + exhausted;
+    const T fresh_length = T(sqrt(over_block(Sum(), square)));
+    const T scale = fresh_length > exhausted ? 1 / fresh_length : 0;
     BLOCK_FOR(j, length) {
-        fresh[j] /= divisor;
+        fresh[j] *= scale;
         probe[j] = fresh[j] / guess;
     }
 }

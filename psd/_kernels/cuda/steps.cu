@@ -88,22 +88,24 @@ __global__ void __launch_bounds__(THREADS) precondition(
 }
 
 // The end of a descent, entry by entry. With a parameter it moves that and keeps the peak; without
-// one it gives the direction itself and keeps the sum of squares.
+// one it gives the direction itself and keeps the sum of squares, which needs float64's range.
 template <typename T>
 struct Descent {
     bool has_param, has_scale;
-    T keep, rate, summary;
+    T keep, rate, peak = 0;
+    double total = 0;
 
     __device__ T operator()(T param, T direction, T scale) {
         if (has_scale) direction *= scale;
         const T entry = has_param ? moved(param, direction, keep, rate) : direction;
-        summary = has_param ? Peak()(summary, fabs(entry)) : summary + entry * entry;
+        if (has_param) peak = Peak()(peak, fabs(entry));
+        else total += double(entry) * entry;
         return entry;
     }
 
-    __device__ void report(double* tally, T* result) const {
-        if (has_param) over_grid(Peak(), summary, tally, result);
-        else over_grid(Sum(), summary, tally, result);
+    __device__ void report(double* squares, double* tally, T* result) const {
+        if (has_param) over_grid(Peak(), peak, tally, result);
+        else over_grid(Sum(), total, tally, squares);
     }
 };
 
@@ -111,10 +113,10 @@ struct Descent {
 template <typename T>
 __global__ void __launch_bounds__(THREADS) descend(
     const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
-    T rate, T* out, Index size, double* tally, T* result
+    T rate, T* out, double* squares, Index size, double* tally, T* result
 ) {
     if (device_weight) weight = *device_weight;
-    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate, 0};
+    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate};
     PACK_FOR(at, size) {
         const Pack<T> params = load(param, at, size), scales = load(scale, at, size);
         Pack<T> entries = load(dense, at, size);
@@ -123,7 +125,12 @@ __global__ void __launch_bounds__(THREADS) descend(
         }
         store(out, at, size, entries);
     }
-    descent.report(tally, result);
+    descent.report(squares, tally, result);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) inverse_length(const double* squares, T* out) {
+    if (threadIdx.x == 0) *out = T(tainted(reciprocal(sqrt(*squares)), *squares));
 }
 
 // Copies ROWS rows of a factor from `top`, and DEPTH columns from `first`, padded with zeros.
@@ -142,8 +149,8 @@ __device__ void stage(
 template <typename T>
 __global__ void __launch_bounds__(THREADS) descend_low_rank(
     const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
-    T rate, T* out, Strided<T> left, Strided<T> right, Index rows, Index columns, int rank,
-    double* tally, T* result
+    T rate, T* out, double* squares, Strided<T> left, Strided<T> right, Index rows, Index columns,
+    int rank, double* tally, T* result
 ) {
     constexpr int DEPTH = 128 / sizeof(T);
     constexpr int DOWN = TILE_ROWS / (THREADS / WARP), ACROSS = TILE_COLUMNS / WARP;
@@ -151,7 +158,7 @@ __global__ void __launch_bounds__(THREADS) descend_low_rank(
     __shared__ T lefts[TILE_ROWS][DEPTH + 1];
     __shared__ T rights[TILE_COLUMNS][DEPTH + 1];
     if (device_weight) weight = *device_weight;
-    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate, 0};
+    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate};
     const int lane = threadIdx.x % WARP, own_row = threadIdx.x / WARP * DOWN;
     const Index per_row = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
     for (Index tile = blockIdx.x; tile / per_row * TILE_ROWS < rows; tile += gridDim.x) {
@@ -183,5 +190,5 @@ __global__ void __launch_bounds__(THREADS) descend_low_rank(
             }
         }
     }
-    descent.report(tally, result);
+    descent.report(squares, tally, result);
 }

@@ -6,7 +6,7 @@ import cupy
 
 from ..._backend import Array, cast
 from ..formulas import History
-from .launch import blocks_for, blocks_for_packs, launch_reduction
+from .launch import blocks_for, blocks_for_packs, launch, launch_reduction
 from .program import TILE_COLUMNS, TILE_ROWS
 
 
@@ -46,13 +46,23 @@ def descend(
     rate: float,
     out: Array,
 ) -> Array:
-    """Fill ``out``. Return its peak or, without a parameter, its sum of squares."""
+    """Fill ``out``. Return its peak or, without a parameter, its sum of squares in float64."""
     on_device = isinstance(weight, cupy.ndarray)
     weights = (0.0, cast(weight, dense.dtype)) if on_device else (weight, None)
-    args = param, dense, scale, *weights, keep, rate, out
+    squares = cupy.empty((), cupy.float64) if param is None else None
+    args = param, dense, scale, *weights, keep, rate, out, squares
     if left is None or right is None:
-        return _over_entries("descend", dense, *args)
-    (rows, rank), columns = left.shape, len(right)
-    tiles = blocks_for(rows, TILE_ROWS) * blocks_for(columns, TILE_COLUMNS)
-    factors = left, right, rows, columns, rank
-    return launch_reduction("descend_low_rank", dense.dtype, tiles, *args, *factors)
+        peak = _over_entries("descend", dense, *args)
+    else:
+        (rows, rank), columns = left.shape, len(right)
+        tiles = blocks_for(rows, TILE_ROWS) * blocks_for(columns, TILE_COLUMNS)
+        factors = left, right, rows, columns, rank
+        peak = launch_reduction("descend_low_rank", dense.dtype, tiles, *args, *factors)
+    return peak if squares is None else squares
+
+
+def inverse_length(squares: Array, dtype: Any) -> Array:
+    """``1 / sqrt(squares)``; 0 for 0, and NaN if ``squares`` is not finite."""
+    out = cupy.empty((), dtype)
+    launch("inverse_length", dtype, 1, squares, out)
+    return out

@@ -15,99 +15,19 @@ import numpy as np
 from . import arrays, raw
 from .arrays import on_device
 
-_AS_THEY_ARE = [
-    "bool_",
-    "complex64",
-    "complex128",
-    "dtype",
-    "float16",
-    "float32",
-    "float64",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "intp",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "complexfloating",
-    "floating",
-    "integer",
-    "number",
-    "signedinteger",
-    "unsignedinteger",
-    "broadcast_shapes",
-    "finfo",
-    "iinfo",
-    "isdtype",
-    "issubdtype",
-    "inf",
-    "nan",
-]
-_VIEWS = [
-    "broadcast_arrays",
-    "broadcast_to",
-    "diagonal",
-    "flip",
-    "moveaxis",
-    "reshape",
-    "transpose",
-]
-_KERNELS = [
-    "abs",
-    "all",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "ascontiguousarray",
-    "clip",
-    "concatenate",
-    "conj",
-    "cos",
-    "count_nonzero",
-    "exp",
-    "eye",
-    "floor",
-    "full",
-    "invert",
-    "isfinite",
-    "isnan",
-    "left_shift",
-    "log",
-    "log1p",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "ones",
-    "ones_like",
-    "power",
-    "right_shift",
-    "round",
-    "sign",
-    "sin",
-    "sqrt",
-    "stack",
-    "sum",
-    "take",
-    "tanh",
-    "trace",
-    "where",
-    "zeros",
-    "zeros_like",
-]
-_SOLVERS = ["cholesky", "eigh", "eigvalsh", "lstsq", "qr", "solve", "svd"]
+_AS_THEY_ARE = """
+    bool_ complex64 complex128 dtype float16 float32 float64 int8 int16 int32 int64 intp uint8
+    uint16 uint32 uint64 complexfloating floating integer number signedinteger unsignedinteger
+    broadcast_shapes finfo iinfo isdtype issubdtype inf nan
+"""
+_VIEWS = "broadcast_arrays broadcast_to diagonal flip moveaxis reshape transpose"
+_KERNELS = """
+    abs all any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax
+    ascontiguousarray clip concatenate conj cos count_nonzero exp eye floor full invert isfinite
+    isnan left_shift log log1p matmul max maximum mean min minimum ones ones_like power
+    right_shift round sign sin sqrt stack sum take tanh trace where zeros zeros_like
+"""
+_SOLVERS = "cholesky eigh eigvalsh lstsq qr solve svd"
 
 # The names of the solvers whose next calls report a failure.
 failing_solvers = set()
@@ -147,9 +67,9 @@ def _modules():
     module("cupyx", errstate=_errstate)
     module(
         "cupy",
-        **{name: getattr(np, name) for name in _AS_THEY_ARE},
-        **{name: on_device(getattr(np, name), launches=0) for name in _VIEWS},
-        **{name: on_device(getattr(np, name)) for name in _KERNELS},
+        **{name: getattr(np, name) for name in _AS_THEY_ARE.split()},
+        **{name: on_device(getattr(np, name), launches=0) for name in _VIEWS.split()},
+        **{name: on_device(getattr(np, name)) for name in _KERNELS.split()},
         ndarray=arrays.ndarray,
         empty=arrays.empty,
         array=arrays.array,
@@ -157,7 +77,7 @@ def _modules():
         result_type=lambda *parts: np.result_type(*arrays.unwrap(parts)),
         RawModule=raw.RawModule,
         fft=module("cupy.fft"),
-        linalg=module("cupy.linalg", **{name: _solver(name) for name in _SOLVERS}),
+        linalg=module("cupy.linalg", **{name: _solver(name) for name in _SOLVERS.split()}),
         cuda=module(
             "cupy.cuda",
             Device=arrays.Device,

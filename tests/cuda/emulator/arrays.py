@@ -122,25 +122,13 @@ class ndarray:
 
 for name in "shape", "dtype", "ndim", "size", "nbytes", "strides":
     setattr(ndarray, name, property(operator.attrgetter(f"host.{name}")))
-_BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHER_OPERATORS = "lt le gt ge eq ne neg abs invert"
+_METHODS = "all any astype conj copy max mean min sum"
 for name in (
-    *(f"__{side}{binary}__" for binary in _BINARY for side in ("", "r", "i")),
-    *(f"__{other}__" for other in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"]),
-    *["all", "any", "astype", "conj", "copy", "max", "mean", "min", "sum"],
+    *(f"__{side}{binary}__" for binary in _BINARY.split() for side in ("", "r", "i")),
+    *(f"__{other}__" for other in _OTHER_OPERATORS.split()),
+    *_METHODS.split(),
 ):
     setattr(ndarray, name, on_device(getattr(np.ndarray, name)))
 
