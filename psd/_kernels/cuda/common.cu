@@ -35,7 +35,8 @@ struct alignas(16) Pack {
 
 // Visits the first index of each of this thread's packs.
 #define PACK_FOR(at, size) \
-    for (Index at = grid_thread() * Pack<T>::SIZE; at < (size); at += grid_threads() * Pack<T>::SIZE)
+    for (Index at = grid_thread() * Pack<T>::SIZE; at < (size); \
+         at += grid_threads() * Pack<T>::SIZE)
 
 // A view may start anywhere, and a wide access that is not aligned is a fault.
 template <typename T>
@@ -98,7 +99,7 @@ __device__ double over_block(Op op, double value) {
 }
 
 // The block that finishes last combines the results of all, in a fixed order, so one launch gives
-// the same bits every time. `tally` is a counter, which wraps back to 0, and a number for each block.
+// the same bits every time. `tally` is a counter, which wraps to 0, and a number per block.
 template <typename Op, typename T>
 __device__ void over_grid(Op op, double value, double* tally, T* result) {
     volatile double* parts = tally + 1;

@@ -122,7 +122,8 @@ __device__ inline double orthogonalize_rows(const Workspace& work, double tolera
     while (sweeps < MAX_SWEEPS && sweep(work, tolerance)) ++sweeps;
     BLOCK_FOR(i, size) {
         double square = 0;
-        for (int j = 0; j < size; ++j) square += work.matrix[i * size + j] * work.matrix[i * size + j];
+        const double* const row = work.matrix + i * size;
+        for (int j = 0; j < size; ++j) square += row[j] * row[j];
         // A NaN has no place in an order, and the unit reports it.
         work.values[i] = square > 0 ? sqrt(square) : 0;
     }

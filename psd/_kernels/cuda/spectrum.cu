@@ -7,7 +7,9 @@ __global__ void __launch_bounds__(THREADS) drop_noise(
 ) {
     const T unit = values[0] > 0 ? values[0] : 1;
     T squares = 0;
-    _Pragma("unroll 4") for (int j = 0; j < width; ++j) squares += values[j] / unit * (values[j] / unit);
+    _Pragma("unroll 4") for (int j = 0; j < width; ++j) {
+        squares += values[j] / unit * (values[j] / unit);
+    }
     const T cutoff = relative * sqrt(squares) + absolute;
     GRID_FOR(at, size) {
         const T value = values[at % width], kept = value / unit > cutoff;

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(THREADS) diagonal_step(
     T peak = 0;
     PACK_FOR(at, size) {
         Pack<T> entries = load(param, at, size), blend, divisor = {};
-        push(at, size, gradient, momentum, square, history, new_momentum, new_square, blend, divisor);
+        push(at, size, gradient, momentum, square, history, new_momentum, new_square,
+             blend, divisor);
         UNROLLED_FOR(k, Pack<T>::SIZE) {
             if (square) blend.entry[k] *= reciprocal(divisor.entry[k]);
             entries.entry[k] = moved(entries.entry[k], blend.entry[k], keep, rate);
@@ -73,7 +74,8 @@ __global__ void __launch_bounds__(THREADS) precondition(
     T peak = 0;
     PACK_FOR(at, size) {
         Pack<T> blend, factor = {};
-        push(at, size, gradient, momentum, square, history, new_momentum, new_square, blend, factor);
+        push(at, size, gradient, momentum, square, history, new_momentum, new_square,
+             blend, factor);
         UNROLLED_FOR(k, Pack<T>::SIZE) {
             if (square) {
                 factor.entry[k] = reciprocal(sqrt(factor.entry[k]) + least);
@@ -186,7 +188,8 @@ __global__ void __launch_bounds__(THREADS) descend_low_rank(
                 if (scale) scales[j] = scale[at + j * WARP];
             }
             UNROLLED_FOR(j, ACROSS) if (j * WARP < count) {
-                out[at + j * WARP] = descent(params[j], weight * entries[j] + sums[i][j], scales[j]);
+                const T direction = weight * entries[j] + sums[i][j];
+                out[at + j * WARP] = descent(params[j], direction, scales[j]);
             }
         }
     }

@@ -7,7 +7,8 @@ gram_parts(Strided<T> tall, Index rows, int size, int count, double* parts) {
     constexpr int WARPS = THREADS / WARP, DOWN = WARP / WARPS;
     __shared__ double lefts[WARP][WARP];
     __shared__ double rights[WARP][WARP];
-    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, tiles = (size + WARP - 1) / WARP;
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const int tiles = (size + WARP - 1) / WARP;
     for (int task = blockIdx.x; task < count * tiles * tiles; task += gridDim.x) {
         const int part = task % count, tile = task / count;
         const int top = tile / tiles * WARP, column = tile % tiles * WARP + lane;
@@ -27,7 +28,8 @@ gram_parts(Strided<T> tall, Index rows, int size, int count, double* parts) {
         }
         UNROLLED_FOR(i, DOWN) {
             const int row = top + warp * DOWN + i;
-            if (row < size && column < size) parts[(Index(part) * size + row) * size + column] = sums[i];
+            const Index at = (Index(part) * size + row) * size + column;
+            if (row < size && column < size) parts[at] = sums[i];
         }
     }
 }
@@ -102,7 +104,9 @@ transform(Strided<T> tall, const double* factor, Index rows, int size, T* out) {
     GRID_FOR(at, rows * size) {
         const Index i = at / size, j = at % size;
         double total = 0;
-        _Pragma("unroll 8") for (int k = 0; k < size; ++k) total += tall(i, k) * factor[k * size + j];
+        _Pragma("unroll 8") for (int k = 0; k < size; ++k) {
+            total += tall(i, k) * factor[k * size + j];
+        }
         out[at] = T(total);
     }
 }

@@ -1,7 +1,8 @@
 // Binary and rectified units, and the counter-based noise that drives them.
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS) gate(const T* values, const T* gates, T* out, Index size) {
+__global__ void __launch_bounds__(THREADS)
+gate(const T* values, const T* gates, T* out, Index size) {
     PACK_FOR(at, size) {
         const Pack<T> tests = load(gates, at, size);
         Pack<T> entries = load(values, at, size);

@@ -67,7 +67,8 @@ __attribute__((noinline)) static void start(unsigned thread) {
 
 static bool agree(unsigned first, unsigned count) {
     for (unsigned i = first; i < first + count; ++i) {
-        if (fibers[i].state != fibers[first].state || fibers[i].line != fibers[first].line) return false;
+        const Fiber &one = fibers[first], &other = fibers[i];
+        if (one.state != other.state || one.line != other.line) return false;
     }
     return true;
 }
@@ -80,7 +81,7 @@ static bool run_block(bool backwards) {
         for (unsigned turn = 0; turn < blockDim.x; turn += 32) {
             const unsigned first = backwards ? blockDim.x - 32 - turn : turn;
             do {
-                for (unsigned lane = 0; lane < 32; ++lane) resume(first + (backwards ? 31 - lane : lane));
+                for (unsigned i = 0; i < 32; ++i) resume(first + (backwards ? 31 - i : i));
                 if (!agree(first, 32)) return false;
             } while (fibers[first].state == AT_SHUFFLE);
         }
@@ -124,13 +125,15 @@ struct Entry<kernel> {
 
     // The number of parameters, then the size of each: negative for floats.
     static constexpr int layout[] = {
-        sizeof...(Parameters), (std::is_floating_point_v<Parameters> ? -1 : 1) * int(sizeof(Parameters))...
+        sizeof...(Parameters),
+        (std::is_floating_point_v<Parameters> ? -1 : 1) * int(sizeof(Parameters))...
     };
 };
 
 }  // namespace shim
 
-extern "C" bool run(void (*body)(void**), void** arguments, int blocks, int threads, bool backwards) {
+extern "C" bool
+run(void (*body)(void**), void** arguments, int blocks, int threads, bool backwards) {
     shim::body = body, shim::arguments = arguments;
     gridDim.x = blocks, blockDim.x = threads;
     while (shim::started < blockDim.x) shim::start(shim::started++);
