@@ -1,6 +1,7 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
 from . import datasets, linalg, models, optim, presets, theory
+from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
 from .training import DivergenceError, Run, check_grad, fit
 
@@ -22,4 +23,5 @@ __all__ = [
     "presets",
     "sharp",
     "theory",
+    "to_device",
 ]
