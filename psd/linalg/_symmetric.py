@@ -4,7 +4,6 @@ import math
 
 from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
-from ._common import above_noise
 
 
 def symmetric_spectrum(name: str, matrix: Array) -> tuple[Array, Array]:
@@ -18,5 +17,5 @@ def symmetric_spectrum(name: str, matrix: Array) -> tuple[Array, Array]:
         raise ValueError(f"{name} must be symmetric, but differs from its transpose by {skew:.3g}")
     values, vectors = xp.linalg.eigh(half + half.T)
     falling = xp.flip(xp.sort(xp.abs(values)))
-    least = xp.min(xp.where(above_noise(falling, matrix), falling, math.inf))
+    least = xp.min(xp.where(_kernels.above_noise(falling, matrix), falling, math.inf))
     return xp.where(xp.abs(values) >= least, values, 0.0), vectors
