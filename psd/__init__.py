@@ -3,7 +3,7 @@
 from . import datasets, linalg, models, optim
 from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
-from .training import DivergenceError, Run, check_grad, fit
+from .training import DivergenceError, Run, check_grad, fit, sweep
 
 __version__ = "0.1.0"
 
@@ -21,5 +21,6 @@ __all__ = [
     "optim",
     "polar",
     "sharp",
+    "sweep",
     "to_device",
 ]

@@ -3,7 +3,7 @@
 import math
 
 from .. import _kernels
-from .._backend import Array, namespace
+from .._backend import Array, namespace, on_host
 from .._kernels import Direction
 from ._common import normalized
 from ._polar import polar_and_nuclear_norm, tall
@@ -35,10 +35,13 @@ def sketched_direction(
 ) -> tuple[Direction, Array]:
     """`psd.approx_sharp` from a given sketch, and the sketch for the next gradient."""
     matrix = _kernels.contiguous(matrix)
-    # Noise fills the columns that are zero, at the start or after a gradient of low rank, and
-    # reaches directions that are orthogonal to all the old ones.
+    # Only the host can see for free that an earlier gradient of low rank has zeroed columns.
+    has_gaps = on_host(matrix) and not namespace(sketch).any(sketch[:, rank - 1] != 0)
+    # Noise fills those columns, and reaches directions that are orthogonal to all the old ones.
     sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
     if not is_warm:
         sketch = _kernels.orthonormalize(power_step(matrix, sketch))
     parts = split(matrix, sketch, rank)
+    if is_warm and has_gaps and parts.values[rank] > 0:
+        parts = split(matrix, parts.right, rank)
     return recombined(matrix, parts), parts.right

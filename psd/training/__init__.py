@@ -4,5 +4,6 @@ from ._check_grad import check_grad
 from ._divergence import DivergenceError
 from ._fit import fit
 from ._run import Run, RunState
+from ._sweep import Sweep, sweep
 
-__all__ = ["DivergenceError", "Run", "RunState", "check_grad", "fit"]
+__all__ = ["DivergenceError", "Run", "RunState", "Sweep", "check_grad", "fit", "sweep"]

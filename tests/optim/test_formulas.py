@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from psd import optim
+from psd._backend import on_host
 from tests.helpers import (
     algorithm_5,
     assert_close,
@@ -181,14 +182,15 @@ def test_the_sketch_recovers_from_a_gradient_of_low_rank(xp, first_rank, power):
     dtype = np.float32
     ordinary = with_spectrum((100, 130), np.arange(1.0, 101) ** -power).astype(dtype)
     poor = with_spectrum((100, 130), np.ones(first_rank), seed=1).astype(dtype)
-    optimizers = [optim.steepest(RATE, optim.Spectral(30, seed)) for seed in range(5)]
+    optimizers = [optim.steepest(RATE, optim.Spectral(30, seed)) for seed in range(12)]
 
     def mean_quality(first):
         runs = [[*directions(xp, opt, [*first, ordinary, ordinary])] for opt in optimizers]
         return np.mean([[quality(ordinary, d) for d in run[-2:]] for run in runs], axis=0)
 
-    # One ordinary step refills the sketch, as the extra power step does for a fresh one.
-    assert (mean_quality([poor, ordinary]) > 0.95 * mean_quality([])).all()
+    # A device is not asked whether the sketch has gaps, so there one ordinary step refills it.
+    before = [poor] if on_host(to_xp(xp, poor)) else [poor, ordinary]
+    assert (mean_quality(before) > 0.97 * mean_quality([])).all()
 
 
 @pytest.mark.parametrize("rank", [1, 3, 30])

@@ -1,0 +1,116 @@
+"""Choosing a step size on held-out data."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .. import _checks, _keys
+from .._keys import Rng
+from ..optim import Optimizer
+from ._divergence import DivergenceError
+from ._fit import fit
+from ._run import Run
+
+
+class Sweep(NamedTuple):
+    """The result of `psd.sweep`."""
+
+    step_size: float
+    run: Run
+    losses: dict[float, float]  # by step size; infinite where the run diverged
+
+
+def search(
+    loss_of: Callable[[float], float], step_sizes: Iterable[float], extend: int
+) -> dict[float, float]:
+    """Each step size's loss, in rising order. The grid grows while an end of it is the best."""
+    losses = {size: loss_of(size) for size in sorted(set(step_sizes))}
+    for _ in range(extend if len(losses) > 1 else 0):
+        sizes = sorted(losses)
+        best = min(sizes, key=losses.__getitem__)
+        if sizes[0] < best < sizes[-1]:
+            break
+        size = float(f"{best * best / sizes[1 if best == sizes[0] else -2]:.3g}")
+        losses[size] = loss_of(size)
+    return dict(sorted(losses.items()))
+
+
+def sweep(
+    model: Any,
+    *data: Any,
+    optimizer: Callable[[float], Optimizer],
+    step_sizes: Iterable[float],
+    validation: Any,
+    extend: int = 2,
+    rng: Rng = 0,
+    **options: Any,
+) -> Sweep:
+    """Train once for each step size, from the same start and batches, and keep the best run.
+
+    Parameters
+    ----------
+    model, *data, rng, **options
+        As for `fit`.
+    optimizer : function
+        From a step size to an optimizer, such as `psd.optim.sgd` itself.
+    step_sizes : positive numbers
+    validation : array, tuple of arrays, or function
+        Held-out data, never the test set; or a function from parameters to a loss, where lower is
+        better. It is scored once, at the end of each run. For an RBM, give minus the
+        log-likelihood: data would be scored by reconstruction error.
+    extend : int
+        While the best step size is the smallest or the largest, try up to this many more beyond it.
+
+    Returns
+    -------
+    Sweep
+        The best ``step_size``, its ``run``, and all the ``losses``.
+
+    Raises
+    ------
+    DivergenceError
+        If every run diverges.
+
+    Examples
+    --------
+    >>> def bowl(w, batch, rng):
+    ...     return (4 * w * w).sum() / 2, 4 * w
+    >>> result = psd.sweep(bowl, params=np.ones(1), steps=3, optimizer=psd.optim.sgd,
+    ...                    step_sizes=[0.0625, 0.125], validation=lambda w: abs(w[0]))
+    >>> result.step_size, result.losses
+    (0.25, {0.0625: 0.421875, 0.125: 0.125, 0.25: 0.0, 0.5: 1.0})
+    """
+    sizes = [_checks.number("step_sizes", size, minimum=1e-300) for size in step_sizes]
+    extend = _checks.count("extend", extend, minimum=0)
+    if not sizes:
+        raise ValueError("step_sizes is empty")
+    if not callable(optimizer):
+        raise TypeError(f"optimizer must be a function of the step size, not {optimizer!r}")
+    if validation is None:
+        raise TypeError("sweep needs validation: held-out data, or a function to a loss")
+    # A generator would give each run another start.
+    seed = rng if isinstance(rng, int) else _keys.key_of(rng)
+    options = {"report_every": 2**62} | options
+    best: list[tuple[float, float, Run]] = []
+    failures: list[DivergenceError] = []
+
+    def loss_of(size: float) -> float:
+        try:
+            run = fit(
+                model, *data, optimizer=optimizer(size), validation=validation, rng=seed, **options
+            )
+        except DivergenceError as error:
+            failures[:] = [error]
+            return math.inf
+        losses = run.history.get("validation_loss") or run.history.get("validation_score")
+        if not losses:
+            raise ValueError('validation must return a number, or a dict with a "loss"')
+        loss = math.inf if math.isnan(losses[-1]) else losses[-1]
+        if not best or loss < best[0][0]:
+            best[:] = [(loss, size, run)]
+        return loss
+
+    losses = search(loss_of, sizes, extend)
+    if not best:
+        raise failures[0]
+    return Sweep(*best[0][1:], losses)
