@@ -3,7 +3,7 @@
 from . import datasets, linalg, models, optim, presets, theory
 from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
-from .training import DivergenceError, Run, check_grad, fit
+from .training import DivergenceError, Run, check_grad, fit, sweep
 
 __version__ = "0.1.0"
 
@@ -22,6 +22,7 @@ __all__ = [
     "polar",
     "presets",
     "sharp",
+    "sweep",
     "theory",
     "to_device",
 ]
