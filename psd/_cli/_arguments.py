@@ -9,7 +9,9 @@ from ._contenders import NAMES
 from ._experiment import DATA_SETS, MODELS
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """A parser whose errors are exceptions."""
+
     def error(self, message: str) -> NoReturn:
         """Leave the reporting to `main`, which prints one line and no usage."""
         raise ValueError(message)
@@ -27,8 +29,8 @@ def _number(kind: type, above: int, wanted: str) -> Callable[[str], float]:
     return convert
 
 
-_count = _number(int, 0, "a whole number above 0")
-_seed = _number(int, -1, "a whole number from 0")
+count = _number(int, 0, "a whole number above 0")
+seed = _number(int, -1, "a whole number from 0")
 _positive = _number(float, 0, "a number above 0")
 
 
@@ -41,11 +43,12 @@ def _optimizer(text: str) -> tuple[str, float | None]:
     return name, _positive(step_size) if has_step_size else None
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="python -m psd",
         description="Train one model with several optimizers, from one seed and on the same "
         "batches; print their scores and save a plot.",
+        epilog="To run the paper's experiments, see python -m psd reproduce --help.",
         allow_abbrev=False,
     )
     add = parser.add_argument_group("data").add_argument
@@ -58,9 +61,9 @@ def _parser() -> _Parser:
     )
     add = parser.add_argument_group("model").add_argument
     add("--model", choices=MODELS, help="default: rbm, and cnn for cifar10")
-    add("--hidden", type=_count, nargs="+", metavar="N", help="the sizes of the hidden layers")
-    add("--channels", type=_count, nargs="+", metavar="N", help="of a cnn's convolutions")
-    add("--gibbs-steps", type=_count, metavar="K", help="the k of an rbm's PCD-k")
+    add("--hidden", type=count, nargs="+", metavar="N", help="the sizes of the hidden layers")
+    add("--channels", type=count, nargs="+", metavar="N", help="of a cnn's convolutions")
+    add("--gibbs-steps", type=count, metavar="K", help="the k of an rbm's PCD-k")
     add = parser.add_argument_group("training").add_argument
     add(
         "--optimizers",
@@ -69,11 +72,11 @@ def _parser() -> _Parser:
         metavar="NAME[=STEP_SIZE]",
         help=f"any of {', '.join(NAMES)}; default is the choice of psd.fit",
     )
-    add("--batch-size", type=_count, metavar="N")
-    add("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    add("--batch-size", type=count, metavar="N")
+    add("--seed", type=seed, default=0, metavar="N", help="default: 0")
     budget = parser.add_argument_group("budget of each optimizer").add_mutually_exclusive_group()
-    budget.add_argument("--epochs", type=_count, metavar="N")
-    budget.add_argument("--steps", type=_count, metavar="N")
+    budget.add_argument("--epochs", type=count, metavar="N")
+    budget.add_argument("--steps", type=count, metavar="N")
     budget.add_argument("--seconds", type=_positive, metavar="S")
     parser.add_argument("--output", metavar="FILE", help="the plot; default: psd-MODEL-DATA.png")
     return parser

@@ -73,7 +73,7 @@ def prepare(arguments: argparse.Namespace) -> Experiment:
     """Load the data and fill in the defaults."""
     kind, (data_name, load) = arguments.model, DATA_SETS[arguments.data]
     dataset, defaults = load(arguments.folder), _DEFAULTS[kind][arguments.data == "digits"]
-    x, y, x_held_out, y_held_out = _validation_split(dataset) if arguments.validation else dataset
+    x, y, x_held_out, y_held_out = validation_split(dataset) if arguments.validation else dataset
     model, model_name = _model(arguments, dataset, arguments.hidden or [defaults.hidden])
     batch_size = min(arguments.batch_size or defaults.batch_size, len(x))
     steps = arguments.steps or (None if arguments.seconds else defaults.steps)
@@ -95,8 +95,8 @@ def prepare(arguments: argparse.Namespace) -> Experiment:
     )
 
 
-def _validation_split(dataset: datasets.Dataset) -> datasets.Dataset:
-    # Not the last rows: a file may be sorted by class.
+def validation_split(dataset: datasets.Dataset) -> datasets.Dataset:
+    """Every fifth training row, in place of the test set: a file may be sorted by class."""
     x, y = dataset.x_train, dataset.y_train
     kept = np.arange(len(x)) % 5 != 4
     return datasets.Dataset(x[kept], y[kept], x[~kept], y[~kept])

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 
-from . import _plot, _table
+from . import _plot, _table, reproduce
 from ._arguments import parse
 from ._experiment import Experiment, prepare
 from ._training import train
@@ -26,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     try:
         try:
-            work = _comparison(parse(argv))
+            argv = sys.argv[1:] if argv is None else list(argv)
+            is_reproduction = argv[:1] == ["reproduce"]
+            work = reproduce.prepare(argv[1:]) if is_reproduction else _comparison(parse(argv))
         # Only here do these blame the user. From the work, a ValueError is a bug and shows as one.
         except (ValueError, OSError, ModuleNotFoundError) as error:
             return _fail(error, 2)

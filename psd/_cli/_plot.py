@@ -19,7 +19,7 @@ Saver: TypeAlias = Callable[[Experiment, Sequence[Result]], Path]
 _SUFFIXES = (".png", ".pdf", ".svg")
 _MOST_FILTERS = 64
 # Cool for the Euclidean optimizers and warm for the spectral ones.
-_COLOURS = {
+COLOURS = {
     "sgd": "#8c96a0",
     "adagrad": "#2a9d8f",
     "rmsprop": "#1f6fb5",
@@ -34,6 +34,13 @@ _COLOURS = {
 }
 
 
+def blank_figure() -> Any:
+    """A figure for two panels."""
+    # Not pyplot, which would choose a back end and might look for a display.
+    figures = import_extra("matplotlib.figure", "matplotlib", "the plot")
+    return figures.Figure(figsize=(11.5, 5), dpi=130, layout="constrained")
+
+
 def saver(output: str) -> Saver:
     """A function that draws and saves the figure. What would stop it is raised now."""
     path = Path(os.path.expanduser(output))
@@ -43,13 +50,11 @@ def saver(output: str) -> Saver:
         raise FileNotFoundError(f"--output {path}: there is no folder {path.parent}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise PermissionError(f"--output {path} cannot be written")
-    # Not pyplot, which would choose a back end and might look for a display.
-    figures = import_extra("matplotlib.figure", "matplotlib", "the plot")
+    figure = blank_figure()
 
     def save(experiment: Experiment, results: Sequence[Result]) -> Path:
-        figure = figures.Figure(figsize=(11.5, 5), dpi=130, layout="constrained")
-        curves, filters = figure.subplots(1, 2, width_ratios=(1.6, 1))
         figure.suptitle(experiment.title, fontsize=14, fontweight="bold")
+        curves, filters = figure.subplots(1, 2, width_ratios=(1.6, 1))
         _draw_curves(curves, experiment, results)
         _draw_filters(filters, experiment, best(experiment, results))
         figure.savefig(path)
@@ -66,7 +71,7 @@ def _draw_curves(axes: Any, experiment: Experiment, results: Sequence[Result]) -
         axes.plot(
             result.seconds,
             result.scores,
-            color=_COLOURS[name] if len(set(names)) == len(names) else f"C{i}",
+            color=COLOURS[name] if len(set(names)) == len(names) else f"C{i}",
             linestyle="--" if name in EUCLIDEAN else "-",
             linewidth=2.6 if result is winner else 1.6,
             marker="x" if result.diverged else "o",
