@@ -16,7 +16,10 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+# An empty string names a generic processor, whose cached kernels must suit every host.
+_FEATURES = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
 # Two registers to a vector: that hides latency, and is the width of a matrix product's tile.
 VECTOR_BYTES = 128 if "+avx512f" in _FEATURES else 64 if "+avx" in _FEATURES else 32
 
