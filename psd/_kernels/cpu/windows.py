@@ -39,9 +39,10 @@ def clear(array: Array, start: int, size: int) -> None:
 
 @inline
 def contest(best: Any, winner: Any, entries: Any, tap: int) -> Any:
-    """The running maximum and its tap. A tie keeps the earlier tap."""
+    """The running maximum and its tap. A tie keeps the earlier tap, and a NaN stays."""
     keeps = entries <= best
-    return simd.where(keeps, best, entries), simd.where(keeps, winner, tap)
+    larger = simd.where(keeps, best, entries)
+    return simd.where(best == best, larger, best), simd.where(keeps, winner, tap)
 
 
 @parallel
