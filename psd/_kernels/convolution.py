@@ -74,6 +74,7 @@ def convolve_backward(
     if cpu and (pooling or xp.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size):
         shape = (*(pooling or window).output_shape(images)[:3], channels)
         out = empty_like(images, images.shape) if wants_images else None
+        winners = contiguous_as(winners, shape) if pooling else None
         sparse = contiguous_as(gradient, shape), window, pooling, winners
         for_weight, for_bias = cpu.convolve_backward(
             *_checked(images, weight, window), *sparse, out
