@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,22 +12,12 @@ from .. import _checks, _keys, _tree
 from .._backend import Array, cast, namespace, require_same_place
 from .._keys import Rng
 from .._tree import Leaves
-from ._image_layers import fused
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
 from ._model import Model, as_input, finite_range, host_sample, row_slices
+from ._stages import Stage, stages_of
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
-
-
-class _Stage(NamedTuple):
-    layer: Layer
-    shapes: dict[str, Shape]  # of its parameters, by the layer's own names
-    prefix: str
-    output_shape: Shape
-
-    def own(self, params: Leaves) -> Leaves:
-        return {name: params[self.prefix + name] for name in self.shapes}
 
 
 @dataclass(frozen=True)
@@ -85,14 +75,8 @@ class Network(Model):
             )
 
     @functools.cached_property
-    def _stages(self) -> list[_Stage]:
-        stages: list[_Stage] = []
-        shape = self.input_shape
-        for layer in fused(tuple(self.layers)):
-            output_shape, number = layer.output_shape(shape), sum(bool(s.shapes) for s in stages)
-            stages.append(_Stage(layer, layer.param_shapes(shape), f"{number}.", output_shape))
-            shape = output_shape
-        return stages
+    def _stages(self) -> list[Stage]:
+        return stages_of(self.layers, self.input_shape)
 
     @property
     def _width(self) -> int:
@@ -191,7 +175,7 @@ class Network(Model):
     def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:
         x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
         for number, stage in enumerate(self._stages):
-            x, saved = stage.layer.forward(stage.own(params), x, key and _keys.derive(key, number))
+            x, saved = stage.forward(params, x, key and _keys.derive(key, number))
             if key is not None:
                 tape.append(saved)
         return x, tape
@@ -208,12 +192,8 @@ class Network(Model):
         grads: Leaves = {}
         for stage in reversed(self._stages):
             is_first = bool(stage.shapes) and stage.prefix == "0."
-            gradient, own = stage.layer.backward(
-                stage.own(params), tape.pop(), gradient, not is_first
-            )
-            if stage.shapes:
-                _tree.require_shapes(f"{type(stage.layer).__name__}'s gradients", own, stage.shapes)
-            grads |= {stage.prefix + name: value for name, value in own.items()}
+            gradient, own = stage.backward(params, tape.pop(), gradient, not is_first)
+            grads |= own
             if is_first:
                 break
         loss, grads = total / rows, {name: grads[name] for name in params}
