@@ -15,7 +15,7 @@ from .._tree import Leaves
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
 from ._model import Model, as_input, finite_range, host_sample, row_slices
-from ._stages import Stage, stages_of
+from ._stages import Stage, is_pair, stages_of
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
@@ -204,15 +204,21 @@ class Network(Model):
 
     def _penalty(self, params: Leaves) -> tuple[Array, Leaves]:
         first = next(iter(params.values()))
+        xp = namespace(first)
         if not callable(self.penalty):
             grads = {name: self.penalty * param for name, param in params.items() if param.ndim > 1}
-            return sum(
-                namespace(first).sum(params[name] * grads[name]) for name in grads
-            ) / 2, grads
-        value, own = self.penalty(dict(params))
+            return sum(xp.sum(params[name] * grads[name]) for name in grads) / 2, grads
+        result = self.penalty(dict(params))
+        if not is_pair(result) or not isinstance(result[1], Mapping):
+            raise TypeError("penalty must return (value, grads), with a dict")
+        value, own = xp.asarray(result[0], dtype=first.dtype), result[1]
+        if value.shape != ():
+            raise ValueError(f"penalty's value must be one number, not of shape {value.shape}")
         named = {name: param for name, param in params.items() if name in own}
-        value = namespace(first).asarray(value, dtype=first.dtype)
-        return value[()], _tree.flatten_gradients(own, named) if own else {}
+        try:
+            return value[()], _tree.flatten_gradients(own, named) if own else {}
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"penalty: {error}") from None
 
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
         widest = max(math.prod(stage.output_shape) for stage in self._stages)

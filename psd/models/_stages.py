@@ -22,7 +22,7 @@ class Stage(NamedTuple):
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         """`Layer.forward`, given all of the network's parameters."""
         result = self.layer.forward(self._own(params), x, key)
-        if not _is_pair(result):
+        if not is_pair(result):
             raise TypeError(f"{self._name}.forward must return (output, saved)")
         return self._rows("forward", result[0], x, self.output_shape), result[1]
 
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
     ) -> tuple[Array | None, Leaves]:
         """`Layer.backward`, with the network's names for the parameters."""
         result = self.layer.backward(self._own(params), saved, gradient, wants_input)
-        if not _is_pair(result) or not isinstance(result[1], Mapping):
+        if not is_pair(result) or not isinstance(result[1], Mapping):
             raise TypeError(f"{self._name}.backward must return (gradient, grads), with a dict")
         for_input, own = result
         _tree.require_shapes(f"{self._name}'s gradients", own, self.shapes)
@@ -57,7 +57,8 @@ class Stage(NamedTuple):
         return cast(result, given.dtype)
 
 
-def _is_pair(result: Any) -> bool:
+def is_pair(result: Any) -> bool:
+    """Whether a user's function returned two things. An array of two rows would unpack too."""
     return isinstance(result, tuple | list) and len(result) == 2
 
 
