@@ -29,7 +29,8 @@ def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     tiny = float(xp.finfo(matrix.dtype).smallest_normal)
     matrix = matrix / (_kernels.largest_magnitude(matrix) + tiny)
     gram = _kernels.gram(tall(matrix))
-    scale = _kernels.reciprocal(xp, xp.linalg.trace(gram))
+    # The trace is at least 1 by now, unless the matrix is zero or subnormal.
+    scale = 1 / (xp.linalg.trace(gram) + tiny)
     # Steps on the small Gram matrix are cheap, but they amplify its rounding errors, most of all
     # at the start. So it is rebuilt after two steps, and then after every three.
     multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
