@@ -1,13 +1,14 @@
 """Checking a hand-written gradient against finite differences."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import _checks, _keys
-from .._backend import asarray_like, cast, namespace
+from .. import _checks, _kernels, _keys
+from .._backend import Array, asarray_like, cast, namespace
 from .._keys import Rng
 from .._tree import Tree
 from ..models import Model
@@ -16,6 +17,8 @@ from ._objectives import as_model, starting_params
 _DIRECTIONS = 4
 # A short step is less likely to cross a kink, and a long one suffers less from rounding.
 _STEPS = (1e-6, 1e-8, 1e-4)
+_OFFSETS = (1, -1, 2, -2)
+_JITTER = 0.01
 
 
 def check_grad(
@@ -32,6 +35,7 @@ def check_grad(
     model, *data, params
         As for `fit`. All of the data is one batch, and every call gets the same random numbers.
         Choose a point where the loss is smooth: a ReLU whose input is exactly 0 has no gradient.
+        Without ``params`` it is the model's own start, with a little noise in place of its zeros.
     tolerance : float
         The largest relative error that passes.
     rng : int, numpy.random.Generator or None
@@ -45,6 +49,8 @@ def check_grad(
     ------
     AssertionError
         It names the parameters whose gradients are wrong.
+    TypeError
+        If the loss is not float64 although the parameters are.
 
     Examples
     --------
@@ -60,34 +66,48 @@ def check_grad(
     leaves = model._checked_params(starting_params(model, params, key, data))
     xp = namespace(next(iter(leaves.values())))
     leaves = {name: cast(leaf, xp.float64) for name, leaf in leaves.items()}
+
+    def noise(like: Array) -> Array:
+        return asarray_like(generator.standard_normal(like.shape), like)
+
+    if params is None:
+        # Zero biases put ReLUs on their kinks, and a zero factor would hide a mistake.
+        leaves = {name: xp.where(p == 0, _JITTER * noise(p), p) for name, p in leaves.items()}
     loss, grads, _ = model._gradient(leaves, data, key, None)
     if loss is None:
         raise TypeError(f"{type(model).__name__} estimates its gradient by sampling, with no loss")
+    if loss.dtype != namespace(loss).float64:
+        raise TypeError(f"finite differences need a float64 loss, but the model's is {loss.dtype}")
 
-    def slope(name: str, direction: Any, step: float) -> float:
-        ends = (leaves | {name: leaves[name] + sign * step * direction} for sign in (1, -1))
-        losses: list[Any] = [model._gradient(end, data, key, None)[0] for end in ends]
-        return (float(losses[0]) - float(losses[1])) / (2 * step)
-
-    def error(name: str, step: float) -> float:
+    def along(name: str, step: float) -> tuple[float, list[float]]:
+        """The change that the gradient claims for a random move, and the losses on the way."""
         leaf = leaves[name]
-        directions = [
-            asarray_like(generator.standard_normal(leaf.shape), leaf) for _ in range(_DIRECTIONS)
-        ]
-        claimed = np.array([float(xp.sum(grads[name] * direction)) for direction in directions])
-        measured = np.array([slope(name, direction, step) for direction in directions])
-        size = max(np.abs(claimed).max(), np.abs(measured).max())
-        # Slopes that the loss cannot resolve at the longest step pass for zero.
-        rounding = 8 * np.finfo(float).eps * abs(float(loss)) / max(_STEPS)
-        miss = np.abs(claimed - measured).max()
-        return float(np.maximum(miss - rounding, 0) / size) if size != 0 else 0.0
+        move = step * max(float(_kernels.largest_magnitude(leaf)), 1.0) * noise(leaf)
+        points = (leaves | {name: leaf + offset * move} for offset in _OFFSETS)
+        losses: list[Any] = [model._gradient(point, data, key, None)[0] for point in points]
+        return float(xp.sum(grads[name] * move)), [*map(float, losses)]
 
-    errors = {}
-    for name in leaves:
-        errors[name] = math.inf
-        for step in _STEPS:
-            if errors[name] > tolerance or errors[name] == math.inf:
-                errors[name] = float(np.fmin(errors[name], error(name, step)))
+    errors = dict.fromkeys(leaves, math.inf)
+    for name, step in itertools.product(leaves, _STEPS):
+        if errors[name] > tolerance or errors[name] == math.inf:
+            with np.errstate(invalid="ignore"):
+                claimed, losses = zip(*(along(name, step) for _ in range(_DIRECTIONS)), strict=True)
+            errors[name] = min(errors[name], _error(np.array(claimed), np.array(losses), step))
     if wrong := [f"{name!r} by {error:.2g}" for name, error in errors.items() if error > tolerance]:
         raise AssertionError(f"the gradient disagrees with finite differences: {', '.join(wrong)}")
     return errors
+
+
+def _error(claimed: Array, losses: Array, step: float) -> float:
+    """The relative error of the claimed changes; infinite where the losses cannot tell."""
+    if not (np.isfinite(claimed).all() and np.isfinite(losses).all()):
+        return math.inf
+    # Fourth order, so that curvature does not pass for a slope at a minimum.
+    measured = (8 * (losses[:, 0] - losses[:, 1]) - (losses[:, 2] - losses[:, 3])) / 12
+    size = max(np.abs(claimed).max(), np.abs(measured).max())
+    rounding = 8 * np.finfo(float).eps * np.abs(losses).max()
+    if size <= rounding:
+        # Only slopes that the longest step cannot resolve pass for zero.
+        return 0.0 if step == max(_STEPS) else math.inf
+    miss = np.abs(claimed - measured).max() - rounding * step / max(_STEPS)
+    return float(max(miss, 0) / size)
