@@ -1,5 +1,6 @@
 """Newton-Schulz iteration: an approximate polar factor from matrix products alone."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from .. import _checks, _kernels
 from .._backend import Array, namespace
 from ._common import checked_matrices, each_matrix, normalized
 from ._polar import tall, times_on_short_side
-from ._polynomials import Quintic, composed_multiplier, minimax_quintics
+from ._polynomials import TAYLOR, Quintic, composed_multiplier, minimax_quintics
 
 POLYNOMIALS = ("minimax", "muon")
 # From Jordan et al. (2024).
@@ -35,10 +36,12 @@ def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     # at the start. So it is rebuilt after two steps, and then after every three.
     multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
     matrix = times_on_short_side(matrix, multiplier)
-    for first in range(2, len(polynomials), 3):
-        multiplier = composed_multiplier(
-            _kernels.gram(tall(matrix)), polynomials[first : first + 3]
-        )
+    cuts = {*range(2, len(polynomials), 3), max(len(polynomials), 2)}
+    if polynomials[-1] == TAYLOR:
+        # The iteration has converged, and a last step of its own removes the others' rounding.
+        cuts.add(len(polynomials) - 1)
+    for first, last in itertools.pairwise(sorted(cuts)):
+        multiplier = composed_multiplier(_kernels.gram(tall(matrix)), polynomials[first:last])
         matrix = times_on_short_side(matrix, multiplier)
     return matrix
 
