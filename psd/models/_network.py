@@ -20,6 +20,13 @@ from ._stages import Stage, is_pair, stages_of
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
 
+def _needs_float64(x: Array, y: Array) -> bool:
+    """Whether a regression's gradients, which optimizers square, would overflow float32."""
+    if y.dtype == namespace(y).float32:
+        return False
+    return bool(host_sample(y).var(axis=0).max() * max(np.abs(host_sample(x)).max(), 1) > 1e17)
+
+
 @dataclass(frozen=True)
 class Network(Model):
     """Layers applied in turn, with a loss on the last one's output.
@@ -90,8 +97,8 @@ class Network(Model):
         """Normal weights of variance ``1 / inputs``, and zero biases, in float32.
 
         With ``data=(x, y)``, as in `psd.fit`, the first layer makes up for inputs far from unit
-        size, weights make up for logistic units, and a regression's
-        last layer starts at the targets' mean and spread.
+        size, weights make up for logistic units, and a regression's last layer starts at the
+        targets' mean and spread. Integer or float64 targets too large for float32 give float64.
         """
         return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
 
@@ -170,6 +177,8 @@ class Network(Model):
         last = self._stages[-1]
         if data and self.loss == "squared_error" and isinstance(last.layer, Dense):
             params[last.prefix + "bias"] += host_sample(data[1]).mean(axis=0).ravel()
+        if data and self.loss == "squared_error" and _needs_float64(*data):
+            return {name: param.astype(float) for name, param in params.items()}
         return params
 
     def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:
