@@ -8,7 +8,7 @@ from .. import _checks, _kernels
 from .._backend import Array, namespace
 from ._common import checked_matrices, each_matrix, normalized
 from ._polar import tall, times_on_short_side
-from ._polynomials import TAYLOR, Quintic, composed_multiplier, minimax_quintics
+from ._polynomials import Quintic, composed_multiplier, minimax_quintics
 
 POLYNOMIALS = ("minimax", "muon")
 # From Jordan et al. (2024).
@@ -37,8 +37,8 @@ def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
     matrix = times_on_short_side(matrix, multiplier)
     cuts = {*range(2, len(polynomials), 3), max(len(polynomials), 2)}
-    if polynomials[-1] == TAYLOR:
-        # The iteration has converged, and a last step of its own removes the others' rounding.
+    if len(polynomials) > 5:
+        # Near convergence, a last step of its own removes the rounding that the others left.
         cuts.add(len(polynomials) - 1)
     for first, last in itertools.pairwise(sorted(cuts)):
         multiplier = composed_multiplier(_kernels.gram(tall(matrix)), polynomials[first:last])
