@@ -1,0 +1,53 @@
+"""Gradients against central differences in float64, entry by entry."""
+
+import numpy as np
+import pytest
+
+from tests.helpers import assert_close, to_numpy, to_xp
+from tests.models.networks import NETWORKS, problem
+
+
+def differences(net, params, x, y, name, step=1e-6):
+    slopes = np.empty(params[name].shape)
+    for index in np.ndindex(slopes.shape):
+        move = np.zeros(slopes.shape)
+        move[index] = step
+        up, down = (
+            net.loss_and_grad(params | {name: params[name] + m}, x, y, rng=0)[0]
+            for m in (move, -move)
+        )
+        slopes[index] = (up - down) / (2 * step)
+    return slopes
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_against_finite_differences(name):
+    net = NETWORKS[name]
+    params, x, y = problem(net)
+    _, grads = net.loss_and_grad(params, x, y, rng=0)
+    assert list(grads) == list(params)
+    for key, gradient in grads.items():
+        assert np.abs(gradient).max() > 1e-4
+        assert_close(gradient, differences(net, params, x, y, key), 1e-6)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_back_end_and_precision_agrees(xp, dtype, name):
+    net = NETWORKS[name]
+    params, x, y = problem(net)
+    loss, grads = net.loss_and_grad(params, x, y, rng=0)
+    found = net.loss_and_grad(to_xp(xp, params, dtype), *to_xp(xp, [x, y]), rng=0)
+    for one, other in zip([found[0], *found[1].values()], [loss, *grads.values()], strict=True):
+        assert to_numpy(one).dtype == dtype
+        assert_close(one, other, 200 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", [name for name in NETWORKS if name != "dropout"])
+def test_a_batch_is_the_mean_of_its_rows(name):
+    net = NETWORKS[name]
+    params, x, y = problem(net)
+    loss, grads = net.loss_and_grad(params, x, y)
+    rows = [net.loss_and_grad(params, x[i : i + 1], y[i : i + 1]) for i in range(len(x))]
+    assert_close(loss, np.mean([row[0] for row in rows]), 1e-13)
+    for key, gradient in grads.items():
+        assert_close(gradient, np.mean([row[1][key] for row in rows], axis=0), 1e-13)

@@ -1,0 +1,83 @@
+"""Losses at known values, and the targets that they take and refuse."""
+
+import numpy as np
+import pytest
+
+from psd.models import MLP
+from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
+
+
+def identity(xp, loss, outputs, dtype=np.float64):
+    """A linear model, parameters and inputs that give these outputs."""
+    width = len(outputs[0])
+    params = {"0.weight": np.eye(width), "0.bias": np.zeros(width)}
+    return MLP([width, width], loss=loss), *to_xp(xp, [params, np.array(outputs)], dtype)
+
+
+# The loss, outputs and targets; the value, and the gradient for the bias.
+KNOWN = [
+    ("cross_entropy", [[1000, -1000]], [1], 2000, [1, -1]),
+    ("cross_entropy", [[1000, -1000]], [0], 0, [0, 0]),
+    ("cross_entropy", [[5, 5, 5, 5]] * 3, [2, 2, 2], np.log(4), [0.25, 0.25, -0.75, 0.25]),
+    ("cross_entropy", [[0, np.log(3)]], [[1.0]], np.log(4 / 3), [0.25, -0.25]),
+    ("cross_entropy", [[0, np.log(3)]], [False], np.log(4), [-0.75, 0.75]),
+    ("logistic", [[1000], [-1000]], [0, 0], 500, [0.5]),
+    ("logistic", [[1000], [-1000]], [1, 1], 500, [-0.5]),
+    ("logistic", [[np.log(3), 0]], [[-1, 1]], np.log(8), [0.75, -0.5]),
+    ("logistic", [[np.log(3), 0]], [[False, True]], np.log(8), [0.75, -0.5]),
+    ("logistic", [[0]], [0.25], np.log(2), [0.25]),
+    ("squared_error", [[1], [2], [3]], [1, 4, 7], 10 / 3, [-2]),
+    ("squared_error", [[1], [2], [3]], [[1], [4], [7]], 10 / 3, [-2]),
+    ("squared_error", [[1, 2]], np.uint8([[4, 6]]), 12.5, [-3, -4]),
+]
+
+
+@pytest.mark.parametrize(("loss", "outputs", "y", "value", "gradient"), KNOWN)
+def test_known_values(xp, dtype, loss, outputs, y, value, gradient):
+    net, params, x = identity(xp, loss, outputs, dtype)
+    found, grads = net.loss_and_grad(params, x, xp.asarray(np.array(y)))
+    assert_close(found, value, 4 * np.finfo(dtype).eps)
+    assert_close(grads["0.bias"], gradient, 4 * np.finfo(dtype).eps)
+
+
+def test_logistic_labels_of_either_sign_are_zeros_and_ones(xp, rng):
+    (net, params, x), y = identity(xp, "logistic", rng.normal(size=(9, 1))), np.arange(9) % 2
+    for method in net.loss_and_grad, lambda *a: np.array([*net.evaluate(*a).values()]):
+        assert_identical(method(params, x, xp.asarray(2 * y - 1)), method(params, x, xp.asarray(y)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs", "y", "predictions", "accuracy"),
+    [
+        ("cross_entropy", [[0, 2, 1], [3, 2, 1]], [1, 2], [1, 0], 0.5),
+        ("logistic", [[2], [-1], [0.1], [3]], [1, -1, -1, 1], [1, 0, 1, 1], 0.75),
+        ("logistic", [[2, -1], [1, 1]], [[1, 0], [0, 1]], [[1, 0], [1, 1]], 0.75),
+        ("squared_error", [[2], [-1]], [0, 0], [2.0, -1.0], None),
+    ],
+)
+def test_predictions_and_accuracy(xp, loss, outputs, y, predictions, accuracy):
+    net, params, x = identity(xp, loss, outputs)
+    assert_identical(to_numpy(net.predict(params, x)), np.array(predictions))
+    assert net.evaluate(params, x, xp.asarray(y)).get("accuracy") == accuracy
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [
+        *(("cross_entropy", [0, bad]) for bad in (-1, 0.5, 2, np.nan, np.inf, 1j)),
+        ("cross_entropy", [[1, 0], [0, 1]]),
+        ("cross_entropy", [0, 1, 1]),
+        ("cross_entropy", 0),
+        *(("logistic", [[1, -1], [1, bad]]) for bad in (2, 0, -0.5, np.nan)),
+        ("logistic", [0, 1]),
+        ("squared_error", [0, 1]),
+        ("squared_error", [[0, 1]]),
+        ("squared_error", [[0, 1], [0, np.inf]]),
+    ],
+    ids=str,
+)
+def test_targets_that_do_not_suit_are_refused(xp, loss, y):
+    net, params, x = identity(xp, loss, np.eye(2))
+    for method in net.loss_and_grad, net.evaluate:
+        with pytest.raises((TypeError, ValueError), match=r"\by\b"):
+            method(params, x, xp.asarray(np.array(y)))
