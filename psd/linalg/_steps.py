@@ -3,9 +3,9 @@
 import math
 
 from .. import _kernels
-from .._backend import Array, cast, namespace
+from .._backend import Array, namespace, on_host
 from .._kernels import Direction
-from ._common import above_noise, normalized
+from ._common import normalized
 from ._polar import polar_and_nuclear_norm, tall
 from ._randomized import power_step, recombined, split
 
@@ -19,8 +19,8 @@ def exact_direction(matrix: Array) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
     if min(matrix.shape) <= _THIN_SIDE:
         left, values, right = _kernels.thin_svd(tall(matrix))
-        kept = cast(above_noise(values, matrix), matrix.dtype)
-        right = right * (kept * namespace(matrix).sum(values * kept))
+        values, right = _kernels.drop_noise(values, right, matrix)
+        right = right * namespace(matrix).sum(values)
         factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
         return Direction(matrix, 0.0, *factors)
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
@@ -35,10 +35,13 @@ def sketched_direction(
 ) -> tuple[Direction, Array]:
     """`psd.approx_sharp` from a given sketch, and the sketch for the next gradient."""
     matrix = _kernels.contiguous(matrix)
-    # Noise fills the columns that are zero, at the start or after a gradient of low rank, and
-    # reaches directions that are orthogonal to all the old ones.
+    # Only the host can see for free that an earlier gradient of low rank has zeroed columns.
+    has_gaps = on_host(matrix) and not namespace(sketch).any(sketch[:, rank - 1] != 0)
+    # Noise fills those columns, and reaches directions that are orthogonal to all the old ones.
     sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
     if not is_warm:
         sketch = _kernels.orthonormalize(power_step(matrix, sketch))
     parts = split(matrix, sketch, rank)
+    if is_warm and has_gaps and parts.values[rank] > 0:
+        parts = split(matrix, parts.right, rank)
     return recombined(matrix, parts), parts.right
