@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .. import _checks, _kernels
 from .._backend import Array, namespace
 from ._common import checked_matrices, each_matrix, normalized
@@ -70,6 +68,4 @@ def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Arr
     polynomials = quintics(_checks.choice("polynomial", polynomial, POLYNOMIALS), steps)
     if 0 in x.shape:
         return namespace(x).zeros_like(x)
-    # A matrix of zeros has no reciprocal norm, and stays zero.
-    with np.errstate(divide="ignore"):
-        return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]
+    return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]
