@@ -1,9 +1,8 @@
 """Newton-Schulz iteration: an approximate polar factor from matrix products alone."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace
@@ -31,15 +30,18 @@ def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     tiny = float(xp.finfo(matrix.dtype).smallest_normal)
     matrix = matrix / (_kernels.largest_magnitude(matrix) + tiny)
     gram = _kernels.gram(tall(matrix))
-    scale = _kernels.reciprocal(xp, xp.linalg.trace(gram))
+    # The trace is at least 1 by now, unless the matrix is zero or subnormal.
+    scale = 1 / (xp.linalg.trace(gram) + tiny)
     # Steps on the small Gram matrix are cheap, but they amplify its rounding errors, most of all
     # at the start. So it is rebuilt after two steps, and then after every three.
     multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
     matrix = times_on_short_side(matrix, multiplier)
-    for first in range(2, len(polynomials), 3):
-        multiplier = composed_multiplier(
-            _kernels.gram(tall(matrix)), polynomials[first : first + 3]
-        )
+    cuts = {*range(2, len(polynomials), 3), max(len(polynomials), 2)}
+    if len(polynomials) > 5:
+        # Near convergence, a last step of its own removes the rounding that the others left.
+        cuts.add(len(polynomials) - 1)
+    for first, last in itertools.pairwise(sorted(cuts)):
+        multiplier = composed_multiplier(_kernels.gram(tall(matrix)), polynomials[first:last])
         matrix = times_on_short_side(matrix, multiplier)
     return matrix
 
@@ -66,6 +68,4 @@ def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Arr
     polynomials = quintics(_checks.choice("polynomial", polynomial, POLYNOMIALS), steps)
     if 0 in x.shape:
         return namespace(x).zeros_like(x)
-    # A matrix of zeros has no reciprocal norm, and stays zero.
-    with np.errstate(divide="ignore"):
-        return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]
+    return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,22 +12,19 @@ from .. import _checks, _keys, _tree
 from .._backend import Array, cast, namespace, require_same_place
 from .._keys import Rng
 from .._tree import Leaves
-from ._image_layers import fused
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
 from ._model import Model, as_input, finite_range, host_sample, row_slices
+from ._stages import Stage, is_pair, stages_of
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
 
-class _Stage(NamedTuple):
-    layer: Layer
-    shapes: dict[str, Shape]  # of its parameters, by the layer's own names
-    prefix: str
-    output_shape: Shape
-
-    def own(self, params: Leaves) -> Leaves:
-        return {name: params[self.prefix + name] for name in self.shapes}
+def _needs_float64(x: Array, y: Array) -> bool:
+    """Whether a regression's gradients, which optimizers square, would overflow float32."""
+    if y.dtype == namespace(y).float32:
+        return False
+    return bool(host_sample(y).var(axis=0).max() * max(np.abs(host_sample(x)).max(), 1) > 1e17)
 
 
 @dataclass(frozen=True)
@@ -85,14 +82,8 @@ class Network(Model):
             )
 
     @functools.cached_property
-    def _stages(self) -> list[_Stage]:
-        stages: list[_Stage] = []
-        shape = self.input_shape
-        for layer in fused(tuple(self.layers)):
-            output_shape, number = layer.output_shape(shape), sum(bool(s.shapes) for s in stages)
-            stages.append(_Stage(layer, layer.param_shapes(shape), f"{number}.", output_shape))
-            shape = output_shape
-        return stages
+    def _stages(self) -> list[Stage]:
+        return stages_of(self.layers, self.input_shape)
 
     @property
     def _width(self) -> int:
@@ -106,8 +97,8 @@ class Network(Model):
         """Normal weights of variance ``1 / inputs``, and zero biases, in float32.
 
         With ``data=(x, y)``, as in `psd.fit`, the first layer makes up for inputs far from unit
-        size, weights make up for logistic units, and a regression's
-        last layer starts at the targets' mean and spread.
+        size, weights make up for logistic units, and a regression's last layer starts at the
+        targets' mean and spread. Integer or float64 targets too large for float32 give float64.
         """
         return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
 
@@ -186,12 +177,14 @@ class Network(Model):
         last = self._stages[-1]
         if data and self.loss == "squared_error" and isinstance(last.layer, Dense):
             params[last.prefix + "bias"] += host_sample(data[1]).mean(axis=0).ravel()
+        if data and self.loss == "squared_error" and _needs_float64(*data):
+            return {name: param.astype(float) for name, param in params.items()}
         return params
 
     def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:
         x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
         for number, stage in enumerate(self._stages):
-            x, saved = stage.layer.forward(stage.own(params), x, key and _keys.derive(key, number))
+            x, saved = stage.forward(params, x, key and _keys.derive(key, number))
             if key is not None:
                 tape.append(saved)
         return x, tape
@@ -208,12 +201,8 @@ class Network(Model):
         grads: Leaves = {}
         for stage in reversed(self._stages):
             is_first = bool(stage.shapes) and stage.prefix == "0."
-            gradient, own = stage.layer.backward(
-                stage.own(params), tape.pop(), gradient, not is_first
-            )
-            if stage.shapes:
-                _tree.require_shapes(f"{type(stage.layer).__name__}'s gradients", own, stage.shapes)
-            grads |= {stage.prefix + name: value for name, value in own.items()}
+            gradient, own = stage.backward(params, tape.pop(), gradient, not is_first)
+            grads |= own
             if is_first:
                 break
         loss, grads = total / rows, {name: grads[name] for name in params}
@@ -224,15 +213,21 @@ class Network(Model):
 
     def _penalty(self, params: Leaves) -> tuple[Array, Leaves]:
         first = next(iter(params.values()))
+        xp = namespace(first)
         if not callable(self.penalty):
             grads = {name: self.penalty * param for name, param in params.items() if param.ndim > 1}
-            return sum(
-                namespace(first).sum(params[name] * grads[name]) for name in grads
-            ) / 2, grads
-        value, own = self.penalty(dict(params))
+            return sum(xp.sum(params[name] * grads[name]) for name in grads) / 2, grads
+        result = self.penalty(dict(params))
+        if not is_pair(result) or not isinstance(result[1], Mapping):
+            raise TypeError("penalty must return (value, grads), with a dict")
+        value, own = xp.asarray(result[0], dtype=first.dtype), result[1]
+        if value.shape != ():
+            raise ValueError(f"penalty's value must be one number, not of shape {value.shape}")
         named = {name: param for name, param in params.items() if name in own}
-        value = namespace(first).asarray(value, dtype=first.dtype)
-        return value[()], _tree.flatten_gradients(own, named) if own else {}
+        try:
+            return value[()], _tree.flatten_gradients(own, named) if own else {}
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"penalty: {error}") from None
 
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
         widest = max(math.prod(stage.output_shape) for stage in self._stages)
