@@ -1,4 +1,4 @@
-"""What `psd.fit` chooses when it is not told. The docs give the measurements behind it."""
+"""What `psd.fit` chooses when it is not told. docs/training.md gives the evidence."""
 
 import math
 
@@ -9,14 +9,18 @@ from ..models import RBM, Conv, Model, Network
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _NETWORK_RATE = 0.17
-_SHORT_RUN = 1000
 # Fewer inputs than these do not lengthen the step of a dense matrix, and of anything else.
 _FEWEST_DENSE_INPUTS, _FEWEST_INPUTS = 16, 256
-_HOLD = 0.3
+# RMSspectral's step size at a batch of 250, in a short run, times the root of the weights' number.
+_RBM_RATE = 0.25
+# An RBM's weight decay for each weight per row of data, and the most that it gets.
+_RBM_DECAY, _MOST_RBM_DECAY = 0.08, 16.0
 
 
 def default_batch_size(model: Model, data: tuple[Array, ...]) -> int:
     """A batch whose gradient costs about as much as a spectral step, if the data has the rows."""
+    if isinstance(model, RBM):
+        return 250
     if not isinstance(model, Network):
         return 100
     # A filter is used at every pixel, so convolutions get there with fewer rows.
@@ -24,19 +28,32 @@ def default_batch_size(model: Model, data: tuple[Array, ...]) -> int:
     return min(max(data[0].shape[0] // 100, 32), largest)
 
 
+def _for_rbm(rbm: RBM, rows: int, steps: int, batch_size: int) -> optim.Optimizer:
+    """RMSspectral: momentum helps networks, but it outruns persistent chains."""
+    weights = rbm.n_visible * rbm.n_hidden
+    rate = (
+        _RBM_RATE * math.sqrt(min(batch_size, 250) / 250 / weights) * min(600 / steps, 1.0) ** 0.35
+    )
+    # A weight between spins has the effect of four times that weight between binary units.
+    gain = 4 if rbm.units == "spin" else 1
+    schedule = optim.LinearDecay(rate / gain, steps)
+    decay = gain * min(_RBM_DECAY * weights / rows, _MOST_RBM_DECAY)
+    for_weights = optim.rmsspectral(schedule, weight_decay=decay)
+    return optim.partition({"weight": for_weights}, default=optim.rmsspectral(schedule))
+
+
 def default_optimizer(
     model: Model, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
 ) -> optim.Optimizer:
-    """One that suits the model, with a schedule that ends after ``steps``."""
+    """One that suits the model, with a schedule that ends after ``steps``.
+
+    Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
+    """
     if isinstance(model, RBM):
-        # Momentum helps networks, but it outruns persistent chains.
-        return optim.rmsspectral(
-            optim.LinearDecay(0.14 / math.sqrt(model.n_visible * model.n_hidden), steps, hold=0.5)
-        )
+        return _for_rbm(model, data[0].shape[0], steps, batch_size)
     units = model._units(*data) if isinstance(model, Network) else dict.fromkeys(params, 1.0)
-    # Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
     rate = _NETWORK_RATE * math.sqrt(min(max(batch_size, 50), 500) / 100 if data else 5)
-    rate *= min(_SHORT_RUN / steps, 1.0) ** 0.25
+    rate *= min(1000 / steps, 1.0) ** 0.25
     if isinstance(model, Network) and len(model.layers) == 1:
         # A linear model has no other layer to share the way with.
         rate *= 4
@@ -45,5 +62,5 @@ def default_optimizer(
         # Weights start at one over the root of their inputs, and steps keep in proportion.
         fewest = _FEWEST_DENSE_INPUTS if param.ndim == 2 else _FEWEST_INPUTS
         peak = rate * units[name] / math.sqrt(max(math.prod(param.shape[1:]), fewest))
-        schedules[name] = optim.LinearDecay(peak, steps, hold=_HOLD)
+        schedules[name] = optim.LinearDecay(peak, steps, hold=0.3)
     return optim.adamspectral(schedules)
