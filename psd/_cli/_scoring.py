@@ -11,6 +11,7 @@ from ..models import RBM
 
 # Exact log Z sums this many terms at most: a fraction of a second, at every point of every curve.
 _EXACT_TERMS = 2**27
+_TEMPERATURES = 6000
 
 
 class Score(NamedTuple):
@@ -21,6 +22,7 @@ class Score(NamedTuple):
     sign: int  # 1 if higher is better, and -1 if lower is
     measure: Callable[[Leaves], float]
     note: str
+    remark: Callable[[Leaves], str] = lambda params: ""  # on a run's final parameters
 
 
 def choose_score(model: Any, x: np.ndarray, y: np.ndarray) -> Score:
@@ -35,6 +37,13 @@ def choose_score(model: Any, x: np.ndarray, y: np.ndarray) -> Score:
     note = (
         f"The exact likelihood is out of reach (2^{small} states), so the score is reconstruction "
         "error\non images binarized once. Lower is better, but it need not rank models as the "
-        "likelihood does."
+        "likelihood does;\nbounds on that, from a short annealing run each way, follow it."
     )
-    return Score("reconstruction error", "", -1, lambda p: model.reconstruction_error(p, x), note)
+
+    def bounds(params: Leaves) -> str:
+        estimate = model.log_likelihood(params, x, max_temperatures=_TEMPERATURES)
+        return f"  log p {estimate.lower:.1f} to {estimate.upper:.1f}"
+
+    return Score(
+        "reconstruction error", "", -1, lambda p: model.reconstruction_error(p, x), note, bounds
+    )

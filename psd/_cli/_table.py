@@ -33,6 +33,7 @@ def row(experiment: Experiment, result: Result) -> str:
         outcome = f"diverged at step {error.step}, in {error.parameter}"
     else:
         outcome = f"{result.scores[-1]:{len(experiment.score_name)}.2f}"
+        outcome += experiment.score.remark(result.run.params)
     step_size = f"{contender.step_size:.3g}" if contender.step_size else "-"
     return _COLUMNS.format(contender.name, step_size, state.step, f"{state.seconds:.2f}", outcome)
 

@@ -55,7 +55,8 @@ def test_a_budget_of_seconds_ends_with_the_schedule(monkeypatch, name):
     experiment = experiment_of(f"--seconds 2 --hidden 4 --gibbs-steps 1 --optimizers {name}")
     result = train(experiment, *experiment.contenders)
     assert (result.run.state.step, result.seconds[-1]) == (200, pytest.approx(2))
-    assert result.run.optimizer.learning_rate.steps == 200
+    rules = result.run.optimizer.rules(result.run.params)
+    assert {rule.learning_rate.steps for rule in rules.values()} == {200}
     assert len(result.scores) == 21
 
 

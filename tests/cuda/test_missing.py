@@ -11,7 +11,7 @@ import psd
 
 def test_without_cupy_the_error_names_the_extras(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match=r"spectral-descent\[cuda13\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[cuda13\]"'):
         psd.fit(psd.models.RBM(2, 2), np.ones((4, 2)), device="cuda")
 
 

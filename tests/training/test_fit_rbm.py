@@ -34,7 +34,7 @@ def patterns(rows=200):
 )
 def test_training_beats_independent_pixels(name, units):
     rbm, x = RBM(16, 8, units=units), patterns() if units == "binary" else 2 * patterns() - 1
-    run = psd.fit(rbm, x, optimizer=OPTIMIZERS.get(name), steps=300 if name else 900)
+    run = psd.fit(rbm, x, optimizer=OPTIMIZERS.get(name), steps=300, batch_size=100)
     independent = rbm.log_likelihood(rbm.init(0, x), x).value
     assert rbm.log_likelihood(run.params, x).value > independent + 2
 

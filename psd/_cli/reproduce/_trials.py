@@ -114,7 +114,7 @@ class Trials:
         estimate = model.log_likelihood(params, binarize(x, rng=0), **options)
         return dict(zip(("score", "lower", "upper"), estimate, strict=True))
 
-    def _final_score(self, params: Leaves) -> dict[str, float]:
+    def _final_score(self, params: Any) -> dict[str, float]:
         x, y = self.dataset[2:] if self.protocol.scored == "test" else self.dataset[:2]
         if self.is_rbm and self.protocol.target is not None:
             rough = self._score(params, x, y, **_ROUGH)

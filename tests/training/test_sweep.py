@@ -1,0 +1,68 @@
+import math
+
+import numpy as np
+import pytest
+
+import psd
+
+
+def bowl(w, batch, rng):
+    return 2 * w @ w, 4 * w
+
+
+def sweep(step_sizes, **options):
+    options = {"optimizer": psd.optim.sgd, "validation": lambda w: abs(w[0])} | options
+    return psd.sweep(bowl, params=np.ones(1), steps=5, step_sizes=step_sizes, **options)
+
+
+def test_losses_are_those_of_gradient_descent():
+    found = sweep([0.4, 0.1, 0.2])
+    assert found.losses == pytest.approx({size: abs(1 - 4 * size) ** 5 for size in (0.1, 0.2, 0.4)})
+    assert found.step_size == 0.2
+    assert found.run.params == pytest.approx([0.2**5])
+
+
+@pytest.mark.parametrize(
+    ("given", "extend", "best"),
+    [([0.025, 0.05], 0, 0.05), ([0.025, 0.05], 5, 0.2), ([400, 4000], 5, 0.4)],
+)
+def test_the_grid_grows_past_its_best_end(given, extend, best):
+    assert sweep(given, extend=extend).step_size == best
+
+
+def test_divergence_counts_as_an_infinite_loss():
+    assert sweep([0.1, 0.2, 1e6]).losses[1e6] == math.inf
+    with pytest.raises(psd.DivergenceError):
+        sweep([1e6])
+
+
+@pytest.mark.parametrize("rng", [None, np.random.default_rng(0)], ids=["fresh", "generator"])
+def test_all_runs_share_their_start_and_batches(rng):
+    x = np.random.default_rng(0).standard_normal((40, 3))
+    data, net = (x, (x[:, 0] > 0).astype(int)), psd.models.MLP([3, 2])
+    found = psd.sweep(
+        net,
+        *data,
+        optimizer=lambda size: psd.optim.sgd(0.1),
+        step_sizes=[1, 2],
+        validation=data,
+        epochs=1,
+        extend=0,
+        rng=rng,
+    )
+    assert found.losses[1] == found.losses[2] == net.evaluate(found.run.params, *data)["loss"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ([], {}, "step_sizes"),
+        ([0], {}, "step_sizes"),
+        ([1], {"optimizer": psd.optim.sgd(0.1)}, "function of the step size"),
+        ([1], {"validation": None}, "validation"),
+        ([0.1], {"validation": lambda w: {"accuracy": 1}}, '"loss"'),
+    ],
+)
+def test_bad_arguments_are_named(sizes, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sweep(sizes, **options)
