@@ -94,7 +94,7 @@ STUDIES = {
         "silhouettes",
         "test log p: RMSspectral -106.18, RMSprop -109.01",
         paper=Protocol(_PAPER_RBM, _each(("rmsprop", "rmsspectral"), 10_000)),
-        short=Protocol(RBM(784, 500, gibbs_steps=10), {"default": (4000,)}),
+        short=Protocol(RBM(784, 500, gibbs_steps=15), {"default": (5000,)}),
     ),
     "mnist-cnn": Study(
         "mnist",
