@@ -9,6 +9,8 @@ from ._run import Run
 
 # Bounds the numbers that are held, and the work that is wasted after a run has diverged.
 _MAX_UNREAD_ON_DEVICE = 500
+# The rise of the loss that shows large weights to be a fault. Noise alone doubles a batch's loss.
+_LOSS_RISE = 100
 
 
 class DivergenceError(ArithmeticError):
@@ -89,6 +91,6 @@ class Watch:
                     f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}",
                     name,
                 )
-            # Weights may be large because the targets are, and then the loss has fallen.
-            has_grown &= loss > self.first_loss + scale
+            # Weights may be large because the targets are, and then the loss stays near its start.
+            has_grown &= loss > _LOSS_RISE * scale
         return (f"{name!r} grew to {peaks[name]:.3g}", name) if has_grown else None

@@ -78,7 +78,7 @@ def fit(
     divergence_factor : float
         The run has diverged when a value is not finite; when the loss passes 100 times this
         multiple of its start; or when a parameter's largest entry passes this multiple of its
-        start and the loss, if the model has one, has doubled. Starts below 1 count as 1.
+        start and the loss, if the model has one, 100 times its own. Starts below 1 count as 1.
     device : {"cpu", "cuda"} or None
         Copy the data, ``validation``, ``params`` and ``state`` there first; the results stay
         there. With None the arrays choose. A GPU is waited for only at a report, or after 500

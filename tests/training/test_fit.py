@@ -158,6 +158,15 @@ def test_large_targets_are_not_divergence():
     assert_close(run.params, [1e9, 1e9], 1e-12)
 
 
+def test_noisy_batches_of_large_targets_are_not_divergence():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((161, 5))
+    y = 1e6 * (x[:, 0] + rng.standard_normal(161))
+    # Centred targets start the last bias at 0, and an epoch's last batch has one row.
+    run = psd.fit(psd.models.MLP([5, 16, 1], loss="squared_error"), x, y - y.mean())
+    assert run.history["loss"][-1] < run.history["loss"][0]
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
