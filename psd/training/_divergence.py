@@ -53,6 +53,7 @@ class Watch:
         self.first_loss: float | None = None
         self.pending: list[tuple[int, Any, Leaves]] = []
         self.losses: list[float] = []
+        self._latest: tuple[int, dict[str, float]] = (0, {})
 
     def note(self, step: int, loss: Array | None, peaks: Leaves) -> None:
         """Remember a step's numbers without reading them."""
@@ -69,12 +70,25 @@ class Watch:
         values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
         for step, _, names in pending:
             loss, peaks = next(values), {name: next(values) for name in names}
-            if fault := self._fault(loss, peaks):
-                message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
-                return message, step, fault[1]
+            self._latest = step, peaks
+            if fault := self.judge(loss):
+                return fault
             if loss is not None:
                 self.losses.append(loss)
         return None
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether the latest step left weights past their limit, which only a loss can excuse."""
+        return any(peak > self.limits[name] for name, peak in self._latest[1].items())
+
+    def judge(self, loss: float | None) -> tuple[str, int, str] | None:
+        """As `read`, for the latest step that was read, with this loss."""
+        step, peaks = self._latest
+        if not (fault := self._fault(loss, peaks)):
+            return None
+        message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
+        return message, step, fault[1]
 
     def _fault(self, loss: float | None, peaks: dict[str, float]) -> tuple[str, str] | None:
         for name, peak in peaks.items():

@@ -52,7 +52,12 @@ class Loop:
                 reports = state.step % self.report_every == 0 or state.step == last
                 if reports or watch.is_due:
                     # Reading waits for the device, so the clock counts all the queued steps.
-                    if fault := watch.read():
+                    fault = watch.read()
+                    if not fault and state.step == last and watch.has_doubts:
+                        # A step's loss is from before it, so none has seen the last weights.
+                        loss = self._gradient(params, state, batch)[0]
+                        fault = watch.judge(None if loss is None else float(loss))
+                    if fault:
                         raise DivergenceError(*fault, self._snapshot(*sound))
                     sound = params, (state := state._replace(seconds=clock.read()))
                 bar.update()
@@ -62,13 +67,18 @@ class Loop:
                     clock = Clock(state.seconds)
         return self._snapshot(params, state)
 
-    def _step(
-        self, params: Leaves, state: RunState, batch: tuple[Array, ...], watch: Watch
-    ) -> tuple[Leaves, RunState]:
+    def _gradient(
+        self, params: Leaves, state: RunState, batch: tuple[Array, ...]
+    ) -> tuple[Array | None, Leaves, Array | None]:
         key = _keys.derive(self.noise_key, state.step)
         # The watch reports an overflow, with the step and the parameter.
         with np.errstate(over="ignore", invalid="ignore"):
-            loss, grads, chains = self.model._gradient(params, batch, key, state.chains)
+            return self.model._gradient(params, batch, key, state.chains)
+
+    def _step(
+        self, params: Leaves, state: RunState, batch: tuple[Array, ...], watch: Watch
+    ) -> tuple[Leaves, RunState]:
+        loss, grads, chains = self._gradient(params, state, batch)
         extras = self._extras(params, batch)
         params, optimizer_state, peaks = advance(
             self.rules, params, grads, state.optimizer, **extras

@@ -150,6 +150,12 @@ def test_a_value_that_is_not_finite_is_divergence(xp, loss, gradient):
         psd.fit(lambda w, *_: (loss, gradient * w), params=xp.ones(2), optimizer=sgd(), steps=3)
 
 
+def test_divergence_in_the_last_step_is_caught(xp):
+    with pytest.raises(psd.DivergenceError, match="step 1") as caught:
+        fit_quadratic(params=xp.ones(2), optimizer=sgd(1e6), steps=1)
+    assert_identical(caught.value.run.params, np.ones(2))
+
+
 def test_large_targets_are_not_divergence():
     def far(w, batch, rng):
         return (w - 1e9) @ (w - 1e9) / 2, w - 1e9
