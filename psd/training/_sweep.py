@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import _checks, _keys
 from .._keys import Rng
 from ..optim import Optimizer
@@ -89,7 +91,7 @@ def sweep(
     if validation is None:
         raise TypeError("sweep needs validation: held-out data, or a function to a loss")
     # A generator would give each run another start.
-    seed = rng if isinstance(rng, int) else _keys.key_of(rng)
+    seed = rng if isinstance(rng, int | np.integer) else _keys.key_of(rng)
     options = {"report_every": 2**62} | options
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []

@@ -53,6 +53,16 @@ def test_all_runs_share_their_start_and_batches(rng):
     assert found.losses[1] == found.losses[2] == net.evaluate(found.run.params, *data)["loss"]
 
 
+@pytest.mark.parametrize("seed", [3, np.int64(3)])
+def test_a_seed_means_what_it_does_to_fit(seed):
+    def noisy(w, batch, rng):
+        return 0.0, rng.standard_normal(1)
+
+    options = {"params": np.ones(1), "steps": 2, "rng": seed}
+    found = psd.sweep(noisy, optimizer=psd.optim.sgd, step_sizes=[1], validation=sum, **options)
+    assert found.run.params == psd.fit(noisy, optimizer=psd.optim.sgd(1), **options).params
+
+
 @pytest.mark.parametrize(
     ("sizes", "options", "message"),
     [
