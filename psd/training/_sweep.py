@@ -82,6 +82,8 @@ def sweep(
     >>> result.step_size, result.losses
     (0.25, {0.0625: 0.421875, 0.125: 0.125, 0.25: 0.0, 0.5: 1.0})
     """
+    if not np.iterable(step_sizes):
+        raise TypeError(f"step_sizes must be a list of numbers, not {step_sizes!r}")
     sizes = [_checks.number("step_sizes", size, minimum=1e-300) for size in step_sizes]
     extend = _checks.count("extend", extend, minimum=0)
     if not sizes:

@@ -68,6 +68,7 @@ def test_a_seed_means_what_it_does_to_fit(seed):
     [
         ([], {}, "step_sizes"),
         ([0], {}, "step_sizes"),
+        (0.1, {}, "step_sizes"),
         ([1], {"optimizer": psd.optim.sgd(0.1)}, "function of the step size"),
         ([1], {"validation": None}, "validation"),
         ([0.1], {"validation": lambda w: {"accuracy": 1}}, '"loss"'),
