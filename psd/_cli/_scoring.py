@@ -8,6 +8,7 @@ import numpy as np
 from .._tree import Leaves
 from ..datasets import binarize
 from ..models import RBM
+from ..models._partition import MAX_EXACT_UNITS
 
 # Exact log Z sums this many terms at most: a fraction of a second, at every point of every curve.
 _EXACT_TERMS = 2**27
@@ -34,14 +35,21 @@ def choose_score(model: Any, x: np.ndarray, y: np.ndarray) -> Score:
     if 2**small * large <= _EXACT_TERMS:
         note = "The log-likelihood is exact, on images binarized once; higher is better."
         return Score("log-likelihood", "nats", 1, lambda p: model.log_likelihood(p, x).value, note)
+    final = (
+        "the exact likelihood of the final model follows"
+        if small <= MAX_EXACT_UNITS
+        else "bounds on that, from a short annealing run each way, follow"
+    )
     note = (
-        f"The exact likelihood is out of reach (2^{small} states), so the score is reconstruction "
-        "error\non images binarized once. Lower is better, but it need not rank models as the "
-        "likelihood does;\nbounds on that, from a short annealing run each way, follow it."
+        f"The exact likelihood is too slow for a curve (2^{small} states), so the score is "
+        "reconstruction\nerror on images binarized once. Lower is better, but it need not rank "
+        f"models as the likelihood does;\n{final} it."
     )
 
     def bounds(params: Leaves) -> str:
         estimate = model.log_likelihood(params, x, max_temperatures=_TEMPERATURES)
+        if small <= MAX_EXACT_UNITS:
+            return f"  log p {estimate.value:.2f}"
         return f"  log p {estimate.lower:.1f} to {estimate.upper:.1f}"
 
     return Score(

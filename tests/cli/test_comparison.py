@@ -83,6 +83,13 @@ def test_the_verdict_follows_the_direction_of_the_score(hidden, sign):
     )
 
 
+def test_an_exact_final_likelihood_is_not_called_annealed():
+    experiment = experiment_of("--hidden 22")
+    assert "annealing" not in experiment.score.note
+    remark = experiment.score.remark(experiment.model.init())
+    assert float(remark.removeprefix("  log p ")) == pytest.approx(-44.4, abs=0.2)
+
+
 def test_filters_are_upright_and_each_at_full_contrast():
     filters = np.zeros((3, 2, 2, 1))
     filters[0, 0, 1], filters[2, 1, 0] = 5, -0.1
