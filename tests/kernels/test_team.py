@@ -72,3 +72,16 @@ def test_a_second_thread_joins_when_allowed(rng):
         with threadpool_limits(threads):
             _kernels.gram(x)
         assert threading.active_count() - before == threads - 1
+
+
+def test_the_work_is_done_where_no_thread_can_start(monkeypatch, rng):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    team = pytest.importorskip("psd._kernels.cpu.team")
+    team._team.dismiss()
+    monkeypatch.setattr(team, "thread_count", lambda: 2)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    x = rng.standard_normal(10**5)
+    assert _kernels.largest_magnitude(x) == np.abs(x).max()
+    team._team.dismiss()

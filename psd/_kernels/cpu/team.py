@@ -132,8 +132,12 @@ class _Team:
                 called = threading.Event()
                 arguments = self.helpers, rank, called
                 thread = threading.Thread(target=self._serve, args=arguments, daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:
+                    # Threads have run out, or Python is exiting. The others take this one's tasks.
+                    return
                 self.helpers.append((thread, called))
-                thread.start()
 
     def _serve(self, helpers: list[Any], rank: int, called: threading.Event) -> None:
         while helpers is self.helpers and called.wait():
