@@ -12,8 +12,8 @@ def require_gpu() -> Any:
         import cupy
     except ImportError as error:
         raise ImportError(
-            'the device "cuda" needs CuPy: in a clone of this project, run pip install ".[cuda13]", '
-            'or ".[cuda12]" for a CUDA 12 driver'
+            'the device "cuda" needs CuPy: in a clone of this project, run pip install ".[cuda13]",'
+            ' or ".[cuda12]" for a CUDA 12 driver'
         ) from error
     try:
         reason = None if cupy.cuda.runtime.getDeviceCount() else "none is visible"
