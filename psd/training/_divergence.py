@@ -9,6 +9,8 @@ from ._run import Run
 
 # Bounds the numbers that are held, and the work that is wasted after a run has diverged.
 _MAX_UNREAD_ON_DEVICE = 500
+# The rise of the loss that shows large weights to be a fault. Noise alone doubles a batch's loss.
+_LOSS_RISE = 100
 
 
 class DivergenceError(ArithmeticError):
@@ -51,6 +53,7 @@ class Watch:
         self.first_loss: float | None = None
         self.pending: list[tuple[int, Any, Leaves]] = []
         self.losses: list[float] = []
+        self._latest: tuple[int, dict[str, float]] = (0, {})
 
     def note(self, step: int, loss: Array | None, peaks: Leaves) -> None:
         """Remember a step's numbers without reading them."""
@@ -67,12 +70,25 @@ class Watch:
         values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
         for step, _, names in pending:
             loss, peaks = next(values), {name: next(values) for name in names}
-            if fault := self._fault(loss, peaks):
-                message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
-                return message, step, fault[1]
+            self._latest = step, peaks
+            if fault := self.judge(loss):
+                return fault
             if loss is not None:
                 self.losses.append(loss)
         return None
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether the latest step left weights past their limit, which only a loss can excuse."""
+        return any(peak > self.limits[name] for name, peak in self._latest[1].items())
+
+    def judge(self, loss: float | None) -> tuple[str, int, str] | None:
+        """As `read`, for the latest step that was read, with this loss."""
+        step, peaks = self._latest
+        if not (fault := self._fault(loss, peaks)):
+            return None
+        message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
+        return message, step, fault[1]
 
     def _fault(self, loss: float | None, peaks: dict[str, float]) -> tuple[str, str] | None:
         for name, peak in peaks.items():
@@ -89,6 +105,6 @@ class Watch:
                     f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}",
                     name,
                 )
-            # Weights may be large because the targets are, and then the loss has fallen.
-            has_grown &= loss > self.first_loss + scale
+            # Weights may be large because the targets are, and then the loss stays near its start.
+            has_grown &= loss > _LOSS_RISE * scale
         return (f"{name!r} grew to {peaks[name]:.3g}", name) if has_grown else None

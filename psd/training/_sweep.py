@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import _checks, _keys
 from .._keys import Rng
 from ..optim import Optimizer
@@ -80,6 +82,8 @@ def sweep(
     >>> result.step_size, result.losses
     (0.25, {0.0625: 0.421875, 0.125: 0.125, 0.25: 0.0, 0.5: 1.0})
     """
+    if not np.iterable(step_sizes):
+        raise TypeError(f"step_sizes must be a list of numbers, not {step_sizes!r}")
     sizes = [_checks.number("step_sizes", size, minimum=1e-300) for size in step_sizes]
     extend = _checks.count("extend", extend, minimum=0)
     if not sizes:
@@ -89,7 +93,7 @@ def sweep(
     if validation is None:
         raise TypeError("sweep needs validation: held-out data, or a function to a loss")
     # A generator would give each run another start.
-    seed = rng if isinstance(rng, int) else _keys.key_of(rng)
+    seed = rng if isinstance(rng, int | np.integer) else _keys.key_of(rng)
     options = {"report_every": 2**62} | options
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []

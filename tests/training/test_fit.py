@@ -150,12 +150,27 @@ def test_a_value_that_is_not_finite_is_divergence(xp, loss, gradient):
         psd.fit(lambda w, *_: (loss, gradient * w), params=xp.ones(2), optimizer=sgd(), steps=3)
 
 
+def test_divergence_in_the_last_step_is_caught(xp):
+    with pytest.raises(psd.DivergenceError, match="step 1") as caught:
+        fit_quadratic(params=xp.ones(2), optimizer=sgd(1e6), steps=1)
+    assert_identical(caught.value.run.params, np.ones(2))
+
+
 def test_large_targets_are_not_divergence():
     def far(w, batch, rng):
         return (w - 1e9) @ (w - 1e9) / 2, w - 1e9
 
     run = psd.fit(far, params=np.zeros(2), optimizer=sgd(0.5), steps=60)
     assert_close(run.params, [1e9, 1e9], 1e-12)
+
+
+def test_noisy_batches_of_large_targets_are_not_divergence():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((161, 5))
+    y = 1e6 * (x[:, 0] + rng.standard_normal(161))
+    # Centred targets start the last bias at 0, and an epoch's last batch has one row.
+    run = psd.fit(psd.models.MLP([5, 16, 1], loss="squared_error"), x, y - y.mean())
+    assert run.history["loss"][-1] < run.history["loss"][0]
 
 
 @pytest.mark.parametrize(
