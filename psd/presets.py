@@ -23,7 +23,7 @@ from .models import RBM, Model, Network
 
 __all__ = ["NAMES", "Settings", "batch_size", "optimizer", "settings", "step_scales"]
 
-_FACTORIES: dict[str, Callable[..., optim.Optimizer]] = {
+FACTORIES: dict[str, Callable[..., optim.Optimizer]] = {
     "sgd": optim.sgd,
     "adagrad": optim.adagrad,
     "rmsprop": optim.rmsprop,
@@ -32,7 +32,7 @@ _FACTORIES: dict[str, Callable[..., optim.Optimizer]] = {
     "adaspectral": optim.adaspectral,
     "rmsspectral": optim.rmsspectral,
 }
-NAMES = tuple(_FACTORIES)
+NAMES = tuple(FACTORIES)
 RANK = 30
 _SSD = ("ssd", "ssd-f")
 _FOR_FILTERS = {"adaspectral": "adagrad"} | dict.fromkeys((*_SSD, "rmsspectral"), "rmsprop")
@@ -165,7 +165,7 @@ def optimizer(
         return peak if schedule is None else schedule(peak)
 
     rates = {parameter: rate(share) for parameter, share in step_scales(name, model).items()}
-    main = _FACTORIES[name](rates or rate(1.0), **column.keywords)
+    main = FACTORIES[name](rates or rate(1.0), **column.keywords)
     if name not in _FOR_FILTERS or not (patterns := _convolutions(model)):
         return main
     plain = optimizer(_FOR_FILTERS[name], model, scale=scale, schedule=schedule)

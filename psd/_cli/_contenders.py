@@ -11,13 +11,7 @@ from .. import optim, presets
 from ..models import RBM, Model
 
 _FACTORIES: dict[str, Callable[..., optim.Optimizer]] = {
-    "sgd": optim.sgd,
-    "adagrad": optim.adagrad,
-    "rmsprop": optim.rmsprop,
-    "ssd": optim.ssd,
-    "ssd-f": optim.ssd,
-    "adaspectral": optim.adaspectral,
-    "rmsspectral": optim.rmsspectral,
+    **presets.FACTORIES,
     "adam": optim.adam,
     "muon": optim.muon,
     "adamspectral": optim.adamspectral,

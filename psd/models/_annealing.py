@@ -98,7 +98,7 @@ def _bracket(forward: Array, reverse: Array, tolerance: float) -> Estimate:
     # Reverse chains are not spread over the modes as the model is. Averaging their Z, not the
     # usual 1 / Z, lets one chain in a heavy mode be heard, and only ever raises the bound.
     (low, low_margin), (high, high_margin) = _log_mean_exp(forward), _log_mean_exp(reverse)
-    lower = min(low - low_margin, high - high_margin) if high < low else low - low_margin
+    lower = min(low - low_margin, high - high_margin)
     upper = max(low + low_margin, high + high_margin)
     if upper - lower > tolerance:
         return Estimate(max(low, high), lower, upper)

@@ -98,6 +98,15 @@ class Steepest(Optimizer):
         return moved, {slot: new[slot] for slot in slots}, peak
 
 
+def has_stopped(rules: Mapping[str, Rule], first: int, last: int) -> bool:
+    """Whether every parameter's step size is 0 at both of these steps."""
+    return all(
+        isinstance(rule, Steepest) and rate_at(rule.learning_rate, name, step) == 0
+        for name, rule in rules.items()
+        for step in (first, last)
+    )
+
+
 def steepest(
     learning_rate: LearningRate,
     geometry: Geometry | Callable[[Array], Array],

@@ -12,6 +12,7 @@ from .._tree import Tree
 from ..models import Model
 from ..optim import Optimizer
 from ..optim._optimizer import require_state
+from ..optim._steepest import has_stopped
 from ._batches import Batches
 from ._defaults import default_batch_size, default_optimizer
 from ._loop import Loop
@@ -131,6 +132,11 @@ def fit(
     state = state or RunState(optimizer.init(leaves), key)
     rules = optimizer.checked_rules(leaves)
     require_state(rules, leaves, state.optimizer)
+    if state.step and extras is None and has_stopped(rules, state.step, state.step + steps - 1):
+        raise ValueError(
+            f"the optimizer's step size has fallen to 0 by step {state.step}, so nothing would "
+            "move; give one with a longer schedule, or none"
+        )
     if report_every is None:
         report_every = batches.per_epoch
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):

@@ -147,3 +147,12 @@ def test_rmsspectral_beats_sgd_on_mnist(data_dir):
         run = psd.fit(rbm, x[:8000], optimizer=optimizer, steps=300)
         scores.append(rbm.log_likelihood(run.params, x[8000:]).value)
     assert scores[1] > max(scores[0], rbm.log_likelihood(rbm.init(0, x), x[8000:]).value + 20)
+
+
+def test_a_spent_schedule_is_refused():
+    rbm, x = RBM(16, 4), patterns()
+    run = psd.fit(rbm, x, steps=3)
+    with pytest.raises(ValueError, match="fallen to 0 by step 3"):
+        psd.fit(rbm, x, steps=3, params=run.params, state=run.state, optimizer=run.optimizer)
+    longer = psd.fit(rbm, x, steps=3, params=run.params, state=run.state)
+    assert (longer.params["weight"] != run.params["weight"]).all()
