@@ -116,7 +116,7 @@ def _climb(name, train, ladder, runs, target):
 
 class CifarTo72Percent(_TimeToQuality):
     data, scored, net = "cifar10", slice(2, 4), psd.models.CNN(*CNNS["cifar10"])
-    ladder, peer_ladder, peer_rate = (400, 450, 500, 600), (1250, 1500, 1750, 2000), 2e-3
+    ladder, peer_ladder, peer_rate = (400, 450, 500, 600), (1250, 1500, 1750, 2000), 1e-3
 
     def module(self):
         return peers.cnn(*CNNS["cifar10"])
@@ -132,7 +132,7 @@ class MnistToAdamsLoss(_TimeToQuality):
     """To the training loss that Adam has after 10 epochs."""
 
     data, scored, net = "mnist", slice(0, 2), psd.models.MLP(MLP)
-    ladder, peer_ladder, peer_rate = (600, 720, 840, 960, 1200), (6000,), 5e-3
+    ladder, peer_ladder, peer_rate = (600, 720, 840, 960, 1200), (6000,), 6e-3
 
     def module(self):
         return peers.mlp(MLP)

@@ -1,5 +1,8 @@
 import functools
+import os
+from pathlib import Path
 
+import numpy as np
 import torch
 from sklearn.neural_network import BernoulliRBM
 
@@ -46,3 +49,18 @@ class GibbsSweeps(Race):
             lambda: rbm.gibbs(params, visible, steps=10, rng=0),
             lambda: peers.gibbs(tensors, start, 10),
         )
+
+
+class Annealing:
+    """The default bounds on log Z, for a 784 x 500 model that anneals well."""
+
+    number, repeat, rounds, warmup_time = 1, 1, 1, 0
+
+    def setup(self):
+        self.rbm, self.data = psd.models.RBM(784, 500), psd.datasets.binarize(load("mnist").x_test)
+        with np.load(Path(os.environ["PSD_DATA"], "cases", "rbm_easy_to_anneal.npz")) as file:
+            self.params = {name: file[name] for name in self.rbm.param_shapes()}
+        self.rbm.log_partition(self.params, self.data, max_temperatures=100)
+
+    def time_log_partition(self):
+        self.rbm.log_partition(self.params, self.data)

@@ -10,7 +10,7 @@ from ._exact import sharp
 from ._lanczos import random_columns
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
-_COLD_NORM_STEPS, _WARM_NORM_STEPS = 6, 2
+_COLD_NORM_STEPS, _WARM_NORM_STEPS = 5, 2
 _MAX_REFINEMENTS = 6
 # The estimated share of the decrease that an inexact SVD may cost.
 _TOLERATED_LOSS = 0.09
