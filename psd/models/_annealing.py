@@ -15,12 +15,14 @@ from tqdm.auto import tqdm
 
 from .. import _keys
 from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
-from ._gibbs import Machine, independent_bias
+from ._gibbs import Layer, Machine, independent_bias
 from ._model import as_input
 from ._partition import Estimate
 
 _FIRST_TEMPERATURES = 1200
 _BURN_IN = 500
+# Noisy starts that are tried for each one that is kept.
+_CANDIDATES = 20
 # The path is cut into this many stretches, and the hard ones get more temperatures.
 _STRETCHES = 40
 _STANDARD_ERRORS = 3
@@ -105,17 +107,32 @@ def _bracket(forward: Array, reverse: Array, tolerance: float) -> Estimate:
     return Estimate(min(max((low + float(reverse.mean())) / 2, lower), upper), lower, upper)
 
 
+def _quenched(path: _Path, count: int, key: int) -> Array:
+    """States that noise falls into. Training leaves heavy modes far from any data, unvisited."""
+    visible, hidden = path.model.visible, path.model.hidden
+    xp, each = namespace(visible.bias), _CANDIDATES * count // 2
+
+    def noise(layer: Layer, bias: Array, stream: int) -> Array:
+        # Each row has its own density, from nearly all off to nearly all on.
+        levels = np.linspace(-3, 3, each)[:, None] * np.ones(bias.shape[0])
+        field = asarray_like(levels, bias, bias.dtype)
+        return replace(layer, bias=bias).activate(field, _keys.derive(key, -2, stream))
+
+    from_hidden = visible.given(noise(hidden, xp.zeros_like(hidden.bias), 0))
+    found = xp.concat([noise(visible, path.base_bias, 1), from_hidden])
+    found = path.model.sweep(found, key, _BURN_IN, _BURN_IN + _BURN_IN // 5)
+    weights = path.model.swapped().log_weight(hidden.given(found, _keys.derive(key, -3)))
+    # One state's weight says little of its mode's, so only half are chosen by it.
+    heaviest = np.argsort(-to_numpy(weights))[: count // 2]
+    spread = np.linspace(0, 2 * each - 1, count - len(heaviest)).astype(int)
+    return take_rows(found, asarray_like(np.r_[heaviest, spread], found))
+
+
 def _starts(path: _Path, rows: Array, ends: Array, key: int) -> Array:
     """States in all the modes that can be found: from data, the forward run's ends, and noise."""
-    xp, visible, quarter = namespace(rows), path.model.visible, rows.shape[0] // 4
-    # Each noisy row has its own density, from nearly all off to nearly all on.
-    levels = np.linspace(-3, 3, quarter)[:, None] * np.ones(rows.shape[1])
-    noise = replace(visible, bias=path.base_bias).activate(
-        asarray_like(levels, rows, rows.dtype), key
-    )
-    return path.model.sweep(
-        xp.concat([rows[2 * quarter :, :], ends[:quarter, :], noise]), key, 0, _BURN_IN
-    )
+    quarter = rows.shape[0] // 4
+    states = [rows[2 * quarter :, :], ends[:quarter, :], _quenched(path, quarter, key)]
+    return path.model.sweep(namespace(rows).concat(states), key, 0, _BURN_IN)
 
 
 def _base_and_rows(model: Machine, data: Array | None, count: int, key: int) -> tuple[Array, Array]:

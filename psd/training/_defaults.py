@@ -13,8 +13,9 @@ _NETWORK_RATE = 0.17
 _FEWEST_DENSE_INPUTS, _FEWEST_INPUTS = 16, 256
 # RMSspectral's step size at a batch of 250, in a short run, times the root of the weights' number.
 _RBM_RATE = 0.25
-# An RBM's weight decay for each weight per row of data, and the most that it gets.
-_RBM_DECAY, _MOST_RBM_DECAY = 0.08, 16.0
+# An RBM's weight decay for each weight per row of data, and its limits. With less, training leaves
+# heavy modes that its chains never visit.
+_RBM_DECAY, _LEAST_RBM_DECAY, _MOST_RBM_DECAY = 0.08, 0.5, 16.0
 
 
 def default_batch_size(model: Model, data: tuple[Array, ...]) -> int:
@@ -37,7 +38,7 @@ def _for_rbm(rbm: RBM, rows: int, steps: int, batch_size: int) -> optim.Optimize
     # A weight between spins has the effect of four times that weight between binary units.
     gain = 4 if rbm.units == "spin" else 1
     schedule = optim.LinearDecay(rate / gain, steps)
-    decay = gain * min(_RBM_DECAY * weights / rows, _MOST_RBM_DECAY)
+    decay = gain * min(max(_RBM_DECAY * weights / rows, _LEAST_RBM_DECAY), _MOST_RBM_DECAY)
     for_weights = optim.rmsspectral(schedule, weight_decay=decay)
     return optim.partition({"weight": for_weights}, default=optim.rmsspectral(schedule))
 

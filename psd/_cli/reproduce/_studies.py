@@ -59,7 +59,7 @@ def _small_rbm(hidden: int, published: str, steps: int) -> Study:
         "mnist",
         published,
         paper=Protocol(RBM(784, hidden, 25), _each(("sgd", "ssd"), 30_000), batch_size=2 * hidden),
-        short=Protocol(RBM(784, hidden, 10), {"default": (steps,)}),
+        short=Protocol(RBM(784, hidden, 2), {"default": (steps,)}),
     )
 
 
@@ -88,8 +88,8 @@ STUDIES = {
             target=-92.0,
         ),
     ),
-    "mnist-rbm-25": _small_rbm(25, "test log p: SSD -129.76, SGD -131.73", steps=15_000),
-    "mnist-rbm-100": _small_rbm(100, "test log p: SSD -97.11, SGD -101.78", steps=6000),
+    "mnist-rbm-25": _small_rbm(25, "test log p: SSD -129.76, SGD -131.73", steps=30_000),
+    "mnist-rbm-100": _small_rbm(100, "test log p: SSD -97.11, SGD -101.78", steps=20_000),
     "silhouettes-rbm": Study(
         "silhouettes",
         "test log p: RMSspectral -106.18, RMSprop -109.01",
