@@ -15,14 +15,13 @@ from tqdm.auto import tqdm
 
 from .. import _keys
 from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
-from ._gibbs import Layer, Machine, independent_bias
+from ._gibbs import Machine, independent_bias
 from ._model import as_input
+from ._modes import RIVALRY, heavy_modes
 from ._partition import Estimate
 
 _FIRST_TEMPERATURES = 1200
 _BURN_IN = 500
-# Noisy starts that are tried for each one that is kept.
-_CANDIDATES = 20
 # The path is cut into this many stretches, and the hard ones get more temperatures.
 _STRETCHES = 40
 _STANDARD_ERRORS = 3
@@ -34,6 +33,7 @@ class Budget(NamedTuple):
     tolerance: float
     chains: int
     max_temperatures: int
+    far_modes: bool
     progress: bool | None
 
 
@@ -107,52 +107,13 @@ def _bracket(forward: Array, reverse: Array, tolerance: float) -> Estimate:
     return Estimate(min(max((low + float(reverse.mean())) / 2, lower), upper), lower, upper)
 
 
-def _quenched(path: _Path, count: int, key: int) -> Array:
-    """States that noise falls into. Training leaves heavy modes far from any data, unvisited."""
-    visible, hidden = path.model.visible, path.model.hidden
-    xp, each = namespace(visible.bias), _CANDIDATES * count // 2
-
-    def noise(layer: Layer, bias: Array, stream: int) -> Array:
-        # Each row has its own density, from nearly all off to nearly all on.
-        levels = np.linspace(-3, 3, each)[:, None] * np.ones(bias.shape[0])
-        field = asarray_like(levels, bias, bias.dtype)
-        return replace(layer, bias=bias).activate(field, _keys.derive(key, -2, stream))
-
-    from_hidden = visible.given(noise(hidden, xp.zeros_like(hidden.bias), 0))
-    found = xp.concat([noise(visible, path.base_bias, 1), from_hidden])
-    found = path.model.sweep(found, key, _BURN_IN, _BURN_IN + _BURN_IN // 5)
-    weights = path.model.swapped().log_weight(hidden.given(found, _keys.derive(key, -3)))
-    # One state's weight says little of its mode's, so only half are chosen by it.
-    heaviest = np.argsort(-to_numpy(weights))[: count // 2]
-    spread = np.linspace(0, 2 * each - 1, count - len(heaviest)).astype(int)
-    return take_rows(found, asarray_like(np.r_[heaviest, spread], found))
-
-
-def _starts(path: _Path, rows: Array, ends: Array, key: int) -> Array:
-    """States in all the modes that can be found: from data, the forward run's ends, and noise."""
-    quarter = rows.shape[0] // 4
-    states = [rows[2 * quarter :, :], ends[:quarter, :], _quenched(path, quarter, key)]
-    return path.model.sweep(namespace(rows).concat(states), key, 0, _BURN_IN)
-
-
-def _base_and_rows(model: Machine, data: Array | None, count: int, key: int) -> tuple[Array, Array]:
-    """The biases at beta = 0 and some likely states: from the data, or else from short chains."""
-    bias = model.visible.bias
-    if data is None:
-        blank = model.visible.activate(zeros_like(bias, (4 * count, bias.shape[0])), key)
-        data = model.sweep(blank, key, 0, _BURN_IN // 4)
-    picks = np.random.default_rng(key).choice(data.shape[0], count, replace=data.shape[0] < count)
-    rows = as_input("data", take_rows(data, asarray_like(picks, data)), bias, bias.shape)
-    return asarray_like(independent_bias(data, model.visible.off), bias, bias.dtype), rows
-
-
-def annealed_log_partition(
-    model: Machine, data: Array | None, key: int, budget: Budget
-) -> Estimate:
-    """Anneal for longer until the bounds are within the tolerance, or the budget is spent."""
-    model = model.prepared()
-    base_bias, rows = _base_and_rows(model, data, budget.chains, key)
-    path = _Path(model, base_bias)
+def _anneal_from(model: Machine, rows: Array, key: int, budget: Budget) -> Estimate:
+    """Anneal between the model and independent units like ``rows``, until the bounds meet."""
+    bias, xp = model.visible.bias, namespace(model.visible.bias)
+    path = _Path(model, asarray_like(independent_bias(rows, model.visible.off), bias, bias.dtype))
+    reused = budget.chains // 4
+    picks = np.resize(np.random.default_rng(key).permutation(rows.shape[0]), budget.chains - reused)
+    rows = as_input("data", take_rows(rows, asarray_like(picks, rows)), bias, bias.shape)
     start, shares = path.base_log_partition(), np.full(_STRETCHES, 1 / _STRETCHES)
     temperatures = min(_FIRST_TEMPERATURES, budget.max_temperatures)
     hidden = None if budget.progress is None else not budget.progress
@@ -165,7 +126,7 @@ def annealed_log_partition(
         with tqdm(total=2 * counts.sum(), desc="annealing", leave=False, disable=hidden) as bar:
             base = path.base_samples(budget.chains, keys[0])
             forward, ends = path.gains(base, counts, False, keys[1], bar)
-            modes = _starts(path, rows, ends, keys[2])
+            modes = model.sweep(xp.concat([rows, ends[:reused, :]]), keys[2], 0, _BURN_IN)
             reverse, _ = path.gains(modes, counts, True, keys[3], bar)
         estimate = _bracket(
             start + forward.sum(axis=0), start + reverse.sum(axis=0), budget.tolerance
@@ -178,3 +139,25 @@ def annealed_log_partition(
         shares = 0.9 * difficulty / difficulty.sum() + 0.1 / _STRETCHES
         growth = min(max(excess, 2.0), 6.0)
         temperatures = min(round(temperatures * growth), budget.max_temperatures)
+
+
+def annealed_log_partition(
+    model: Machine, data: Array | None, key: int, budget: Budget
+) -> Estimate:
+    """Anneal from the data and, if a mode is found that could matter, from that mode too."""
+    model, bias = model.prepared(), model.visible.bias
+    if data is None:
+        blank = model.visible.activate(zeros_like(bias, (4 * budget.chains, bias.shape[0])), key)
+        data = model.sweep(blank, key, 0, _BURN_IN // 4)
+    near = _anneal_from(model, data, key, budget)
+    modes = heavy_modes(model, _keys.derive(key, -2)) if budget.far_modes else None
+    if modes is None or modes.log_weight < near.lower - RIVALRY:
+        return near
+    far = _anneal_from(model, modes.means, _keys.derive(key, -3), budget)
+    lower = max(near.lower, far.lower, modes.log_weight)
+    if max(far.lower, modes.log_weight) > near.upper or near.lower > far.upper:
+        # The two paths have seen different mass, so it adds.
+        value, upper = np.logaddexp([near.value, near.upper], [far.value, far.upper]).tolist()
+    else:
+        value, upper = max(near.value, far.value), max(near.upper, far.upper)
+    return Estimate(max(value, lower), lower, max(upper, lower))

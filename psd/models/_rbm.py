@@ -206,6 +206,7 @@ class RBM(Model):
         tolerance: float = 1.0,
         n_chains: int = 40,
         max_temperatures: int = 50_000,
+        far_modes: bool = True,
         progress: bool | None = None,
     ) -> Estimate:
         """``log Z``: exact if a layer is small, and otherwise bounded by annealing both ways.
@@ -225,6 +226,9 @@ class RBM(Model):
             In each direction; at least 8.
         max_temperatures : int
             The budget: the longest run has this many temperatures.
+        far_modes : bool
+            Whether to search for heavy modes that look like no data. Published figures do not, so
+            False compares with them, but it may flatter the model.
         progress : bool or None
             Whether to show a progress bar. By default, only in a terminal or a notebook.
 
@@ -241,6 +245,7 @@ class RBM(Model):
             _checks.number("tolerance", tolerance, minimum=1e-3),
             _checks.count("n_chains", n_chains, minimum=8),
             _checks.count("max_temperatures", max_temperatures, minimum=100),
+            _checks.flag("far_modes", far_modes),
             None if progress is None else _checks.flag("progress", progress),
         )
         is_small = min(self.n_visible, self.n_hidden) <= MAX_EXACT_UNITS

@@ -13,6 +13,7 @@ _NETWORK_RATE = 0.17
 _FEWEST_DENSE_INPUTS, _FEWEST_INPUTS = 16, 256
 # RMSspectral's step size at a batch of 250, in a short run, times the root of the weights' number.
 _RBM_RATE = 0.25
+_RBM_BIAS_RATE = 3.5e-3
 # An RBM's weight decay for each weight per row of data, and its limits. With less, training leaves
 # heavy modes that its chains never visit.
 _RBM_DECAY, _LEAST_RBM_DECAY, _MOST_RBM_DECAY = 0.08, 0.5, 16.0
@@ -32,15 +33,14 @@ def default_batch_size(model: Model, data: tuple[Array, ...]) -> int:
 def _for_rbm(rbm: RBM, rows: int, steps: int, batch_size: int) -> optim.Optimizer:
     """RMSspectral: momentum helps networks, but it outruns persistent chains."""
     weights = rbm.n_visible * rbm.n_hidden
-    rate = (
-        _RBM_RATE * math.sqrt(min(batch_size, 250) / 250 / weights) * min(600 / steps, 1.0) ** 0.35
-    )
     # A weight between spins has the effect of four times that weight between binary units.
     gain = 4 if rbm.units == "spin" else 1
-    schedule = optim.LinearDecay(rate / gain, steps)
+    pace = math.sqrt(min(batch_size, 250) / 250) * min(600 / steps, 1.0) ** 0.35 / gain
     decay = gain * min(max(_RBM_DECAY * weights / rows, _LEAST_RBM_DECAY), _MOST_RBM_DECAY)
-    for_weights = optim.rmsspectral(schedule, weight_decay=decay)
-    return optim.partition({"weight": for_weights}, default=optim.rmsspectral(schedule))
+    schedule = optim.LinearDecay(pace * _RBM_RATE / math.sqrt(weights), steps)
+    # `flat` follows signs, so faint grey would lift a dark pixel's bias until a new mode forms.
+    for_biases = optim.rmsprop(optim.LinearDecay(pace * _RBM_BIAS_RATE, steps))
+    return optim.partition({"weight": optim.rmsspectral(schedule, weight_decay=decay)}, for_biases)
 
 
 def default_optimizer(

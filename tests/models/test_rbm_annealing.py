@@ -57,21 +57,33 @@ def hidden_mode(size=60):
     return params, logsumexp(log_ways + bias * on + hidden)
 
 
-def test_an_open_gap_is_not_resolved_in_the_models_favour():
+def test_a_mode_far_from_the_data_is_found_and_weighed():
     (params, log_z), x = hidden_mode(), np.zeros((20, 60))
-    rbm = RBM(60, 60)
-    found = rbm.log_partition(params, x, max_temperatures=300)
+    found = RBM(60, 60).log_partition(params, x, max_temperatures=300)
+    assert found.lower <= log_z <= found.upper < found.lower + 1
+    assert (
+        RBM(60, 60).log_partition(params, x, max_temperatures=300, far_modes=False).upper
+        < log_z - 5
+    )
+
+
+def test_an_open_gap_is_not_resolved_in_the_models_favour():
+    # One row in ten shows the reverse run the mode that the forward run misses.
+    (params, log_z), x = hidden_mode(), np.eye(10)[0][:, None] * np.ones(60)
+    rbm, options = RBM(60, 60), {"max_temperatures": 300, "far_modes": False}
+    found = rbm.log_partition(params, x, **options)
     assert found.lower < log_z - 5
     assert log_z <= found.value <= found.upper
-    likelihood = rbm.log_likelihood(params, x, max_temperatures=300)
     unnormalised = -rbm.free_energy(params, x).mean()
     expected = unnormalised - np.array([found.value, found.upper, found.lower])
-    np.testing.assert_allclose(likelihood, expected)
+    np.testing.assert_allclose(rbm.log_likelihood(params, x, **options), expected)
 
 
 def test_annealing_goes_on_until_the_bounds_meet():
     rbm, params = RBM(8, 6), strongly_coupled(1, "binary")
-    loose, tight = (rbm.log_partition(params, method="anneal", tolerance=t) for t in (10, 0.08))
+    loose, tight = (
+        rbm.log_partition(params, method="anneal", tolerance=t, far_modes=False) for t in (10, 0.08)
+    )
     assert tight.upper - tight.lower <= 0.08 < loose.upper - loose.lower
 
 
@@ -97,10 +109,18 @@ def mnist_case(data_dir, name):
     return params, psd.datasets.binarize(psd.datasets.load_mnist(data_dir).x_test)
 
 
-def test_a_model_that_anneals_well(data_dir):
-    found = RBM(784, 500).log_partition(*mnist_case(data_dir, "easy"))
+def test_a_model_that_anneals_well_from_its_data(data_dir):
+    found = RBM(784, 500).log_partition(*mnist_case(data_dir, "easy"), far_modes=False)
     assert found.lower <= 398.03 <= found.upper <= found.lower + 1
     assert found.value == pytest.approx(398.03, abs=0.4)
+
+
+def test_that_model_has_a_far_mode_that_outweighs_its_data(data_dir):
+    params, x = mnist_case(data_dir, "easy")
+    # The states with every hidden unit off are part of Z, and they sum in closed form.
+    all_hidden_off = np.logaddexp(0, params["visible_bias"].astype(float)).sum()
+    found = RBM(784, 500).log_partition(params, x, max_temperatures=2400)
+    assert 417 < all_hidden_off < found.lower <= found.upper < found.lower + 1
 
 
 def test_a_model_that_flatters_forward_annealing(data_dir):

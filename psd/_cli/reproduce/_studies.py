@@ -71,7 +71,7 @@ STUDIES = {
         "mnist",
         "test log p: RMSspectral -85.94, SSD -86.04, SGD -90.29",
         paper=Protocol(_PAPER_RBM, _each(_EUCLIDEAN + _SPECTRAL, 50_000)),
-        short=Protocol(_RBM, {"default": (18_000,)}),
+        short=Protocol(_RBM, {"default": (15_000,)}),
     ),
     "mnist-rbm-race": Study(
         "mnist",
@@ -89,12 +89,12 @@ STUDIES = {
         ),
     ),
     "mnist-rbm-25": _small_rbm(25, "test log p: SSD -129.76, SGD -131.73", steps=30_000),
-    "mnist-rbm-100": _small_rbm(100, "test log p: SSD -97.11, SGD -101.78", steps=20_000),
+    "mnist-rbm-100": _small_rbm(100, "test log p: SSD -97.11, SGD -101.78", steps=10_000),
     "silhouettes-rbm": Study(
         "silhouettes",
         "test log p: RMSspectral -106.18, RMSprop -109.01",
         paper=Protocol(_PAPER_RBM, _each(("rmsprop", "rmsspectral"), 10_000)),
-        short=Protocol(RBM(784, 500, gibbs_steps=15), {"default": (5000,)}),
+        short=Protocol(RBM(784, 500, gibbs_steps=10), {"default": (5000,)}),
     ),
     "mnist-cnn": Study(
         "mnist",
