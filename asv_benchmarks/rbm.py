@@ -52,7 +52,7 @@ class GibbsSweeps(Race):
 
 
 class Annealing:
-    """The default bounds on log Z, for a 784 x 500 model that anneals well."""
+    """The default bounds on log Z, for a 784 x 500 model with a mode far from its data."""
 
     number, repeat, rounds, warmup_time = 1, 1, 1, 0
 

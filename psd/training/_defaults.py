@@ -13,7 +13,7 @@ _NETWORK_RATE = 0.17
 _FEWEST_DENSE_INPUTS, _FEWEST_INPUTS = 16, 256
 # RMSspectral's step size at a batch of 250, in a short run, times the root of the weights' number.
 _RBM_RATE = 0.25
-_RBM_BIAS_RATE = 3.5e-3
+_VISIBLE_RATE = 0.04
 # An RBM's weight decay for each weight per row of data, and its limits. With less, training leaves
 # heavy modes that its chains never visit.
 _RBM_DECAY, _LEAST_RBM_DECAY, _MOST_RBM_DECAY = 0.08, 0.5, 16.0
@@ -39,8 +39,11 @@ def _for_rbm(rbm: RBM, rows: int, steps: int, batch_size: int) -> optim.Optimize
     decay = gain * min(max(_RBM_DECAY * weights / rows, _LEAST_RBM_DECAY), _MOST_RBM_DECAY)
     schedule = optim.LinearDecay(pace * _RBM_RATE / math.sqrt(weights), steps)
     # `flat` follows signs, so faint grey would lift a dark pixel's bias until a new mode forms.
-    for_biases = optim.rmsprop(optim.LinearDecay(pace * _RBM_BIAS_RATE, steps))
-    return optim.partition({"weight": optim.rmsspectral(schedule, weight_decay=decay)}, for_biases)
+    for_visible = optim.rmsprop(optim.LinearDecay(pace * _VISIBLE_RATE, steps), damping=1e-2)
+    return optim.partition(
+        {"weight": optim.rmsspectral(schedule, weight_decay=decay), "visible_bias": for_visible},
+        default=optim.rmsspectral(schedule),
+    )
 
 
 def default_optimizer(
