@@ -12,8 +12,10 @@ SVD             small and complex matrices, and the rest of float64  the most
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from .. import _kernels
-from .._backend import Array, cast, identity_like, namespace
+from .._backend import Array, cast, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
 from ._lanczos import random_columns, ritz_values
@@ -52,11 +54,21 @@ def by_svd(matrices: Array, reshape: Callable[[Array], Array] | None = None) -> 
     return cast(result, matrices.dtype), xp.sum(values, axis=-1)
 
 
+def _eigh(gram: Array) -> tuple[Array, Array]:
+    side = gram.shape[0]
+    if not is_numpy(gram) or side % 256:
+        return namespace(gram).linalg.eigh(gram)
+    # Columns a power of two apart crowd the cache, which costs LAPACK a quarter of its time.
+    # The padding adds eigenvalues of 0, which sort first.
+    squares, vectors = np.linalg.eigh(np.pad(gram, (0, 8)))
+    return squares[8:], vectors[:side, 8:]
+
+
 def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
     # `eigh` wakes BLAS's threads, so the products around it use them too.
     xp = namespace(matrix)
     precise = cast(matrix, xp.float64)
-    squares, vectors = xp.linalg.eigh(tall(precise).T @ tall(precise))
+    squares, vectors = _eigh(tall(precise).T @ tall(precise))
     values = xp.sqrt(xp.abs(xp.flip(squares)))
     if matrix.dtype == xp.float64 and values[0] > _FLOAT64_GRAM_CONDITION * values[-1]:
         return None

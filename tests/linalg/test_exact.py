@@ -130,3 +130,9 @@ def test_a_bad_norm_is_refused(p):
 def test_a_result_that_overflows_is_an_error(xp, side):
     with pytest.raises(ValueError, match="too large"):
         psd.sharp(to_xp(xp, 3e38 * np.eye(side), np.float32))
+
+
+@pytest.mark.parametrize("rank", [256, 40])
+def test_a_side_that_is_padded_for_the_cache(rank):
+    x = with_spectrum((300, 256), np.geomspace(1, 1e-3, rank)).astype(np.float32)
+    assert relative_error(psd.sharp(x), svd_sharp(x, rank)) < 1e-4
