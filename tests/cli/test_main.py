@@ -48,7 +48,7 @@ def test_a_large_rbm_says_that_its_score_is_not_the_likelihood(run, data_dir):
     flags = f"--data mnist --folder {data_dir} --hidden 500 --steps 2 --optimizers default"
     status, output, _ = run(flags)
     assert status == 0
-    assert "out of reach" in output
+    assert "The exact likelihood is too" in output
     assert "test reconstruction error" in output
 
 
