@@ -116,7 +116,7 @@ def _climb(name, train, ladder, runs, target):
 
 class CifarTo72Percent(_TimeToQuality):
     data, scored, net = "cifar10", slice(2, 4), psd.models.CNN(*CNNS["cifar10"])
-    ladder, peer_ladder, peer_rate = (400, 450, 500, 600), (1500, 1750, 2000), 1e-3
+    ladder, peer_ladder, peer_rate = (450, 500, 600), (1500, 1750, 2000, 2500), 1e-3
 
     def module(self):
         return peers.cnn(*CNNS["cifar10"])
