@@ -1,5 +1,8 @@
 """Preconditioned spectral descent: training by steepest descent in the spectral norm."""
 
+import importlib
+from types import ModuleType
+
 from . import datasets, linalg, models, optim, presets, theory
 from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
@@ -26,3 +29,10 @@ __all__ = [
     "theory",
     "to_device",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These two need extras, and take longer to import than all the rest.
+    if name in ("estimators", "plotting"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

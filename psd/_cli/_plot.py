@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..datasets._extras import import_extra
+from .._extras import import_extra
 from ._contenders import EUCLIDEAN
 from ._experiment import Experiment
 from ._table import label
@@ -37,7 +37,7 @@ COLOURS = {
 def blank_figure() -> Any:
     """A figure for two panels."""
     # Not pyplot, which would choose a back end and might look for a display.
-    figures = import_extra("matplotlib.figure", "matplotlib", "the plot")
+    figures = import_extra("matplotlib.figure", "the plot")
     return figures.Figure(figsize=(11.5, 5), dpi=130, layout="constrained")
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ._dataset import Dataset, as_images
-from ._extras import import_extra
+from .._extras import import_extra
 
 
 def load_digits() -> Dataset:
@@ -27,7 +27,7 @@ def load_digits() -> Dataset:
     >>> x_train.shape, y_test.shape
     ((1442, 8, 8, 1), (355,))
     """
-    digits = import_extra("sklearn.datasets", "scikit-learn", "loading the digits").load_digits()
+    digits = import_extra("sklearn.datasets", "loading the digits").load_digits()
     x, y = as_images(digits.images[..., None], 16), digits.target.astype(np.int64)
     held_out = np.zeros(len(y), bool)
     for digit in range(10):
