@@ -7,7 +7,7 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 from .compiling import compile_seconds
 from .convolution import convolve, convolve_backward
 from .formulas import History, reciprocal, tainted
-from .products import Factor, combine, contiguous, factor, gram, matmul, there_and_back
+from .products import Factor, column_sums, combine, contiguous, factor, gram, matmul, there_and_back
 from .spectrum import above_noise, drop_noise, levelling_factor
 from .steps import Direction, Moments, descend, diagonal_step, form, largest_magnitude, precondition
 from .thin import orthonormalize, residual_norm, thin_svd

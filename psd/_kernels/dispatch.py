@@ -38,33 +38,31 @@ def cuda_kernels(array: Array) -> Any:
 
 def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
     """Vectors for an elementwise kernel, which itself checks nothing."""
+    shape, dtype, vectors = like.shape, like.dtype, []
     for array in arrays:
-        if array is not None and (array.shape != like.shape or array.dtype != like.dtype):
+        if array is not None and (array.shape != shape or array.dtype != dtype):
             raise ValueError(
-                f"expected shape {like.shape} and dtype {like.dtype}, "
-                f"not {array.shape} and {array.dtype}"
+                f"expected shape {shape} and dtype {dtype}, not {array.shape} and {array.dtype}"
             )
-    return [None if array is None else array.ravel() for array in arrays]
+        vectors.append(None if array is None else array.ravel())
+    return vectors
 
 
-def aligned_empty(size: int, dtype: np.dtype) -> Array:
-    """A flat NumPy array that starts a cache line: a load across two lines costs double."""
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """A NumPy array that starts a cache line: a load across two lines costs double."""
+    size = math.prod(shape)
     if size < _MIN_ALIGNED_SIZE:
-        return np.empty(size, dtype)
+        return np.empty(shape, dtype)
     spare = np.empty(size + _CACHE_LINE // dtype.itemsize, dtype)
-    start = -addressof(c_char.from_buffer(spare.data)) % _CACHE_LINE // dtype.itemsize
-    return spare[start : start + size]
+    return np.ndarray(shape, dtype, spare, -addressof(c_char.from_buffer(spare)) % _CACHE_LINE)
 
 
 def empty_like(like: Array, shape: tuple[int, ...]) -> Array:
     """Room for a kernel's result, with the dtype of ``like``."""
-    if not on_host(like):
-        return _load("cuda").empty(shape, like.dtype)
-    return aligned_empty(math.prod(shape), like.dtype).reshape(shape)
+    allocate = aligned_empty if isinstance(like, np.ndarray) else _load("cuda").empty
+    return allocate(shape, like.dtype)
 
 
 def empty_flat(like: Array) -> Array:
     """Room for a kernel's result, with the size and dtype of ``like``."""
-    if not on_host(like):
-        return _load("cuda").empty(like.size, like.dtype)
-    return aligned_empty(like.size, like.dtype)
+    return empty_like(like, (like.size,))

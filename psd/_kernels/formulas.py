@@ -14,7 +14,6 @@ class History(NamedTuple):
     """The coefficients of one step's momentum and diagonal preconditioner."""
 
     momentum_decay: float = 0.0
-    momentum_gain: float = 0.0
     from_momentum: float = 0.0
     from_gradient: float = 1.0
     square_decay: float = 0.0
@@ -26,7 +25,7 @@ class History(NamedTuple):
 
 def push_momentum(gradient: Array, momentum: Array, history: History) -> tuple[Array, Array]:
     """The new momentum, and the blend with the gradient that the step follows."""
-    momentum = history.momentum_decay * momentum + history.momentum_gain * gradient
+    momentum = history.momentum_decay * momentum + gradient
     return momentum, history.from_momentum * momentum + history.from_gradient * gradient
 
 

@@ -6,7 +6,8 @@ from .._backend import Array, identity_like, is_numpy, namespace, on_host
 from .dispatch import as_flat, empty_flat, tuned_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
-_SMALL_PRODUCT = 64**3
+_SMALL_PRODUCT = 2 * 64**3 - 1
+_SMALL_MATRIX = 256**2
 
 
 class Factor(NamedTuple):
@@ -49,12 +50,13 @@ def matmul(
     cpu = None if small else cpu_kernels(left)
     if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
         return left @ right
-    if sparse == "right":
-        return cpu.multiply(right.T, cpu.panels_for_one_product(left.T, True), True, flips=True)
-    is_sparse = sparse == "left"
-    return cpu.multiply(
-        left, packed or cpu.panels_for_one_product(right, is_sparse), is_sparse, symmetric
-    )
+    if sparse == "left" and cpu.is_sparse(left, columns):
+        return cpu.sparse_product(left, right, packed)
+    if sparse == "right" and cpu.is_sparse(right, rows):
+        return cpu.sparse_product(right.T, left.T, None, flips=True)
+    if left.flags.f_contiguous and not symmetric and cpu.is_thin(right):
+        return cpu.transposed_product(left.T, right)
+    return cpu.multiply(left, packed or cpu.panels_for_one_product(right), symmetric)
 
 
 def gram(tall: Array) -> Array:
@@ -66,14 +68,14 @@ def column_sums(matrix: Array) -> Array:
     """The sum of the rows."""
     xp = namespace(matrix)
     if on_host(matrix):
-        return xp.sum(matrix, axis=0)
+        return matrix.sum(axis=0) if is_numpy(matrix) else xp.sum(matrix, axis=0)
     # CuPy's sum gives a few columns a few blocks, however long they are.
     return xp.ones(matrix.shape[0], dtype=matrix.dtype) @ matrix
 
 
 def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """``y = matrix @ vector`` and ``matrix.T @ y``, in one pass over the matrix."""
-    small = matrix.shape[0] * matrix.shape[1] <= _SMALL_PRODUCT // 4
+    small = matrix.shape[0] * matrix.shape[1] <= _SMALL_MATRIX
     cpu = None if small else cpu_kernels(matrix)
     if cpu and vector.shape == matrix.shape[1:] and vector.dtype == matrix.dtype:
         return cpu.there_and_back(cpu.contiguous(matrix), vector.ravel())
@@ -81,11 +83,19 @@ def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
     return there, there @ matrix
 
 
-def combine(a: float, b: float, first: Array, c: float, second: Array) -> Array:
-    """``a * I + b * first + c * second`` for square matrices."""
+def mix(a: float, first: Array, b: float, second: Array) -> Array:
+    """``a * first + b * second``, in one pass."""
     if tuned := tuned_for(first):
         out = empty_flat(first)
-        tuned.descend(*as_flat(first, first, second, None), c, None, None, b, -1.0, out)
-        out[:: first.shape[0] + 1] += a
+        tuned.descend(*as_flat(first, first, second, None), b, None, None, a, -1.0, out)
         return out.reshape(first.shape)
-    return a * identity_like(first) + b * first + c * second
+    return a * first + b * second
+
+
+def combine(a: float, b: float, first: Array, c: float, second: Array) -> Array:
+    """``a * I + b * first + c * second`` for square matrices."""
+    out = mix(b, first, c, second)
+    if tuned_for(out) is None:
+        return a * identity_like(out) + out
+    out.ravel()[:: out.shape[0] + 1] += a
+    return out

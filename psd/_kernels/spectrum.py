@@ -4,6 +4,7 @@ import math
 
 from .._backend import Array, cast, is_numpy, namespace
 from .dispatch import cuda_kernels, empty_like
+from .products import mix
 
 _EPS64 = 2.0**-52
 # The ε of Algorithm 5, in roundings of the largest singular value.
@@ -40,20 +41,28 @@ def drop_noise(values: Array, vectors: Array, matrix: Array) -> tuple[Array, Arr
         outputs = empty_like(values, values.shape), empty_like(vectors, vectors.shape)
         cuda.drop_noise(values, vectors, *_noise_levels(matrix), *outputs)
         return outputs
-    kept = cast(above_noise(values, matrix), matrix.dtype)
+    kept = above_noise(values, matrix)
+    if is_numpy(kept) and kept[-1]:
+        return values, vectors
+    kept = cast(kept, matrix.dtype)
     return values * kept, vectors * kept
 
 
 def levelling_factor(
-    left: Array, image: Array, values: Array, residual_norm: Array
+    left: Array, image: Array, values: Array, residual_norm: Array, rank: int
 ) -> tuple[Array, Array]:
-    """``w`` and ``L`` that make ``w X + L V.T`` Algorithm 5's result, given ``U`` and ``X V``."""
-    xp, rank, stabilizer = namespace(left), left.shape[1], _STABILIZER * _eps(left)
+    """``w`` and ``L`` that make ``w X + L V.T`` Algorithm 5's result, given ``U`` and ``X V``.
+
+    All have the sketch's width, of which the first ``rank`` columns count.
+    """
+    xp, stabilizer = namespace(left), _STABILIZER * _eps(left)
     if cuda := cuda_kernels(left):
         outputs = empty_like(left, ()), empty_like(left, left.shape)
-        cuda.levelling_factor(left, image, values, residual_norm, stabilizer, *outputs)
+        cuda.levelling_factor(left, image, values, residual_norm, stabilizer, rank, *outputs)
         return outputs
     total = xp.sum(values[:rank])
     # If the next singular value is rounding noise, then so is the residual, and it is dropped.
     weight = total * xp.sign(values[rank]) / (residual_norm + stabilizer * values[0])
+    if is_numpy(left):
+        return weight, mix(float(total), left, -float(weight), image)
     return weight, total * left - weight * image

@@ -24,7 +24,10 @@ class Moments(NamedTuple):
 
 
 class Direction(NamedTuple):
-    """The matrix ``weight * dense + left @ right.T``, not yet formed."""
+    """The matrix ``weight * dense + left @ right.T``, not yet formed.
+
+    ``left`` may have more columns than ``right``. They do not count.
+    """
 
     dense: Array
     weight: Any = 1.0
@@ -114,7 +117,7 @@ def _recombine(
         return out.reshape(dense.shape), summary
     formed = weight * dense
     if left is not None and right is not None:
-        formed = formed + left @ right.T
+        formed = formed + left[:, : right.shape[1]] @ right.T
     if scale is not None:
         formed = formed * scale
     if param is None:
@@ -139,11 +142,12 @@ def descend(
     """The way out of a geometry: ``keep * param - rate * D`` and its peak.
 
     ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given.
+    The result may take the place of ``scale``, which spares a stream of writes to memory.
     """
     if rms is None:
-        return _recombine(param, direction, scale, keep, rate)
+        return _recombine(param, direction, scale, keep, rate, out=scale)
     xp = namespace(param)
-    formed, squares = _recombine(None, direction, scale, 0.0, 0.0)
+    formed, squares = _recombine(None, direction, scale, 0.0, 0.0, out=scale)
     if on_host(param) and not _LEAST_SQUARES < squares < math.inf:
         # The squares left the dtype's range, which the entries may not have.
         formed = formed / (largest_magnitude(formed) + xp.finfo(param.dtype).smallest_normal)

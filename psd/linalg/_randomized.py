@@ -36,8 +36,9 @@ def power_step(matrix: Array, sketch: Array) -> Array:
 class Split(NamedTuple):
     """A matrix as ``U diag(s) V.T`` of a given rank, plus a residual ``Y``."""
 
+    rank: int
     left: Array
-    values: Array  # of the whole sketch, like `right`; 0 where they are rounding noise
+    values: Array  # of the whole sketch, like the vectors; 0 where they are rounding noise
     right: Array
     residual_norm: Array
 
@@ -68,7 +69,7 @@ def split(matrix: Array, sketch: Array, rank: int, is_cold: bool = False) -> Spl
     start = _with_probe(right, sketch, rank) if is_cold else right
     steps = _COLD_NORM_STEPS if is_cold else _WARM_NORM_STEPS
     norm = _kernels.residual_norm(matrix, start, values, rank, steps)
-    return Split(left[:, :rank], values, right, norm)
+    return Split(rank, left, values, right, norm)
 
 
 def recombined(matrix: Array, parts: Split) -> Direction:
@@ -77,16 +78,14 @@ def recombined(matrix: Array, parts: Split) -> Direction:
     The residual is ``Y = (I - U U.T) X (I - V V.T)``. The rows of ``U.T X`` lie in the span of
     ``V``, so that equals ``X - (X V) V.T``.
     """
-    right = parts.right[:, : parts.left.shape[1]]
-    weight, left = _kernels.levelling_factor(
-        parts.left, matmul(matrix, right), parts.values, parts.residual_norm
-    )
-    return Direction(matrix, weight, left, right)
+    rank, left, values, right, norm = parts
+    weight, left = _kernels.levelling_factor(left, matmul(matrix, right), values, norm, rank)
+    return Direction(matrix, weight, left, right[:, :rank])
 
 
 def _worth_refining(matrix: Array, parts: Split) -> bool:
     """Whether the sketch has missed large directions, and the residual matters enough to care."""
-    xp, rank = namespace(matrix), parts.left.shape[1]
+    xp, rank = namespace(matrix), parts.rank
     leading = parts.values[:rank]
     norm, following = float(parts.residual_norm), float(parts.values[rank])
     # In a flat spectrum no direction stands out, so none can be missed.

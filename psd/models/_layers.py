@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from .. import _checks, _kernels
 from .._backend import Array, namespace, zeros_like
 from .._tree import Leaves
+from ._model import reshaped
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -64,12 +65,12 @@ class Dense(Layer):
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
         """See `Layer.backward`."""
-        (rows, shape), xp = saved, namespace(gradient)
+        rows, shape = saved
         weight = _kernels.matmul(gradient.T, rows, sparse="right")
-        grads = {"weight": weight, "bias": xp.sum(gradient, axis=0)}
+        grads = {"weight": weight, "bias": _kernels.column_sums(gradient)}
         if not wants_input:
             return None, grads
-        return xp.reshape(_kernels.matmul(gradient, params["weight"], sparse="left"), shape), grads
+        return reshaped(_kernels.matmul(gradient, params["weight"], sparse="left"), shape), grads
 
 
 class _Elementwise(Layer):

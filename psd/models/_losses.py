@@ -49,7 +49,7 @@ class CrossEntropy(Loss):
             raise ValueError("y must hold class numbers, but some are not whole")
 
     def _classes(self, y: Array) -> Array:
-        return namespace(y).reshape(cast(y, namespace(y).int64), (-1, 1))
+        return cast(y if y.ndim == 2 else y[:, None], namespace(y).int64)
 
     def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
         """See `Loss`."""
@@ -59,7 +59,7 @@ class CrossEntropy(Loss):
         shifted = outputs - xp.max(outputs, axis=1, keepdims=True)
         weights = xp.exp(shifted)
         totals = xp.sum(weights, axis=1, keepdims=True)
-        return xp.sum(xp.log(totals)) - xp.sum(shifted * targets), weights / totals - targets
+        return xp.sum((xp.log(totals) - shifted) * targets), weights / totals - targets
 
     def predict(self, outputs: Array) -> Array:
         """The class with the largest output."""

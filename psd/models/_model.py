@@ -85,7 +85,21 @@ def finite_range(name: str, x: Array) -> tuple[float, float]:
     return low, high
 
 
+def require_finite_rows(name: str, x: Array) -> None:
+    """As `finite_range`, without the range: one pass on all threads, and none for integers."""
+    if x.shape[0] == 0:
+        raise ValueError(f"{name} has no rows")
+    if namespace(x).isdtype(x.dtype, "real floating"):
+        for chunk in chunks(x):
+            _checks.require_finite(name, _kernels.largest_magnitude(chunk))
+
+
+def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
+    """The same entries in another shape, and ``x`` itself if it has that one."""
+    return x if x.shape == shape else namespace(x).reshape(x, shape)
+
+
 def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:
     """Rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
     require_same_place({"params": like, name: x})
-    return namespace(x).reshape(cast(x, like.dtype), (x.shape[0], *row_shape))
+    return reshaped(cast(x, like.dtype), (x.shape[0], *row_shape))

@@ -14,7 +14,7 @@ from .._keys import Rng
 from .._tree import Leaves
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
-from ._model import Model, as_input, finite_range, host_sample, row_slices
+from ._model import Model, as_input, host_sample, require_finite_rows, reshaped, row_slices
 from ._stages import Stage, is_pair, stages_of
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
@@ -85,7 +85,7 @@ class Network(Model):
     def _stages(self) -> list[Stage]:
         return stages_of(self.layers, self.input_shape)
 
-    @property
+    @functools.cached_property
     def _width(self) -> int:
         return math.prod(self._stages[-1].output_shape)
 
@@ -136,7 +136,7 @@ class Network(Model):
             raise ValueError(
                 f"x must have shape (rows, {', '.join(map(str, shape))}), not {x.shape}"
             )
-        finite_range("x", x)
+        require_finite_rows("x", x)
         return x
 
     def _checked_data(self, *data: Any) -> tuple[Array, ...]:
@@ -184,28 +184,29 @@ class Network(Model):
     def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:
         x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
         for number, stage in enumerate(self._stages):
-            x, saved = stage.forward(params, x, key and _keys.derive(key, number))
+            own = stage.own(params)
+            x, saved = stage.forward(own, x, key and _keys.derive(key, number))
             if key is not None:
-                tape.append(saved)
+                tape.append((own, saved))
         return x, tape
 
     def _gradient(
         self, params: Leaves, batch: tuple[Array, ...], key: int, chains: None
     ) -> tuple[Array, Leaves, None]:
         outputs, tape = self._forward(params, batch[0], key)
-        xp, rows = namespace(outputs), outputs.shape[0]
+        rows, grads = outputs.shape[0], dict.fromkeys(params)
         total, gradient = LOSSES[self.loss].value_and_gradient(
-            xp.reshape(outputs, (rows, -1)), batch[1]
+            reshaped(outputs, (rows, self._width)), batch[1]
         )
-        gradient = xp.reshape(gradient / rows, outputs.shape)
-        grads: Leaves = {}
+        gradient = reshaped(gradient / rows, outputs.shape)
         for stage in reversed(self._stages):
             is_first = bool(stage.shapes) and stage.prefix == "0."
-            gradient, own = stage.backward(params, tape.pop(), gradient, not is_first)
-            grads |= own
+            gradient, own = stage.backward(*tape.pop(), gradient, not is_first)
+            for name in own:
+                grads[stage.prefix + name] = own[name]
             if is_first:
                 break
-        loss, grads = total / rows, {name: grads[name] for name in params}
+        loss = total / rows
         if self.penalty:
             value, extra = self._penalty(params)
             loss, grads = loss + value, grads | {name: grads[name] + extra[name] for name in extra}

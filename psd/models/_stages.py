@@ -1,7 +1,8 @@
 """Layers in their places in a network, held to the shapes that they promise."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _tree
 from .._backend import Array, cast
@@ -10,8 +11,9 @@ from ._image_layers import fused
 from ._layers import Layer, Shape
 
 
-class Stage(NamedTuple):
-    """A layer and its shapes. A user's layer that slips is named here, not by a later kernel."""
+@dataclass(frozen=True)
+class Stage:
+    """A layer, its shapes, and the network's names for its parameters."""
 
     layer: Layer
     shapes: dict[str, Shape]  # of its parameters, by the layer's own names
@@ -19,33 +21,45 @@ class Stage(NamedTuple):
     input_shape: Shape
     output_shape: Shape
 
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        """`Layer.forward`, given all of the network's parameters."""
-        result = self.layer.forward(self._own(params), x, key)
+    def own(self, params: Leaves) -> Leaves:
+        """The layer's parameters, out of all of the network's."""
+        return {name: params[self.prefix + name] for name in self.shapes}
+
+    def forward(self, own: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        """`Layer.forward`."""
+        return self.layer.forward(own, x, key)
+
+    def backward(
+        self, own: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        """`Layer.backward`."""
+        return self.layer.backward(own, saved, gradient, wants_input)
+
+
+class _CheckedStage(Stage):
+    """For a user's layer, so that a slip is named here and not by a later kernel."""
+
+    def forward(self, own: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        result = super().forward(own, x, key)
         if not is_pair(result):
             raise TypeError(f"{self._name}.forward must return (output, saved)")
         return self._rows("forward", result[0], x, self.output_shape), result[1]
 
     def backward(
-        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+        self, own: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        """`Layer.backward`, with the network's names for the parameters."""
-        result = self.layer.backward(self._own(params), saved, gradient, wants_input)
+        result = super().backward(own, saved, gradient, wants_input)
         if not is_pair(result) or not isinstance(result[1], Mapping):
             raise TypeError(f"{self._name}.backward must return (gradient, grads), with a dict")
-        for_input, own = result
-        _tree.require_shapes(f"{self._name}'s gradients", own, self.shapes)
-        grads = {self.prefix + name: cast(own[name], gradient.dtype) for name in own}
+        _tree.require_shapes(f"{self._name}'s gradients", result[1], self.shapes)
+        grads = {name: cast(array, gradient.dtype) for name, array in result[1].items()}
         if not wants_input:
             return None, grads
-        return self._rows("backward", for_input, gradient, self.input_shape), grads
+        return self._rows("backward", result[0], gradient, self.input_shape), grads
 
     @property
     def _name(self) -> str:
         return type(self.layer).__name__
-
-    def _own(self, params: Leaves) -> Leaves:
-        return {name: params[self.prefix + name] for name in self.shapes}
 
     def _rows(self, method: str, result: Array, given: Array, row_shape: Shape) -> Array:
         shape, wanted = getattr(result, "shape", None), (given.shape[0], *row_shape)
@@ -66,7 +80,8 @@ def _placed(layers: Sequence[Layer], shape: Shape) -> list[Stage]:
     stages: list[Stage] = []
     for layer in layers:
         output_shape, number = tuple(layer.output_shape(shape)), sum(bool(s.shapes) for s in stages)
-        stages.append(Stage(layer, layer.param_shapes(shape), f"{number}.", shape, output_shape))
+        kind = Stage if type(layer).__module__.startswith(f"{__package__}.") else _CheckedStage
+        stages.append(kind(layer, layer.param_shapes(shape), f"{number}.", shape, output_shape))
         shape = output_shape
     return stages
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from .. import _checks
 from .._kernels import History
 
-_NO_MOMENTUM = History()[:4]
+_NO_MOMENTUM = History()[:3]
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Momentum:
             average=_checks.flag("average", self.average),
         )
 
-    def coefficients(self, step: int) -> tuple[float, float, float, float]:
-        """How the gradient enters ``M``, and how ``M`` and the gradient enter the step."""
+    def coefficients(self, step: int) -> tuple[float, float, float]:
+        """How ``M`` decays, and how it and the gradient enter the step."""
         terms = step + 1 + self.nesterov
         scale = (1 - self.decay) / (1 - self.decay**terms) if self.average else 1.0
         blend = (scale * self.decay, scale) if self.nesterov else (scale, 0.0)
-        return self.decay, 1.0, *blend
+        return self.decay, *blend
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tests.helpers import (
     with_spectrum,
 )
 
-HISTORY = History(0.9, 0.7, 0.6, 0.3, 0.95, 0.05, 1.5, 1e-3, 0.1)
+HISTORY = History(0.9, 0.6, 0.3, 0.95, 0.05, 1.5, 1e-3, 0.1)
 KEY = 0xFEDCBA9876543210
 # Less than a pack, one ragged block, and several.
 SHAPES = [(1, 1), (7, 33), (67, 131)]
@@ -206,7 +206,7 @@ def test_arithmetic_on_singular_values(agrees, grid, normal, dtype, last):
     values = np.array([4, 3, 1000 * eps, 5 * eps, 0], dtype)
     agrees(_kernels.drop_noise, values, normal(131, 5), normal(9, 131), roundings=0)
     values, norm = np.array([4, 3, 2, last], dtype), np.array(100 * eps, dtype)
-    agrees(_kernels.levelling_factor, normal(231, 3), normal(231, 3), values, norm)
+    agrees(_kernels.levelling_factor, normal(231, 4), normal(231, 4), values, norm, 3)
 
 
 def test_the_exact_operators_report_a_failed_solver(emulated, monkeypatch, rng):

@@ -8,7 +8,7 @@ from psd._kernels import Direction, History, Moments
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 
 SIZES = [1, 31, 33, 16383, 16385, 50001]
-HISTORY = History(0.9, 0.7, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01)
+HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01)
 every_kind_of_moments = pytest.mark.parametrize("kept", ["", "m", "v", "mv"])
 
 
@@ -21,7 +21,7 @@ def example(rng, size, dtype, kept):
     gradient, momentum, square = rng.standard_normal((3, size)).astype(dtype)
     old = Moments(momentum if "m" in kept else None, square**2 if "v" in kept else None)
     g = gradient.astype(float)
-    m = 0.9 * momentum.astype(float) + 0.7 * g if "m" in kept else None
+    m = 0.9 * momentum.astype(float) + g if "m" in kept else None
     v = 0.8 * old.square.astype(float) + 0.2 * g * g if "v" in kept else None
     blend = g if m is None else 0.6 * m + 0.3 * g
     return gradient, old, blend, 1.0 if v is None else 0.01 + np.sqrt(1.5 * v), Moments(m, v)
@@ -92,9 +92,10 @@ def test_descend_and_form(xp, dtype, rng, shape, rank, is_scaled):
     direction = to_xp(xp, Direction(dense, 0.5, *((left, right) if rank else ())))
     expected = 0.5 * dense + left.astype(float) @ right.T
     assert_close(_kernels.form(direction), expected, tolerance(dtype))
-    expected, scale = (expected * scale, to_xp(xp, scale)) if is_scaled else (expected, None)
+    expected = expected * scale if is_scaled else expected
     for rms, length in (None, 1), (0.2, 0.2 / np.sqrt(np.mean(expected**2))):
-        moved, peak = _kernels.descend(to_xp(xp, param), direction, scale, 0.9, 0.1, rms)
+        own = to_xp(xp, scale.copy()) if is_scaled else None
+        moved, peak = _kernels.descend(to_xp(xp, param), direction, own, 0.9, 0.1, rms)
         assert_close(moved, 0.9 * param.astype(float) - 0.1 * length * expected, tolerance(dtype))
         assert float(peak) == np.abs(to_numpy(moved)).max()
 

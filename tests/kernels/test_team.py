@@ -13,7 +13,7 @@ from psd import _kernels
 from psd._kernels import Direction, History, Moments
 from tests.helpers import assert_identical
 
-HISTORY = History(0.9, 0.7, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01, 0.1)
+HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01, 0.1)
 KERNELS = {
     "matmul": lambda x: _kernels.matmul(x, x.T),
     "sparse_left": lambda x: _kernels.matmul(x * (x > 0.3), x.T, "left"),

@@ -269,8 +269,8 @@ def convolve_backward(
     tasks = min(len(images), max(min(_MAX_TASKS, _MAX_PARTIAL_ENTRIES // size), 2))
     # A vector may run past the end of its row, so the last row has one to spare.
     image_size = small.padded(window.rows.padded * pitch + width, dtype.itemsize)
-    buffers = aligned_empty(tasks * 2 * image_size, dtype).reshape(tasks, 2, -1)
-    partials = aligned_empty(tasks * (size + small.padded(channels, dtype.itemsize)), dtype)
+    buffers = aligned_empty((tasks, 2, image_size), dtype)
+    partials = aligned_empty((tasks * (size + small.padded(channels, dtype.itemsize)),), dtype)
     partials = partials.reshape(tasks, -1)
     _backward(
         tasks,

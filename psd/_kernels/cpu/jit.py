@@ -16,13 +16,16 @@ from numba.extending import register_jitable
 
 from .. import formulas
 from ..compiling import compiling
+from .linking import LinkOnly
 
 # Kernels never allocate, so they go without reference counts, which threads would fight over.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # For functions that kernels call. An `inline` one stays a plain function to Python.
-inline = register_jitable(forceinline=True, **_OPTIONS)
-subroutine = numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)
+inline = register_jitable(forceinline=True, pipeline_class=LinkOnly, **_OPTIONS)
+subroutine = numba.njit(
+    no_cpython_wrapper=True, forceinline=False, pipeline_class=LinkOnly, **_OPTIONS
+)
 
 for _, _formula in inspect.getmembers(formulas, inspect.isfunction):
     if _formula.__module__ == formulas.__name__:

@@ -23,6 +23,8 @@ from .simd import (
 
 # The side of the square that `transpose_square` moves.
 SQUARE = 8
+# The lanes whose flags make one byte.
+OCTET = 8
 
 
 def _address(
@@ -120,6 +122,60 @@ def store(typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
                 call(builder, name, ir.VoidType(), args[3], pointer, I32(1), mask)
 
     return types.void(array, types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def load_octet(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """As `load`, with ``OCTET`` lanes."""
+    vector = Vector(array.dtype, OCTET)
+    return vector(array, types.int64, types.int64), _reader(vector)
+
+
+@intrinsic
+def append_nonzeros(typing: Any, indices: Any, values: Any, at: Any, x: Any, first: Any) -> Any:
+    """List an octet's nonzero lanes from ``at`` on, as bytes numbered from ``first`` and as values.
+
+    Returns the new end of the lists. A table spares it all branches; it writes ``OCTET`` entries.
+    """
+    orders = [sorted(range(OCTET), key=lambda i: not byte >> i & 1) for byte in range(2**OCTET)]
+    table = cgutils.make_bytearray(b"".join(map(bytes, orders)))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        end, entries, octet = args[2], args[3], ir.VectorType(ir.IntType(8), OCTET)
+        flags = builder.fcmp_unordered("!=", entries, entries.type(0.0))
+        byte = builder.zext(builder.bitcast(flags, octet.element), I64)
+        rows = context.insert_unique_const(builder.module, "nonzeros_first", table)
+        order = builder.load(
+            builder.gep(builder.bitcast(rows, octet.as_pointer()), [byte]), align=1
+        )
+        wide, moved = builder.zext(order, ir.VectorType(I32, OCTET)), entries
+        for lane in map(I32, range(OCTET)):
+            # LLVM makes one permutation of these.
+            entry = builder.extract_element(entries, builder.extract_element(wide, lane))
+            moved = builder.insert_element(moved, entry, lane)
+        start = as_vector(context, builder, args[4], types.int64, Vector(types.uint8, OCTET))
+        for kind, array, vector in zip(
+            signature.args, args, (builder.add(order, start), moved), strict=False
+        ):
+            target = _address(context, builder, kind, array, end, I64(OCTET), vector.type)
+            builder.store(vector, target, align=1)
+        return builder.add(end, builder.ctpop(byte))
+
+    return types.int64(indices, values, types.int64, x, types.int64), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start to fetch the vector at ``offset`` into the second-level cache. It may lie outside."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        entry = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        start = builder.bitcast(entry, cgutils.voidptr_t)
+        for line in range(0, VECTOR_BYTES, 64):
+            address = builder.gep(start, [I64(line)])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+    return types.void(array, types.int64), emit
 
 
 @intrinsic

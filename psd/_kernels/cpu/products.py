@@ -1,7 +1,7 @@
 """Matrix products on the thread team.
 
-BLAS has threads of its own, which spin and starve the team; it cannot skip zeros; and it spends
-much of a thin product on copying the large factor.
+BLAS has threads of its own, which spin and starve the team, and it spends much
+of a thin product on copying the large factor.
 """
 
 import functools
@@ -15,7 +15,7 @@ from .blocks import (
     DEPTH,
     MAX_COLUMNS,
     MAX_ROWS,
-    SPARSE_PANELS,
+    THIN_VECTORS,
     Block,
     Panels,
     multiply_block,
@@ -28,8 +28,10 @@ from .tiles import TILE_ROWS
 
 _STRIP = 64
 _MIN_ROWS = 48
+# Not a power of two, which would crowd the cache.
+_HELD_PITCH = MAX_COLUMNS + 16
 # A multiply-add in a tile costs about this fraction of an entry of an elementwise pass.
-_MULTIPLY_ADDS_PER_ENTRY = 16
+MULTIPLY_ADDS_PER_ENTRY = 16
 
 
 def ceil_div(total: int, size: int) -> int:
@@ -37,11 +39,12 @@ def ceil_div(total: int, size: int) -> int:
     return -(-total // size)
 
 
-def _row_major(matrix: Array) -> tuple[Array, bool]:
+def row_major(matrix: Array) -> tuple[Array, bool]:
     """A C-contiguous array that holds ``matrix`` or its transpose, and which of the two."""
-    if matrix.flags.f_contiguous and not matrix.flags.c_contiguous:
-        return matrix.T, True
-    return np.ascontiguousarray(matrix), False
+    flags = matrix.flags
+    if flags.c_contiguous:
+        return matrix, False
+    return (matrix.T, True) if flags.f_contiguous else (matrix.copy(), False)
 
 
 @subroutine
@@ -93,18 +96,20 @@ def pack(right: Array) -> Panels:
     """Lay out a right factor for any number of products."""
     inner, columns = right.shape
     width = VECTOR_BYTES // right.itemsize
-    flat = aligned_empty(ceil_div(columns, width) * width * inner, right.dtype)
-    _pack(ceil_div(columns, _STRIP), right.size, *_row_major(right), flat)
+    flat = aligned_empty((ceil_div(columns, width) * width * inner,), right.dtype)
+    _pack(ceil_div(columns, _STRIP), right.size, *row_major(right), flat)
     return Panels(flat, inner, width, inner, columns)
 
 
-def panels_for_one_product(right: Array, sparse: bool) -> Panels:
-    """As `pack`, but with no copy where tiles would read whole stretches of each row anyway."""
+def is_thin(right: Array) -> bool:
+    """Whether a right factor is a few vectors wide at most."""
+    return right.shape[1] * right.itemsize <= THIN_VECTORS * VECTOR_BYTES
+
+
+def panels_for_one_product(right: Array) -> Panels:
+    """As `pack`, but with no copy where tiles would read whole rows anyway."""
     inner, columns = right.shape
-    vectors, rest = divmod(columns * right.itemsize, VECTOR_BYTES)
-    # Rows a power of two apart would compete for the same few cache sets.
-    in_place = vectors <= SPARSE_PANELS or (sparse and vectors % 8)
-    if in_place and not rest and right.flags.c_contiguous:
+    if is_thin(right) and not columns * right.itemsize % VECTOR_BYTES and right.flags.c_contiguous:
         return Panels(right.ravel(), 1, columns, inner, columns)
     return pack(right)
 
@@ -121,7 +126,7 @@ def _transpose(task: int, matrix: Array, flat: Array) -> None:
 
 def contiguous(matrix: Array) -> Array:
     """``np.ascontiguousarray`` for a matrix, several times faster on a transposed one."""
-    stored, transposed = _row_major(matrix)
+    stored, transposed = row_major(matrix)
     if not transposed:
         return stored
     flat = np.empty(matrix.size, matrix.dtype)
@@ -130,7 +135,7 @@ def contiguous(matrix: Array) -> Array:
 
 
 @inline
-def _share(number: int, pieces: int, total: int, unit: int) -> tuple[int, int]:
+def share(number: int, pieces: int, total: int, unit: int) -> tuple[int, int]:
     """Where one of several nearly equal pieces starts and stops, in whole units."""
     units = (total + unit - 1) // unit
     return number * units // pieces * unit, min((number + 1) * units // pieces * unit, total)
@@ -141,33 +146,32 @@ def _multiply(
     task: int,
     left: Array,
     shape: tuple[int, int, int],
-    options: tuple[bool, bool, bool, bool],
+    options: tuple[bool, bool],
     right: Panels,
     out: Array,
 ) -> None:
-    (rows, down, across), (transposed, sparse, upper, flips) = shape, options
+    (rows, down, across), (transposed, upper) = shape, options
     columns = right.columns
-    top, bottom = _share(task % down, down, rows, TILE_ROWS)
-    first, last = _share(task // down, across, columns, SPARSE_PANELS * lanes(out))
+    top, bottom = share(task % down, down, rows, TILE_ROWS)
+    first, last = share(task // down, across, columns, THIN_VECTORS * lanes(out))
     if upper:
         first = max(first, top - top % lanes(out))
     if first >= last or top >= bottom:
         return
     # Partial sums stay private: cache lines on a block's edge would bounce between cores.
-    held, holds = scratch(out, BLOCK_SIZE), flips or right.inner > DEPTH
+    held, holds = (
+        scratch(out, BLOCK_SIZE),
+        right.inner > DEPTH,
+    )
     target, origin, pitch = (
-        (held, -top * MAX_COLUMNS - first, MAX_COLUMNS) if holds else (out, 0, columns)
+        (held, -top * _HELD_PITCH - first, _HELD_PITCH) if holds else (out, 0, columns)
     )
     block = Block(top, bottom, first, last, target, origin, pitch)
-    multiply_block(left, transposed, sparse, right, block)
-    if flips:
-        copy_transposed(
-            held, 0, MAX_COLUMNS, bottom - top, last - first, out, first * rows + top, rows
-        )
-    elif holds:
+    multiply_block(left, transposed, right, block)
+    if holds:
         for i in range(top, bottom):
             for j in range(first, last, lanes(out)):
-                entries = load(held, (i - top) * MAX_COLUMNS + j - first, lanes(out))
+                entries = load(held, (i - top) * _HELD_PITCH + j - first, lanes(out))
                 store(out, i * columns + j, last - j, entries)
 
 
@@ -193,17 +197,15 @@ def _grid(rows: int, columns: int, max_rows: int, threads: int) -> tuple[int, in
     return down + (down * across < 8 * threads and down * across % 2 and threads > 1), across
 
 
-def multiply(
-    left: Array, right: Panels, sparse: bool, symmetric: bool = False, flips: bool = False
-) -> Array:
-    """``left @ right`` or, if it ``flips``, the transpose of that; row-major either way."""
+def multiply(left: Array, right: Panels, symmetric: bool) -> Array:
+    """``left @ right``, row-major."""
     rows, columns = len(left), right.columns
-    out = aligned_empty(rows * columns, left.dtype)
-    stored, transposed = _row_major(left)
+    out = aligned_empty((rows * columns,), left.dtype)
+    stored, transposed = row_major(left)
     down, across = _grid(rows, columns, _MIN_ROWS if symmetric else MAX_ROWS, thread_count())
-    shape, options = (rows, down, across), (transposed, sparse, symmetric, flips)
-    work = out.size * right.inner // _MULTIPLY_ADDS_PER_ENTRY
+    shape, options = (rows, down, across), (transposed, symmetric)
+    work = out.size * right.inner // MULTIPLY_ADDS_PER_ENTRY
     _multiply(down * across, work, stored.ravel(), shape, options, right, out)
     if symmetric:
         _mirror(ceil_div(rows, _STRIP), out.size, out.reshape(rows, rows), out)
-    return out.reshape((columns, rows) if flips else (rows, columns))
+    return out.reshape(rows, columns)

@@ -10,33 +10,33 @@ from ..formulas import History
 from . import simd
 from .jit import inline
 from .memory import full, lanes, load, store
-from .products import ceil_div, pack
+from .products import ceil_div
 from .team import parallel
-from .tiles import TILE_ROWS, dense_tile, put_tile, row_starts, zero_tile
 
-_CHUNK = 16384
-_NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
+CHUNK = 16384
+NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
-def _present(like: Array, *arrays: Array | None) -> list[Array]:
-    nothing = _NOTHING[like.itemsize]
-    return [nothing if array is None else array for array in arrays]
+def _present(like: Array, first: Array | None, second: Array | None) -> tuple[Array, Array]:
+    nothing = NOTHING[like.itemsize]
+    return nothing if first is None else first, nothing if second is None else second
 
 
 def _over_chunks(kernel: Any, first: Array, *args: Any) -> Array:
     """Run a kernel whose last argument takes one number from each task."""
-    summaries = np.empty(ceil_div(first.size, _CHUNK), first.dtype)
+    summaries = np.empty(ceil_div(first.size, CHUNK), first.dtype)
     kernel(len(summaries), first.size, first, *args, summaries)
     return summaries
 
 
-def _largest(peaks: Array) -> Array:
+def largest(peaks: Array) -> Array:
+    """The peak of the tasks' peaks."""
     return peaks[0] if len(peaks) == 1 else np.maximum.reduce(peaks)
 
 
 @inline
 def _chunk(task: int, array: Array) -> range:
-    return range(task * _CHUNK, min(task * _CHUNK + _CHUNK, array.size), lanes(array))
+    return range(task * CHUNK, min(task * CHUNK + CHUNK, array.size), lanes(array))
 
 
 @parallel
@@ -49,7 +49,7 @@ def _largest_magnitude(task: int, x: Array, peaks: Array) -> None:
 
 def largest_magnitude(x: Array) -> Array:
     """The peak of ``x``."""
-    return _largest(_over_chunks(_largest_magnitude, x))
+    return largest(_over_chunks(_largest_magnitude, x))
 
 
 @parallel
@@ -61,7 +61,7 @@ def _gate(task: int, values: Array, gates: Array, out: Array) -> None:
 
 def gate(values: Array, gates: Array, out: Array) -> None:
     """Fill ``out`` with the values whose gates are positive."""
-    _gate(ceil_div(values.size, _CHUNK), values.size, values, gates, out)
+    _gate(ceil_div(values.size, CHUNK), values.size, values, gates, out)
 
 
 @inline
@@ -116,8 +116,8 @@ def diagonal_step(
     new_square: Array | None,
 ) -> Array:
     """Fill the three outputs and return the new parameter's peak."""
-    old, new = (*_present(param, momentum, square),), (*_present(param, new_momentum, new_square),)
-    return _largest(
+    old, new = _present(param, momentum, square), _present(param, new_momentum, new_square)
+    return largest(
         _over_chunks(_diagonal_step, param, gradient, old, history, keep, rate, out, new)
     )
 
@@ -172,86 +172,6 @@ def precondition(
     if history.relative_damping:
         roots = np.add.reduce(_over_chunks(_sum_roots, gradient, square, history))
         floor = history.relative_damping * float(roots) / gradient.size
-    old = (*_present(gradient, momentum, square),)
-    scale, *new = _present(gradient, scale, new_momentum, new_square)
-    arguments = old, history, floor, scaled, scale, tuple(new)
-    return _largest(_over_chunks(_precondition, gradient, *arguments))
-
-
-@parallel
-def _descend(
-    task: int,
-    param: Array,
-    dense: Array,
-    scale: Array,
-    weight: float,
-    left: Array,
-    panels: Array,
-    columns: int,
-    height: int,
-    keep: float,
-    rate: float,
-    out: Array,
-    summaries: Array,
-) -> None:
-    width, rank = lanes(dense), left.shape[1]
-    summary = full(dense, 0)
-    for i in range(task * height, task * height + height, TILE_ROWS):
-        stop = min((i + TILE_ROWS) * columns, dense.size)
-        if rank and i < len(left):
-            # Six rows of the low-rank term wait in `out`, and are still in cache below.
-            starts = row_starts(i * rank, rank, len(left) - i)
-            for j in range(0, columns, width):
-                sums = dense_tile(
-                    zero_tile(out), left, starts, 1, panels, j * rank, width, range(rank)
-                )
-                put_tile(out, i * columns + j, columns, len(left) - i, columns - j, sums, False)
-        for at in range(i * columns, stop, width):
-            entries = weight * load(dense, at, stop - at)
-            if rank:
-                entries += load(out, at, stop - at)
-            if scale.size:
-                entries *= load(scale, at, stop - at)
-            if param.size:
-                entries = formulas.moved(load(param, at, stop - at), entries, keep, rate)
-                summary = simd.larger_magnitude(summary, entries)
-            else:
-                summary += entries * entries
-            store(out, at, stop - at, entries)
-    summaries[task] = simd.max(summary) if param.size else simd.sum(summary)
-
-
-def descend(
-    param: Array | None,
-    dense: Array,
-    scale: Array | None,
-    weight: Any,
-    left: Array | None,
-    right: Array | None,
-    keep: float,
-    rate: float,
-    out: Array,
-) -> Array:
-    """Fill ``out``. Return its peak or, without a parameter, its sum of squares."""
-    if left is None or right is None:
-        left, panels = np.empty((0, 0), dense.dtype), np.empty(0, dense.dtype)
-        columns = 1024
-    else:
-        left, panels, columns = np.ascontiguousarray(left), pack(right.T).entries, len(right)
-    height = TILE_ROWS * ceil_div(_CHUNK, TILE_ROWS * columns)
-    summaries = np.empty(ceil_div(dense.size, height * columns), dense.dtype)
-    _descend(
-        len(summaries),
-        dense.size,
-        *_present(dense, param, dense, scale),
-        float(weight),
-        left,
-        panels,
-        columns,
-        height,
-        keep,
-        rate,
-        out,
-        summaries,
-    )
-    return np.add.reduce(summaries) if param is None else _largest(summaries)
+    old, new = _present(gradient, momentum, square), _present(gradient, new_momentum, new_square)
+    arguments = old, history, floor, *_present(gradient, scaled, scale), new
+    return largest(_over_chunks(_precondition, gradient, *arguments))

@@ -33,6 +33,8 @@ _MAX_THREADS = 64
 _IDLE_POLLS = 3000
 # Below this many array entries, or their equal in arithmetic, one thread is faster.
 _SMALL_WORK = 30_000
+# Asking BLAS for its limit costs as much as a small kernel, so an answer is kept this long.
+_ROLL_CALL_SECONDS = 0.004
 
 
 @subroutine
@@ -92,16 +94,9 @@ def _blas_libraries() -> list[Any]:
         return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-@functools.lru_cache(maxsize=1)
-def _blas_threads(moment: int) -> int:
+def _blas_threads() -> int:
     libraries = _blas_libraries()
     return min(libraries[0].get_num_threads() if libraries else os.cpu_count() or 1, _MAX_THREADS)
-
-
-def thread_count() -> int:
-    """As many threads as BLAS may use, so that the usual limits apply to the team too."""
-    # Asking costs as much as a small kernel, so an answer is kept for a few milliseconds.
-    return _blas_threads(time.monotonic_ns() >> 22)
 
 
 class _Team:
@@ -112,9 +107,13 @@ class _Team:
         self.board = np.zeros(_RANGES + _MAX_THREADS * _RANGE_WORDS, np.int64)
         self.helpers: list[tuple[threading.Thread, threading.Event]] = []
         self.roster = threading.Lock()
+        self.size, self.awake_until = 1, 0.0
 
     def wake(self) -> None:
-        wanted = thread_count() - 1
+        self.awake_until = time.monotonic() + _ROLL_CALL_SECONDS
+        # As many threads as BLAS may use, so that the usual limits apply to the team too.
+        self.size = _blas_threads()
+        wanted = self.size - 1
         # Helpers poll this word, so a needless write would cost each a cache miss.
         if self.board[_HELPERS] != wanted:
             self.board[_HELPERS] = wanted
@@ -143,6 +142,7 @@ class _Team:
         while helpers is self.helpers and called.wait():
             _help(self.board, rank)
             called.clear()
+            self.awake_until = 0.0
 
     def dismiss(self) -> None:
         with self.roster:
@@ -151,6 +151,7 @@ class _Team:
             for thread, called in helpers:
                 called.set()
                 thread.join()
+            self.awake_until = 0.0
 
 
 _team = _Team()
@@ -158,6 +159,13 @@ _team = _Team()
 atexit.register(_team.dismiss)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_team.dismiss, after_in_child=_team.reset)
+
+
+def thread_count() -> int:
+    """How many threads stand ready for the next kernel."""
+    if time.monotonic() > _team.awake_until:
+        _team.wake()
+    return _team.size
 
 
 def parallel(task: Callable[..., None]) -> Callable[..., None]:
@@ -176,9 +184,7 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
     compiled_launch = compiled(launch)
 
     def kernel(count: int, work: int, *args: Any) -> None:
-        shared = count > 1 and work > _SMALL_WORK
-        if shared:
-            _team.wake()
+        shared = count > 1 and work > _SMALL_WORK and thread_count() > 1
         if compiled_launch(_team.board, shared, count, args):
             raise IndexError(f"{task.__name__} went out of bounds")
 

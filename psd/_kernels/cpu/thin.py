@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..._backend import Array
+from ..dispatch import aligned_empty
 from . import small
 from .memory import lanes, load, store
 from .products import ceil_div
@@ -35,12 +36,13 @@ def _gram(task: int, tall: Array, wide: Array, parts: Array) -> None:
 
 
 @parallel
-def _transform(task: int, wide: Array, factor: Array, out: Array) -> None:
+def _transform(task: int, wide: Array, factor: Array, is_upper: bool, out: Array) -> None:
     (rows, columns), side = out.shape, wide.shape[1]
     for i in range(task * _BLOCK_ROWS, min(task * _BLOCK_ROWS + _BLOCK_ROWS, rows), TILE_ROWS):
         starts = row_starts(i * side, side, rows - i)
         for j in range(0, columns, lanes(wide)):
-            sums = dense_tile(zero_tile(wide), wide, starts, 1, factor, j, side, range(columns))
+            inner = range(min(j + lanes(wide), columns) if is_upper else columns)
+            sums = dense_tile(zero_tile(wide), wide, starts, 1, factor, j, side, inner)
             for row in range(TILE_ROWS):
                 if i + row < rows:
                     store(out, (i + row) * columns + j, columns - j, convert(sums[row], out))
@@ -49,7 +51,7 @@ def _transform(task: int, wide: Array, factor: Array, out: Array) -> None:
 def _widened_and_gram(tall: Array) -> tuple[Array, Array]:
     rows, side = len(tall), small.padded(tall.shape[1])
     tasks = min(2 * ceil_div(rows, 2 * _BLOCKS_PER_TASK * _BLOCK_ROWS), 16)
-    wide = np.empty((rows, side))
+    wide = aligned_empty((rows, side), np.dtype(float))
     parts = np.zeros((tasks, side, side))
     _gram(tasks, tall.size * side // 8, np.ascontiguousarray(tall), wide, parts)
     gram = np.zeros((side, side))
@@ -57,9 +59,9 @@ def _widened_and_gram(tall: Array) -> tuple[Array, Array]:
     return wide, gram
 
 
-def _transformed(tall: Array, wide: Array, factor: Array) -> Array:
-    out = np.empty(tall.shape, tall.dtype)
-    _transform(ceil_div(len(out), _BLOCK_ROWS), out.size * len(factor) // 8, wide, factor, out)
+def _transformed(tall: Array, wide: Array, factor: Array, is_upper: bool = False) -> Array:
+    out, work = aligned_empty(tall.shape, tall.dtype), tall.size * len(factor) // 8
+    _transform(ceil_div(len(out), _BLOCK_ROWS), work, wide, factor, is_upper, out)
     return out
 
 
@@ -68,7 +70,7 @@ def cholesky_qr(tall: Array, shift: float) -> Array:
     wide, gram = _widened_and_gram(tall)
     inverse = np.zeros(gram.shape)
     small.inverse_cholesky(gram, tall.shape[1], shift, inverse)
-    return _transformed(tall, wide, inverse.T.copy())
+    return _transformed(tall, wide, inverse.T.copy(), is_upper=True)
 
 
 def gram_svd(tall: Array, resolution: float) -> tuple[Array, Array, Array]:

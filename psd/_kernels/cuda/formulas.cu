@@ -2,7 +2,7 @@
 
 template <typename T>
 struct History {
-    T momentum_decay, momentum_gain, from_momentum, from_gradient;
+    T momentum_decay, from_momentum, from_gradient;
     T square_decay, square_gain, square_correction, damping, relative_damping;
 };
 
@@ -11,7 +11,7 @@ constexpr float ODD_RANGE = 2147483648.0f;
 // Updates `momentum`, and returns the blend.
 template <typename T>
 __device__ T push_momentum(T gradient, T& momentum, const History<T>& history) {
-    momentum = history.momentum_decay * momentum + history.momentum_gain * gradient;
+    momentum = history.momentum_decay * momentum + gradient;
     return history.from_momentum * momentum + history.from_gradient * gradient;
 }
 

@@ -20,14 +20,14 @@ __global__ void __launch_bounds__(THREADS) drop_noise(
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS) levelling_factor(
-    Strided<T> left, const T* image, const T* values, const T* residual_norm, T stabilizer,
-    T* result, T* out, Index size, int rank
+    const T* left, const T* image, const T* values, const T* residual_norm, T stabilizer, int rank,
+    T* result, T* out, Index size
 ) {
     T total = 0;
     for (int j = 0; j < rank; ++j) total += values[j];
     const T weight = total * T(values[rank] > 0) / (*residual_norm + stabilizer * values[0]);
     GRID_FOR(at, size) {
-        out[at] = total * left(at / rank, at % rank) - weight * image[at];
+        out[at] = total * left[at] - weight * image[at];
         if (at == 0) *result = weight;
     }
 }

@@ -6,16 +6,13 @@ from ..._backend import Array
 from .launch import blocks_for, launch
 
 
-def _over_entries(name: str, *args: Any) -> None:
-    out: Array = args[-1]
-    launch(name, out.dtype, blocks_for(out.size), *args, out.size, out.shape[1])
-
-
 def drop_noise(*args: Any) -> None:
     """Fill the last two arguments with the values and vectors that are kept."""
-    _over_entries("drop_noise", *args)
+    out: Array = args[-1]
+    launch("drop_noise", out.dtype, blocks_for(out.size), *args, out.size, out.shape[1])
 
 
 def levelling_factor(*args: Any) -> None:
     """Fill the last two arguments with the weight and the factor."""
-    _over_entries("levelling_factor", *args)
+    out: Array = args[-1]
+    launch("levelling_factor", out.dtype, blocks_for(out.size), *args, out.size)

@@ -54,7 +54,7 @@ def descend(
     if left is None or right is None:
         peak = _over_entries("descend", dense, *args)
     else:
-        (rows, rank), columns = left.shape, len(right)
+        rows, (columns, rank) = len(left), right.shape
         tiles = blocks_for(rows, TILE_ROWS) * blocks_for(columns, TILE_COLUMNS)
         factors = left, right, rows, columns, rank
         peak = launch_reduction("descend_low_rank", dense.dtype, tiles, *args, *factors)

@@ -1,0 +1,86 @@
+"""The last pass of a step: a direction is formed, one tile at a time, and the parameter moves."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._backend import Array
+from .. import formulas
+from . import simd
+from .memory import full, lanes, load, prefetch, store
+from .products import ceil_div, pack
+from .steps import CHUNK, NOTHING, largest
+from .team import parallel
+from .tiles import TILE_ROWS, dense_tile, row_starts, zero_tile
+
+
+@parallel
+def _descend(
+    task: int,
+    param: Array,
+    dense: Array,
+    scale: Array,
+    weight: float,
+    left: Array,
+    panels: Array,
+    shape: tuple[int, int, int, int],
+    keep: float,
+    rate: float,
+    out: Array,
+    summaries: Array,
+) -> None:
+    (height, columns, rank, pitch), width = shape, lanes(dense)
+    rows, summary = (dense.size + columns - 1) // columns, full(dense, 0)
+    for i in range(task * height, min(task * height + height, rows), TILE_ROWS):
+        starts = row_starts(i * pitch, pitch, rows - i)
+        for j in range(0, columns, width):
+            # The next six rows arrive while these are multiplied.
+            ahead = (i + TILE_ROWS) * columns + j * TILE_ROWS
+            for at in range(ahead, ahead + TILE_ROWS * width * (rank > 0), width):
+                prefetch(dense, at)
+                prefetch(scale if scale.size else out, at)
+                prefetch(param if param.size else out, at)
+            sums = dense_tile(zero_tile(out), left, starts, 1, panels, j * rank, width, range(rank))
+            for row in range(TILE_ROWS):
+                at = (i + row) * columns + j
+                count = min(columns - j, dense.size - at)
+                if count <= 0:
+                    break
+                entries = weight * load(dense, at, count) + sums[row]
+                if scale.size:
+                    entries *= load(scale, at, count)
+                if param.size:
+                    entries = formulas.moved(load(param, at, count), entries, keep, rate)
+                    summary = simd.larger_magnitude(summary, entries)
+                else:
+                    summary += entries * entries
+                store(out, at, count, entries)
+    summaries[task] = simd.max(summary) if param.size else simd.sum(summary)
+
+
+def descend(
+    param: Array | None,
+    dense: Array,
+    scale: Array | None,
+    weight: Any,
+    left: Array | None,
+    right: Array | None,
+    keep: float,
+    rate: float,
+    out: Array,
+) -> Array:
+    """Fill ``out``. Return its peak or, without a parameter, its sum of squares."""
+    nothing = NOTHING[dense.itemsize]
+    if left is None or right is None:
+        left, panels = nothing, nothing
+        columns, rank, pitch = simd.VECTOR_BYTES // dense.itemsize, 0, 0
+    else:
+        (columns, rank), pitch = right.shape, left.shape[1]
+        left, panels = left.ravel(), pack(right.T).entries
+    height = TILE_ROWS * ceil_div(CHUNK, TILE_ROWS * columns)
+    summaries = np.empty(ceil_div(dense.size, height * columns), dense.dtype)
+    arrays = nothing if param is None else param, dense, nothing if scale is None else scale
+    low_rank = left, panels, (height, columns, rank, pitch)
+    work = dense.size * (1 + rank // 16)
+    _descend(len(summaries), work, *arrays, float(weight), *low_rank, keep, rate, out, summaries)
+    return np.add.reduce(summaries) if param is None else largest(summaries)
