@@ -54,9 +54,9 @@ def matmul(
         return cpu.sparse_product(left, right, packed)
     if sparse == "right" and cpu.is_sparse(right, rows):
         return cpu.sparse_product(right.T, left.T, None, flips=True)
-    if left.flags.f_contiguous and not symmetric and cpu.is_thin(right):
-        return cpu.transposed_product(left.T, right)
-    return cpu.multiply(left, packed or cpu.panels_for_one_product(right), symmetric)
+    if cpu.is_thin(right) and not symmetric:
+        return cpu.thin_product(left, right, packed)
+    return cpu.multiply(left, packed or cpu.pack(right), symmetric)
 
 
 def gram(tall: Array) -> Array:
@@ -87,7 +87,7 @@ def mix(a: float, first: Array, b: float, second: Array) -> Array:
     """``a * first + b * second``, in one pass."""
     if tuned := tuned_for(first):
         out = empty_flat(first)
-        tuned.descend(*as_flat(first, first, second, None), b, None, None, a, -1.0, out)
+        tuned.descend(*as_flat(first, first, second, None), b, None, None, 0, a, -1.0, out)
         return out.reshape(first.shape)
     return a * first + b * second
 

@@ -24,15 +24,13 @@ class Moments(NamedTuple):
 
 
 class Direction(NamedTuple):
-    """The matrix ``weight * dense + left @ right.T``, not yet formed.
-
-    ``left`` may have more columns than ``right``. They do not count.
-    """
+    """The matrix ``weight * dense + left[:, :rank] @ right[:, :rank].T``, not yet formed."""
 
     dense: Array
     weight: Any = 1.0
     left: Array | None = None
     right: Array | None = None
+    rank: int = 0
 
 
 def largest_magnitude(x: Array) -> Array:
@@ -109,15 +107,15 @@ def _recombine(
     out: Array | None = None,
 ) -> tuple[Array, Array]:
     """The moved parameter and its peak or, without one, the direction and its sum of squares."""
-    dense, weight, left, right = direction
+    dense, weight, left, right, rank = direction
     if tuned := tuned_for(dense):
         out = empty_flat(dense) if out is None else out.ravel()
         inputs = as_flat(dense, param, dense, scale)
-        summary = tuned.descend(*inputs, weight, left, right, keep, rate, out)
+        summary = tuned.descend(*inputs, weight, left, right, rank, keep, rate, out)
         return out.reshape(dense.shape), summary
     formed = weight * dense
     if left is not None and right is not None:
-        formed = formed + left[:, : right.shape[1]] @ right.T
+        formed = formed + left[:, :rank] @ right[:, :rank].T
     if scale is not None:
         formed = formed * scale
     if param is None:

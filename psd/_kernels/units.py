@@ -7,7 +7,7 @@ import numpy as np
 
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
-from .dispatch import as_flat, empty_flat, tuned_for
+from .dispatch import as_flat, empty_flat, empty_like, tuned_for
 
 
 def _words(key: int) -> tuple[int, int]:
@@ -31,7 +31,8 @@ def _checked(field: Array, bias: Array) -> tuple[Array, Array]:
 def add_noise(matrix: Array, amplitude: float, key: int) -> Array:
     """``matrix`` plus noise that is uniform between ``-amplitude`` and ``amplitude``."""
     if tuned := tuned_for(matrix):
-        out = matrix.copy(order="C")
+        out = empty_like(matrix, matrix.shape)
+        out[...] = matrix
         tuned.add_noise(out, amplitude, *_words(key))
         return out
     return matrix + formulas.centred(_random_odds(matrix, key), amplitude)
@@ -46,7 +47,7 @@ def activate(
     """
     xp = namespace(field)
     if tuned := tuned_for(field):
-        out = empty_flat(field).reshape(field.shape)
+        out = empty_like(field, field.shape)
         words = _words(key or 0)
         tuned.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
         return out

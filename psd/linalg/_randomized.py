@@ -80,7 +80,7 @@ def recombined(matrix: Array, parts: Split) -> Direction:
     """
     rank, left, values, right, norm = parts
     weight, left = _kernels.levelling_factor(left, matmul(matrix, right), values, norm, rank)
-    return Direction(matrix, weight, left, right[:, :rank])
+    return Direction(matrix, weight, left, right, rank)
 
 
 def _worth_refining(matrix: Array, parts: Split) -> bool:

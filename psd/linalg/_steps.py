@@ -22,7 +22,7 @@ def exact_direction(matrix: Array) -> Direction:
         values, right = _kernels.drop_noise(values, right, matrix)
         right = right * namespace(matrix).sum(values)
         factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
-        return Direction(matrix, 0.0, *factors)
+        return Direction(matrix, 0.0, *factors, min(matrix.shape))
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
         return Direction(matrix)
     matrix, unit = normalized(matrix)
@@ -36,7 +36,11 @@ def sketched_direction(
     """`psd.approx_sharp` from a given sketch, and the sketch for the next gradient."""
     matrix = _kernels.contiguous(matrix)
     # Only the host can see for free that an earlier gradient of low rank has zeroed columns.
-    has_gaps = on_host(matrix) and not namespace(sketch).any(sketch[:, rank - 1] != 0)
+    has_gaps = (
+        on_host(matrix)
+        and sketch[0, rank - 1] == 0
+        and not namespace(sketch).any(sketch[:, rank - 1] != 0)
+    )
     # Noise fills those columns, and reaches directions that are orthogonal to all the old ones.
     sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
     if not is_warm:

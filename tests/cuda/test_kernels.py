@@ -76,7 +76,7 @@ def test_passes_over_the_moments(agrees, grid, normal, shape, kept):
 @pytest.mark.parametrize("rank", [None, 3, 37])
 def test_descent(agrees, grid, normal, shape, rank):
     factors = (normal(side, rank) for side in shape) if rank else ()
-    direction = Direction(normal(*shape), normal(), *factors)
+    direction = Direction(normal(*shape), normal(), *factors, rank=rank or 0)
     agrees(_kernels.form, direction._replace(weight=0.7))
     agrees(_kernels.descend, normal(*shape), direction, normal(*shape), 0.9, 0.3)
     agrees(_kernels.descend, normal(*shape), direction, None, 0.9, 0.3, 0.2)
@@ -101,7 +101,9 @@ def test_every_peak_carries_a_fault(cupy, normal, fault, place):
         _kernels.diagonal_step(sound, faulty, moments, HISTORY, 1.0, 0.1)[-1],
         _kernels.precondition(faulty, moments, HISTORY)[-1],
         _kernels.descend(sound, Direction(faulty), None, 1.0, 0.1, 0.2)[-1],
-        _kernels.descend(faulty, Direction(sound, 1.0, left, right), None, 1.0, 0.1)[-1],
+        _kernels.descend(faulty, Direction(sound, 1.0, left, right, left.shape[1]), None, 1.0, 0.1)[
+            -1
+        ],
     ]
     assert not np.isfinite(to_numpy(peaks)).any()
 

@@ -10,6 +10,7 @@ from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 SHAPES = [
     (3, 5, 7), (1, 700, 401), (701, 400, 1), (611, 1, 500), (67, 65, 63), (121, 257, 33),
     (119, 255, 257), (241, 513, 31), (7, 300, 521), (130, 100, 32), (50, 256, 128), (49, 64, 384),
+    (531, 1100, 19), (40, 1300, 64), (300, 130, 100),
 ]  # fmt: skip
 
 
@@ -26,10 +27,10 @@ def stored(xp, matrix, transposed):
 def test_matmul(xp, dtype, rng, shape, sparse):
     left, right = (rng.standard_normal(sides).astype(dtype) for sides in (shape[:2], shape[1:]))
     if sparse:
-        # From empty to full, so that sparse and dense tiles both run.
+        # Rows from empty to full, and few enough entries in all for the sparse kernel.
         thinned = left if sparse == "left" else right.T
         thinned *= (
-            rng.random(thinned.shape) < np.linspace(0.02, 1, len(thinned))[:, None] ** 3 + 0.02
+            rng.random(thinned.shape) < np.linspace(0.02, 1, len(thinned))[:, None] ** 8 + 0.02
         )
     expected = left.astype(float) @ right
     for flips in np.ndindex(2, 2):

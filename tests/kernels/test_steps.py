@@ -88,9 +88,9 @@ def test_a_peak_reports_a_gradient_that_is_not_finite(xp, dtype, rng, kept, bad)
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_descend_and_form(xp, dtype, rng, shape, rank, is_scaled):
     param, dense, scale = rng.standard_normal((3, *shape)).astype(dtype)
-    left, right = (rng.standard_normal((side, rank)).astype(dtype) for side in shape)
-    direction = to_xp(xp, Direction(dense, 0.5, *((left, right) if rank else ())))
-    expected = 0.5 * dense + left.astype(float) @ right.T
+    left, right = (rng.standard_normal((side, rank + 1)).astype(dtype) for side in shape)
+    direction = to_xp(xp, Direction(dense, 0.5, *((left, right, rank) if rank else ())))
+    expected = 0.5 * dense + left[:, :rank].astype(float) @ right[:, :rank].T
     assert_close(_kernels.form(direction), expected, tolerance(dtype))
     expected = expected * scale if is_scaled else expected
     for rms, length in (None, 1), (0.2, 0.2 / np.sqrt(np.mean(expected**2))):

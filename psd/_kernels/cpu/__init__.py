@@ -5,11 +5,11 @@ import numpy as np
 from .convolution import convolve, convolve_backward
 from .descent import descend
 from .matvec import residual_norm, there_and_back
-from .products import contiguous, is_thin, multiply, pack, panels_for_one_product
+from .products import contiguous, multiply, pack
+from .sketching import is_thin, thin_product
 from .sparse import is_sparse, sparse_product
 from .steps import diagonal_step, gate, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd
-from .transposed import transposed_product
 from .units import activate, add_noise, softplus_sums
 from .windows import col2im, im2col, pool, unpool
 

@@ -12,8 +12,6 @@ DEPTH = 256
 MAX_ROWS = 120
 # A block's slice of the right factor should stay in the second-level cache.
 MAX_COLUMNS = 256
-# Up to this many vectors wide, a right factor counts as thin.
-THIN_VECTORS = 4
 # Room for MAX_ROWS and one vector more, and not a power of two, which would crowd the cache.
 _PITCH = 160
 BLOCK_SIZE = _PITCH * max(DEPTH, MAX_COLUMNS)

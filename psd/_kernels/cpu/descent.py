@@ -65,6 +65,7 @@ def descend(
     weight: Any,
     left: Array | None,
     right: Array | None,
+    rank: int,
     keep: float,
     rate: float,
     out: Array,
@@ -73,10 +74,10 @@ def descend(
     nothing = NOTHING[dense.itemsize]
     if left is None or right is None:
         left, panels = nothing, nothing
-        columns, rank, pitch = simd.VECTOR_BYTES // dense.itemsize, 0, 0
+        columns, pitch = simd.VECTOR_BYTES // dense.itemsize, 0
     else:
-        (columns, rank), pitch = right.shape, left.shape[1]
-        left, panels = left.ravel(), pack(right.T).entries
+        columns, pitch = len(right), left.shape[1]
+        left, panels = left.ravel(), pack(right.T, rank).entries
     height = TILE_ROWS * ceil_div(CHUNK, TILE_ROWS * columns)
     summaries = np.empty(ceil_div(dense.size, height * columns), dense.dtype)
     arrays = nothing if param is None else param, dense, nothing if scale is None else scale

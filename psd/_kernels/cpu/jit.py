@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, config
+from numba.core import caching, config, types
 from numba.extending import register_jitable
 
 from .. import formulas
 from ..compiling import compiling
-from .linking import LinkOnly
+from .pipeline import HelperCompiler, KernelCompiler
 
 # Kernels never allocate, so they go without reference counts, which threads would fight over.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 # For functions that kernels call. An `inline` one stays a plain function to Python.
-inline = register_jitable(forceinline=True, pipeline_class=LinkOnly, **_OPTIONS)
+inline = register_jitable(forceinline=True, pipeline_class=HelperCompiler, **_OPTIONS)
 subroutine = numba.njit(
-    no_cpython_wrapper=True, forceinline=False, pipeline_class=LinkOnly, **_OPTIONS
+    no_cpython_wrapper=True, forceinline=False, pipeline_class=HelperCompiler, **_OPTIONS
 )
 
 for _, _formula in inspect.getmembers(formulas, inspect.isfunction):
@@ -69,10 +69,30 @@ class _Cache(caching.FunctionCache):
         return signature, codegen.magic_tuple(), sys.version
 
 
+def _writable(kind: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return kind.copy(readonly=False)
+    if isinstance(kind, types.BaseTuple):
+        named = getattr(kind, "instance_class", None)
+        return types.BaseTuple.from_types([*map(_writable, kind)], named)
+    return kind
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile on first call, release the GIL, and cache where a folder is writable."""
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    dispatcher.compile = compiling()(dispatcher.compile)
+    dispatcher = numba.njit(nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)(function)
+    compile_exactly = dispatcher.compile
+
+    @compiling()
+    def compile_once(signature: tuple[Any, ...]) -> Any:
+        # No kernel writes to its inputs, so one version serves read-only arrays too.
+        shared = tuple(map(_writable, signature))
+        entry_point = compile_exactly(shared)
+        if shared != signature:
+            dispatcher._insert([kind._code for kind in signature], entry_point, False)
+        return entry_point
+
+    dispatcher.compile = compile_once
     with contextlib.suppress(RuntimeError):
         dispatcher._cache = _Cache(function)
     return dispatcher

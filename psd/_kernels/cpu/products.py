@@ -15,7 +15,6 @@ from .blocks import (
     DEPTH,
     MAX_COLUMNS,
     MAX_ROWS,
-    THIN_VECTORS,
     Block,
     Panels,
     multiply_block,
@@ -74,9 +73,9 @@ def copy_transposed(
 
 
 @parallel
-def _pack(task: int, right: Array, transposed: bool, flat: Array) -> None:
+def _pack(task: int, right: Array, transposed: bool, inner: int, flat: Array) -> None:
     width, stride = lanes(flat), right.shape[1]
-    inner, columns = (stride, right.shape[0]) if transposed else right.shape
+    columns = len(right) if transposed else stride
     first, last = task * _STRIP, min(task * _STRIP + _STRIP, columns)
     if not transposed:
         for k in range(inner):
@@ -92,26 +91,13 @@ def _pack(task: int, right: Array, transposed: bool, flat: Array) -> None:
         )
 
 
-def pack(right: Array) -> Panels:
-    """Lay out a right factor for any number of products."""
-    inner, columns = right.shape
+def pack(right: Array, depth: int | None = None) -> Panels:
+    """Lay out a right factor, or its first ``depth`` rows, for any number of products."""
+    inner, columns = depth or len(right), right.shape[1]
     width = VECTOR_BYTES // right.itemsize
     flat = aligned_empty((ceil_div(columns, width) * width * inner,), right.dtype)
-    _pack(ceil_div(columns, _STRIP), right.size, *row_major(right), flat)
+    _pack(ceil_div(columns, _STRIP), right.size, *row_major(right), inner, flat)
     return Panels(flat, inner, width, inner, columns)
-
-
-def is_thin(right: Array) -> bool:
-    """Whether a right factor is a few vectors wide at most."""
-    return right.shape[1] * right.itemsize <= THIN_VECTORS * VECTOR_BYTES
-
-
-def panels_for_one_product(right: Array) -> Panels:
-    """As `pack`, but with no copy where tiles would read whole rows anyway."""
-    inner, columns = right.shape
-    if is_thin(right) and not columns * right.itemsize % VECTOR_BYTES and right.flags.c_contiguous:
-        return Panels(right.ravel(), 1, columns, inner, columns)
-    return pack(right)
 
 
 @parallel
@@ -153,7 +139,7 @@ def _multiply(
     (rows, down, across), (transposed, upper) = shape, options
     columns = right.columns
     top, bottom = share(task % down, down, rows, TILE_ROWS)
-    first, last = share(task // down, across, columns, THIN_VECTORS * lanes(out))
+    first, last = share(task // down, across, columns, 4 * lanes(out))
     if upper:
         first = max(first, top - top % lanes(out))
     if first >= last or top >= bottom:

@@ -42,6 +42,7 @@ def descend(
     weight: Any,
     left: Array | None,
     right: Array | None,
+    rank: int,
     keep: float,
     rate: float,
     out: Array,
@@ -54,7 +55,7 @@ def descend(
     if left is None or right is None:
         peak = _over_entries("descend", dense, *args)
     else:
-        rows, (columns, rank) = len(left), right.shape
+        rows, columns = len(left), len(right)
         tiles = blocks_for(rows, TILE_ROWS) * blocks_for(columns, TILE_COLUMNS)
         factors = left, right, rows, columns, rank
         peak = launch_reduction("descend_low_rank", dense.dtype, tiles, *args, *factors)
