@@ -6,11 +6,12 @@ from types import ModuleType
 from . import datasets, linalg, models, optim, presets, theory
 from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
-from .training import DivergenceError, Run, check_grad, fit, sweep
+from .training import CheckpointError, DivergenceError, Run, check_grad, fit, load, save, sweep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "DivergenceError",
     "Run",
     "approx_sharp",
@@ -19,11 +20,13 @@ __all__ = [
     "fit",
     "flat",
     "linalg",
+    "load",
     "models",
     "newton_schulz",
     "optim",
     "polar",
     "presets",
+    "save",
     "sharp",
     "sweep",
     "theory",

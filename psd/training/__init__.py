@@ -1,9 +1,22 @@
 """The training loop and its records."""
 
+from ._archive import CheckpointError
 from ._check_grad import check_grad
 from ._divergence import DivergenceError
 from ._fit import fit
 from ._run import Run, RunState
+from ._storage import load, save
 from ._sweep import Sweep, sweep
 
-__all__ = ["DivergenceError", "Run", "RunState", "Sweep", "check_grad", "fit", "sweep"]
+__all__ = [
+    "CheckpointError",
+    "DivergenceError",
+    "Run",
+    "RunState",
+    "Sweep",
+    "check_grad",
+    "fit",
+    "load",
+    "save",
+    "sweep",
+]

@@ -11,6 +11,8 @@ from ._run import Run
 _MAX_UNREAD_ON_DEVICE = 500
 # The rise of the loss that shows large weights to be a fault. Noise alone doubles a batch's loss.
 _LOSS_RISE = 100
+# So many first steps are remembered, by which a checkpoint recognises a user's code.
+_OPENING_STEPS = 3
 
 
 class DivergenceError(ArithmeticError):
@@ -44,15 +46,21 @@ def _floats(numbers: list[Any]) -> list[Any]:
 
 
 class Watch:
-    """Collects each step's loss and peaks, and reads them when that costs no wait or it must."""
+    """Collects each step's loss and peaks, and reads them when that costs no wait or it must.
 
-    def __init__(self, peaks: Leaves, factor: float) -> None:
+    What it has read is kept by step, so a reading that is interrupted can be done again.
+    """
+
+    def __init__(self, peaks: Leaves, factor: float, first_step: int, run: Run) -> None:
+        """``peaks`` are from ``first_step``, and ``run`` is the way from there so far."""
         self.limits = {name: factor * max(float(peak), 1.0) for name, peak in peaks.items()}
-        self.factor = factor
+        self.factor, self._last_of_opening = factor, first_step + _OPENING_STEPS
         self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
-        self.first_loss: float | None = None
+        opening, losses, _ = run.bookmark
+        self.first_loss: float | None = opening[0][0] if opening else None
         self.pending: list[tuple[int, Any, Leaves]] = []
-        self.losses: list[float] = []
+        self.opening = dict(enumerate(opening, first_step + 1))
+        self.losses = dict(enumerate(losses, run.state.step + 1 - len(losses)))
         self._latest: tuple[int, dict[str, float]] = (0, {})
 
     def note(self, step: int, loss: Array | None, peaks: Leaves) -> None:
@@ -66,7 +74,7 @@ class Watch:
 
     def read(self) -> tuple[str, int, str] | None:
         """Read what is pending. Return the message, step and parameter of the first fault."""
-        pending, self.pending = self.pending, []
+        pending = self.pending
         values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
         for step, _, names in pending:
             loss, peaks = next(values), {name: next(values) for name in names}
@@ -74,7 +82,10 @@ class Watch:
             if fault := self.judge(loss):
                 return fault
             if loss is not None:
-                self.losses.append(loss)
+                self.losses[step] = loss
+            if step <= self._last_of_opening:
+                self.opening[step] = [loss, *(peaks[name] for name in sorted(peaks))]
+        self.pending = []
         return None
 
     @property

@@ -1,23 +1,30 @@
 """`fit`: checking its arguments, and setting up the loop."""
 
+import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from .. import _checks, _keys, _tree
-from .._backend import require_same_place
+from .._backend import namespace, require_same_place
 from .._device import to_device
 from .._keys import Rng
-from .._tree import Tree
+from .._tree import Leaves, Tree
 from ..models import Model
 from ..optim import Optimizer
-from ..optim._optimizer import require_state
+from ..optim._optimizer import Rule, require_state
 from ..optim._steepest import has_stopped
 from ._batches import Batches
+from ._checkpoint import Checkpoint
+from ._course import Course
 from ._defaults import default_batch_size, default_optimizer
+from ._encoding import encode
+from ._fingerprints import fingerprint, in_order
 from ._loop import Loop
 from ._objectives import as_model, starting_params, validator
-from ._run import Run, RunState
+from ._run import Origin, Run, RunState
 
 _DEFAULT_EPOCHS = 10
 # Independent streams of a run's random numbers.
@@ -40,6 +47,8 @@ def fit(
     report_every: int | None = None,
     progress: bool | None = None,
     divergence_factor: float = 1e4,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
     device: str | None = None,
     rng: Rng = 0,
 ) -> Run:
@@ -80,6 +89,11 @@ def fit(
         The run has diverged when a value is not finite; when the loss passes 100 times this
         multiple of its start; or when a parameter's largest entry passes this multiple of its
         start and the loss, if the model has one, 100 times its own. Starts below 1 count as 1.
+    checkpoint : str, path or None
+        A file that keeps the run: written at the start, as it goes, on an interrupt and at the end.
+        If it is there, the same call goes on from it, bit for bit, to the same total length.
+    checkpoint_every : int or None
+        Steps between saves. By default 5 seconds, or 100 times a save's own time if that is more.
     device : {"cpu", "cuda"} or None
         Copy the data, ``validation``, ``params`` and ``state`` there first; the results stay
         there. With None the arrays choose. A GPU is waited for only at a report, or after 500
@@ -91,12 +105,14 @@ def fit(
     -------
     Run
         Its history's ``"loss"`` is the mean over the steps since the last report; for an RBM, the
-        reconstruction error of the last batch. ``"seconds"`` leaves out compilation, validation
-        and callbacks.
+        reconstruction error of the last batch. ``"seconds"`` leaves out compilation, validation,
+        callbacks and saving.
 
     Raises
     ------
     DivergenceError
+    CheckpointError
+        If ``checkpoint`` is a damaged or foreign file, or belongs to another run.
 
     Examples
     --------
@@ -108,54 +124,103 @@ def fit(
     >>> run.history["loss"][:3]
     [9.0, 2.25, 0.5625]
     """
+    keeper = _checkpoint(checkpoint, checkpoint_every)
     if device is not None:
         data, validation, params, state = _placed(device, data, validation, params, state)
-    model = as_model(model, params)
+    objective = as_model(model, params)
     _check_resumption(params, state, optimizer)
-    _check_extras(extras, optimizer)
-    data, key = model._checked_data(*data), _keys.key_of(rng) if state is None else state.key
-    if isinstance(batch_size, str):
-        _checks.choice("batch_size", batch_size, ["auto"])
-        batch_size = default_batch_size(model, data)
-    batches = Batches(data, batch_size, sampling, _keys.derive(key, _BATCHES))
-    steps = _checked_length(epochs, steps, batches)
-    params = starting_params(model, params, _keys.derive(key, _PARAMS), data)
-    leaves = model._checked_params(params)
-    require_same_place(
-        {"params": next(iter(leaves.values()))} | {f"data[{i}]": x for i, x in enumerate(data)}
+    _check_functions(extras, optimizer, callbacks)
+    data, key = objective._checked_data(*data), _key(rng, state, keeper)
+    batches = _batches(objective, data, batch_size, sampling, key)
+    first_step = state.step if state else 0
+    last_step = first_step + _checked_length(epochs, steps, batches)
+    template = starting_params(objective, params, _keys.derive(key, _PARAMS), data)
+    leaves = objective._checked_params(template)
+    first = next(iter(leaves.values()))
+    require_same_place({"params": first} | {f"data[{i}]": x for i, x in enumerate(data)})
+    report_every = batches.per_epoch if report_every is None else report_every
+    is_thorough, factor = keeper is not None, _checked_factor(divergence_factor)
+    origin = Origin(
+        model=encode(model),
+        data=fingerprint(data, is_thorough),
+        start=None if params is None else fingerprint(in_order(leaves), is_thorough),
+        first_step=first_step,
+        last_step=last_step,
+        batch_size=None if batches.is_full else batches.size,
+        sampling=sampling,
+        report_every=_checks.count("report_every", report_every),
+        has_default_optimizer=optimizer is None,
+        has_extras=extras is not None,
+        library=namespace(first).__name__.rpartition(".")[2],
     )
     if optimizer is None:
-        last_step = steps + (state.step if state else 0)
-        optimizer = default_optimizer(
-            model, leaves, data, last_step, min(batches.size, batches.rows)
-        )
+        rows = min(batches.size, batches.rows)
+        optimizer = default_optimizer(objective, leaves, data, last_step, rows)
     state = state or RunState(optimizer.init(leaves), key)
-    rules = optimizer.checked_rules(leaves)
-    require_state(rules, leaves, state.optimizer)
-    if state.step and extras is None and has_stopped(rules, state.step, state.step + steps - 1):
+    loop = Loop(
+        model=objective,
+        rules=_checked_rules(optimizer, leaves, state, origin),
+        batches=batches,
+        template=template,
+        noise_key=_keys.derive(key, _NOISE),
+        extras=extras,
+        validate=validator(objective, validation, template),
+        callbacks=callbacks,
+        report_every=origin.report_every,
+        last_step=last_step,
+        progress=None if progress is None else _checks.flag("progress", progress),
+        checkpoint=keeper,
+    )
+    run = start = Run(_tree.unflatten(template, leaves), state, optimizer, {}, origin)
+    if keeper:
+        run = keeper.begin(start, functools.partial(_replay, loop, start))
+        # The default optimizer is now the file's, which another release may have chosen.
+        loop = replace(loop, rules=run.optimizer.checked_rules(leaves))
+        require_state(loop.rules, leaves, run.state.optimizer)
+    return loop.run(Course(leaves, run, factor))
+
+
+def _replay(loop: Loop, start: Run, steps: int) -> Run:
+    """The first steps of a run, unseen."""
+    quiet = replace(loop, validate=lambda params: {}, callbacks=(), progress=False, checkpoint=None)
+    course = Course(_tree.flatten("params", start.params), start, math.inf)
+    return replace(quiet, last_step=start.state.step + steps).run(course)
+
+
+def _checkpoint(path: Any, every: int | None) -> Checkpoint | None:
+    if path is None and every is not None:
+        raise TypeError("checkpoint_every= needs checkpoint=, the path to save to")
+    return None if path is None else Checkpoint(path, every)
+
+
+def _key(rng: Rng, state: RunState | None, checkpoint: Checkpoint | None) -> int:
+    if state is None and rng is None and checkpoint and checkpoint.saved:
+        state = checkpoint.saved.state
+    return _keys.key_of(rng) if state is None else state.key
+
+
+def _batches(model: Model, data: tuple[Any, ...], size: Any, sampling: str, key: int) -> Batches:
+    if isinstance(size, str):
+        _checks.choice("batch_size", size, ["auto"])
+        size = default_batch_size(model, data)
+    return Batches(data, size, sampling, _keys.derive(key, _BATCHES))
+
+
+def _checked_rules(
+    optimizer: Optimizer, params: Leaves, state: RunState, origin: Origin
+) -> Mapping[str, Rule]:
+    rules = optimizer.checked_rules(params)
+    require_state(rules, params, state.optimizer)
+    if (
+        state.step
+        and not origin.has_extras
+        and has_stopped(rules, state.step, origin.last_step - 1)
+    ):
         raise ValueError(
             f"the optimizer's step size has fallen to 0 by step {state.step}, so nothing would "
             "move; give one with a longer schedule, or none"
         )
-    if report_every is None:
-        report_every = batches.per_epoch
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise TypeError(f"callbacks must be a list of functions, not {callbacks!r}")
-    loop = Loop(
-        model=model,
-        optimizer=optimizer,
-        rules=rules,
-        batches=batches,
-        template=params,
-        noise_key=_keys.derive(key, _NOISE),
-        extras=extras,
-        validate=validator(model, validation, params),
-        callbacks=callbacks,
-        report_every=_checks.count("report_every", report_every),
-        progress=None if progress is None else _checks.flag("progress", progress),
-        divergence_factor=_checked_factor(divergence_factor),
-    )
-    return loop.run(leaves, state, steps)
+    return rules
 
 
 def _placed(device: str, data: tuple[Any, ...], validation: Any, params: Tree, state: Any) -> Any:
@@ -178,7 +243,9 @@ def _check_resumption(params: Tree, state: Any, optimizer: Any) -> None:
         raise TypeError("state= needs params= from the same run")
 
 
-def _check_extras(extras: Any, optimizer: Optimizer | None) -> None:
+def _check_functions(extras: Any, optimizer: Optimizer | None, callbacks: Any) -> None:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be a list of functions, not {callbacks!r}")
     if extras is not None and not callable(extras):
         raise TypeError(f"extras must be a function of params and batch, not {extras!r}")
     if extras is not None and optimizer is None:

@@ -1,30 +1,32 @@
 """The one training loop."""
 
+import contextlib
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from .. import _kernels, _keys, _tree
+from .. import _keys, _tree
 from .._backend import Array
 from .._tree import Leaves, Tree
 from ..models import Model
-from ..optim._optimizer import Optimizer, Rule, advance
+from ..models._progress import progress_bar
+from ..optim._optimizer import Rule, advance
 from ._batches import Batches
-from ._clock import Clock
-from ._divergence import DivergenceError, Watch
+from ._checkpoint import Checkpoint
+from ._course import Course
+from ._divergence import DivergenceError
 from ._run import Run, RunState
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loop:
-    """The checked settings of one call of `psd.fit`, and its history."""
+    """The checked settings of one call of `psd.fit`."""
 
     model: Model
-    optimizer: Optimizer
     rules: Mapping[str, Rule]
     batches: Batches
     template: Tree
@@ -33,39 +35,46 @@ class Loop:
     validate: Callable[[Leaves], dict[str, float]]
     callbacks: Sequence[Callable[[Run], bool | None]]
     report_every: int
+    last_step: int
     progress: bool | None
-    divergence_factor: float
-    history: dict[str, list[float]] = field(
-        default_factory=lambda: {name: [] for name in ("step", "epoch", "seconds", "loss")}
-    )
+    checkpoint: Checkpoint | None
 
-    def run(self, params: Leaves, state: RunState, steps: int) -> Run:
-        """Take ``steps`` steps, or fewer if a callback asks."""
-        last, sound = state.step + steps, (params, state)
-        peaks = {name: _kernels.largest_magnitude(param) for name, param in params.items()}
-        watch, clock = Watch(peaks, self.divergence_factor), Clock(state.seconds)
-        hidden = None if self.progress is None else not self.progress
-        with tqdm(total=steps, unit="step", disable=hidden) as bar:
-            while state.step < last:
-                batch = self.batches.at(state.step)
-                params, state = self._step(params, state, batch, watch)
-                reports = state.step % self.report_every == 0 or state.step == last
-                if reports or watch.is_due:
-                    # Reading waits for the device, so the clock counts all the queued steps.
-                    fault = watch.read()
-                    if not fault and state.step == last and watch.has_doubts:
-                        # A step's loss is from before it, so none has seen the last weights.
-                        loss = self._gradient(params, state, batch)[0]
-                        fault = watch.judge(None if loss is None else float(loss))
-                    if fault:
-                        raise DivergenceError(*fault, self._snapshot(*sound))
-                    sound = params, (state := state._replace(seconds=clock.read()))
-                bar.update()
-                if reports:
-                    if self._report(params, state, batch, watch, bar):
-                        break
-                    clock = Clock(state.seconds)
-        return self._snapshot(params, state)
+    def run(self, course: Course) -> Run:
+        """Go on to the last step, or until a callback asks to stop."""
+        total, done = self.last_step - course.first_step, course.step - course.first_step
+        try:
+            with progress_bar(self.progress, total=total, initial=done, unit="step") as bar:
+                self._train(course, bar)
+            self._save(course)
+        except DivergenceError:
+            # The last sound weights may be large already, and must not displace better ones.
+            raise
+        except BaseException:
+            # No signal handler is needed: the course is consistent wherever an interrupt lands.
+            if self.checkpoint:
+                with contextlib.suppress(DivergenceError):
+                    self._verify(course)
+                    self._save(course)
+            raise
+        return course.snapshot()
+
+    def _train(self, course: Course, bar: tqdm) -> None:
+        # A resumed run may have stopped before its report, or in the middle of it.
+        owes_report = course.step > course.first_step and self._reports_at(course.step)
+        stops = (owes_report or course.awaits_callbacks) and self._report(course, bar)
+        while not stops and course.step < self.last_step:
+            self._step(course)
+            reports = self._reports_at(course.step)
+            saves = self.checkpoint is not None and self.checkpoint.is_due(course.step)
+            if reports or saves or course.watch.is_due:
+                self._verify(course)
+            bar.update()
+            stops = reports and self._report(course, bar)
+            if saves:
+                self._save(course)
+
+    def _reports_at(self, step: int) -> bool:
+        return step % self.report_every == 0 or step == self.last_step
 
     def _gradient(
         self, params: Leaves, state: RunState, batch: tuple[Array, ...]
@@ -75,16 +84,16 @@ class Loop:
         with np.errstate(over="ignore", invalid="ignore"):
             return self.model._gradient(params, batch, key, state.chains)
 
-    def _step(
-        self, params: Leaves, state: RunState, batch: tuple[Array, ...], watch: Watch
-    ) -> tuple[Leaves, RunState]:
+    def _step(self, course: Course) -> None:
+        params, state = course.latest
+        batch = course.batch = self.batches.at(state.step)
         loss, grads, chains = self._gradient(params, state, batch)
         extras = self._extras(params, batch)
         params, optimizer_state, peaks = advance(
             self.rules, params, grads, state.optimizer, **extras
         )
-        watch.note(optimizer_state.step, loss, peaks)
-        return params, RunState(optimizer_state, state.key, chains, state.seconds)
+        course.watch.note(optimizer_state.step, loss, peaks)
+        course.latest = params, RunState(optimizer_state, state.key, chains, state.seconds)
 
     def _extras(self, params: Leaves, batch: tuple[Array, ...]) -> Mapping[str, Any]:
         if self.extras is None:
@@ -94,21 +103,47 @@ class Loop:
             raise TypeError(f"extras must return a dict of keywords, not {type(extras).__name__}")
         return extras
 
-    def _report(
-        self, params: Leaves, state: RunState, batch: tuple[Array, ...], watch: Watch, bar: tqdm
-    ) -> bool:
-        """Add an entry to the history, and say whether a callback wants to stop."""
-        losses, watch.losses = watch.losses, []
-        loss = statistics.fmean(losses) if losses else self.model._scores(params, *batch)["loss"]
-        scores = {"loss": loss} | self.validate(params)
-        place = {"step": state.step, "epoch": state.step / self.batches.per_epoch}
-        for name, value in (place | {"seconds": state.seconds} | scores).items():
-            self.history.setdefault(name, []).append(value)
-        if not bar.disable:
-            bar.set_postfix(scores, refresh=False)
-        wishes = [callback(self._snapshot(params, state)) for callback in self.callbacks]
-        return any(isinstance(wish, bool | np.bool_) and wish for wish in wishes)
+    def _last_batch(self, course: Course) -> tuple[Array, ...]:
+        return course.batch or self.batches.at(course.step - 1)
 
-    def _snapshot(self, params: Leaves, state: RunState) -> Run:
-        history = {name: list(values) for name, values in self.history.items()}
-        return Run(_tree.unflatten(self.template, params), state, self.optimizer, history)
+    def _verify(self, course: Course) -> None:
+        """Accept the steps since the last call as sound, or raise `DivergenceError`."""
+        if course.latest is course.sound:
+            return
+        # Reading waits for the device, so the clock counts all the queued steps.
+        fault = course.watch.read()
+        if not fault and course.step == self.last_step and course.watch.has_doubts:
+            # A step's loss is from before it, so none has seen the last weights.
+            loss = self._gradient(*course.latest, self._last_batch(course))[0]
+            fault = course.watch.judge(None if loss is None else float(loss))
+        if fault:
+            raise DivergenceError(*fault, course.snapshot())
+        course.accept()
+
+    def _report(self, course: Course, bar: tqdm) -> bool:
+        """Add an entry to the history, and say whether a callback wants to stop."""
+        if not course.has_reported:
+            scores = self._scores(course)
+            course.report({"epoch": course.step / self.batches.per_epoch} | scores)
+            if not bar.disable:
+                bar.set_postfix(scores, refresh=False)
+        if course.awaits_callbacks:
+            wishes = [callback(course.snapshot()) for callback in self.callbacks]
+            if any(isinstance(wish, bool | np.bool_) and wish for wish in wishes):
+                return True
+            course.answered = course.step
+        course.restart_clock()
+        return False
+
+    def _scores(self, course: Course) -> dict[str, float]:
+        params = course.sound[0]
+        if losses := course.losses():
+            loss = statistics.fmean(losses)
+        else:
+            loss = self.model._scores(params, *self._last_batch(course))["loss"]
+        return {"loss": loss} | self.validate(params)
+
+    def _save(self, course: Course) -> None:
+        if self.checkpoint:
+            self.checkpoint.update(course.snapshot())
+            course.restart_clock()

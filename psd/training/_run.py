@@ -1,11 +1,15 @@
 """The record of a training run."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from .._backend import Array
 from .._tree import Tree
+from ..models import Model
 from ..optim import Optimizer, State
+from ._encoding import decode, has_code
+from ._fingerprints import Fingerprint
 
 
 class RunState(NamedTuple):
@@ -20,6 +24,30 @@ class RunState(NamedTuple):
     def step(self) -> int:
         """How many steps the run has taken."""
         return self.optimizer.step
+
+
+class Origin(NamedTuple):
+    """The call of `psd.fit` that made a run, as plain values, so that any run can be pickled."""
+
+    model: Any  # its description
+    data: Fingerprint
+    start: Fingerprint | None  # of the parameters, if they were given
+    first_step: int
+    last_step: int
+    batch_size: int | None  # None is all the rows
+    sampling: str
+    report_every: int
+    has_default_optimizer: bool
+    has_extras: bool
+    library: str  # of the arrays
+
+
+class Bookmark(NamedTuple):
+    """What the loop needs, besides the state, to report as if it had never stopped."""
+
+    opening: Sequence[list[Any]] = ()  # the first steps' losses, each followed by the step's peaks
+    losses: Sequence[float] = ()  # since the last regular report
+    awaits_callbacks: bool = False  # they were interrupted, or one of them ended the run
 
 
 @dataclass(frozen=True)
@@ -41,6 +69,15 @@ class Run:
     state: RunState
     optimizer: Optimizer
     history: dict[str, list[float]]
+    origin: Origin | None = field(default=None, compare=False)
+    bookmark: Bookmark = field(default=Bookmark(), compare=False)
+
+    @property
+    def model(self) -> Model | None:
+        """The model, with an MLP or a CNN as its `Network`. None if it had code of your own."""
+        if self.origin is None or has_code(self.origin.model):
+            return None
+        return decode(self.origin.model)
 
     def __repr__(self) -> str:
         latest = ", ".join(

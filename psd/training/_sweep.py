@@ -52,7 +52,7 @@ def sweep(
     Parameters
     ----------
     model, *data, rng, **options
-        As for `fit`.
+        As for `fit`, but without ``checkpoint``.
     optimizer : function
         From a step size to an optimizer, such as `psd.optim.sgd` itself.
     step_sizes : positive numbers
@@ -92,6 +92,8 @@ def sweep(
         raise TypeError(f"optimizer must be a function of the step size, not {optimizer!r}")
     if validation is None:
         raise TypeError("sweep needs validation: held-out data, or a function to a loss")
+    if options.get("checkpoint") is not None:
+        raise TypeError("sweep takes no checkpoint: a file holds one run. Use psd.save on the best")
     # A generator would give each run another start.
     seed = rng if isinstance(rng, int | np.integer) else _keys.key_of(rng)
     options = {"report_every": 2**62} | options

@@ -5,7 +5,7 @@ import pytest
 
 import psd
 from psd._cli import main
-from psd._cli.reproduce import _ledger, _studies
+from psd._cli.reproduce import _studies, _trials
 from psd._cli.reproduce._studies import Protocol, Study
 from psd.models import CNN, RBM
 
@@ -65,19 +65,27 @@ def test_the_numbers_are_those_of_fit(reproduce, tmp_path):
 
 @pytest.mark.parametrize(("name", "reports"), [("rbm", 4), ("rbm", 10), ("rbm", 25), ("cnn", 3)])
 def test_an_interrupted_run_goes_on_to_the_same_numbers(reproduce, monkeypatch, name, reports):
-    save, calls = _ledger.Ledger.save_progress, []
+    point, calls = _trials.Trials._curve_point, []
 
-    def save_then_interrupt(*args):
-        save(*args)
+    def interrupted_once(*args):
         calls.append(None)
         if len(calls) == reports:
             raise KeyboardInterrupt
+        return point(*args)
 
-    monkeypatch.setattr(_ledger.Ledger, "save_progress", save_then_interrupt)
+    monkeypatch.setattr(_trials.Trials, "_curve_point", interrupted_once)
     assert reproduce(name) == 130
-    resumed, saves = reproduce(name), len(calls)
+    resumed, points = reproduce(name), len(calls) - 1
     assert without_times(resumed) == without_times(reproduce(name, "whole"))
-    assert len(calls) == 2 * saves
+    assert len(calls) - 1 == 2 * points
+
+
+def test_a_damaged_checkpoint_is_reported_in_a_line_and_kept(reproduce, tmp_path, capsys):
+    (tmp_path / "out").mkdir()
+    (path := tmp_path / "out" / "rbm-short-seed0.default-40.npz").write_bytes(b"PK\3\4")
+    assert reproduce("rbm") == 1
+    assert "is truncated" in capsys.readouterr().err
+    assert path.read_bytes() == b"PK\3\4"
 
 
 def test_a_ladder_stops_at_its_target(reproduce):

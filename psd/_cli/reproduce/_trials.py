@@ -11,7 +11,7 @@ from ..._tree import Leaves
 from ...datasets import Dataset, binarize
 from ...models import RBM
 from ...optim import LinearDecay, Optimizer
-from ...training import DivergenceError, Run, fit, sweep
+from ...training import CheckpointError, DivergenceError, fit, sweep
 from ...training._defaults import default_batch_size
 from .._experiment import validation_split
 from ._ledger import Ledger
@@ -48,6 +48,7 @@ class Trials:
                     result = self._train(name, steps)
                     self.ledger.record["runs"].append(result)
                     self.ledger.save()
+                self.ledger.checkpoint(name, steps).unlink(missing_ok=True)
                 yield result
                 if self._reaches_target(result["score"]):
                     break
@@ -129,42 +130,33 @@ class Trials:
         return self._score(params, x, y)["score"]
 
     def _train(self, name: str, steps: int) -> dict[str, Any]:
-        label, optimizer, earlier = (
-            f"{name} {steps}",
-            self._optimizer(name, steps),
-            self.ledger.record["runs"],
-        )
-        params, state, curve = self.ledger.progress(label) or (
-            None,
-            None,
-            {"seconds": [], "value": []},
-        )
+        earlier, batch_size = self.ledger.record["runs"], self._batch_size(name)
         limit = earlier[0]["seconds"] if self.protocol.equal_time and earlier else math.inf
-
-        def report(run: Run) -> bool:
-            curve["seconds"].append(run.state.seconds)
-            curve["value"].append(self._curve_point(run.params))
-            self.ledger.save_progress(label, run, curve)
-            return run.state.seconds >= limit
-
-        result = {"optimizer": name, "budget": steps, "batch_size": self._batch_size(name)}
         points = _EQUAL_TIME_POINTS if self.protocol.equal_time else max(_POINTS, steps // 2000)
+        optimizer = self._optimizer(name, steps)
         try:
-            if state is None or (state.step < steps and state.seconds < limit):
-                run = fit(
-                    self.protocol.model,
-                    *self._arrays(self.dataset),
-                    optimizer=optimizer,
-                    steps=steps - (state.step if state else 0),
-                    batch_size=self._batch_size(name),
-                    params=params,
-                    state=state,
-                    callbacks=[report],
-                    report_every=math.ceil(steps / points),
-                    rng=self.seed,
-                )
-                params, state = run.params, run.state
-            scores: dict[str, Any] = self._final_score(params)
+            run = fit(
+                self.protocol.model,
+                *self._arrays(self.dataset),
+                optimizer=optimizer,
+                steps=steps,
+                batch_size=batch_size,
+                validation=self._curve_point,
+                callbacks=[lambda run: run.state.seconds >= limit],
+                report_every=math.ceil(steps / points),
+                checkpoint=self.ledger.checkpoint(name, steps),
+                rng=self.seed,
+            )
+            scores: dict[str, Any] = self._final_score(run.params)
+        except CheckpointError as error:
+            # The command reports a file's fault in a line, and a ValueError as a bug.
+            raise OSError(str(error)) from error
         except DivergenceError as error:
-            state, scores = error.run.state, dict.fromkeys(("score", "lower", "upper"))
-        return result | {"steps": state.step, "seconds": state.seconds} | scores | {"curve": curve}
+            run, scores = error.run, dict.fromkeys(("score", "lower", "upper"))
+        curve = {
+            "seconds": run.history["seconds"],
+            "value": run.history.get("validation_score", []),
+        }
+        result = {"optimizer": name, "budget": steps, "batch_size": batch_size}
+        length = {"steps": run.state.step, "seconds": run.state.seconds}
+        return result | length | scores | {"curve": curve}

@@ -1,0 +1,97 @@
+"""How far a run has come, kept so that an interrupt at any moment finds it consistent."""
+
+import math
+from dataclasses import replace
+
+from .. import _kernels, _tree
+from .._backend import Array
+from .._tree import Leaves
+from ._clock import Clock
+from ._divergence import Watch
+from ._run import Bookmark, Run
+
+_COLUMNS = "step", "epoch", "seconds", "loss"
+
+
+class Course:
+    """All that changes in a run. Steps write to no array, and a change counts by one assignment.
+
+    Attributes
+    ----------
+    latest, sound : (parameters, RunState)
+        After the last step, and after the last one that the watch has passed.
+    batch : tuple of arrays
+        The last one that was drawn, if any.
+    answered : int or None
+        The step at which the callbacks last let the run go on.
+    """
+
+    def __init__(self, start: Leaves, run: Run, divergence_factor: float) -> None:
+        """``run`` is the way so far from the parameters ``start``."""
+        assert run.origin is not None
+        self.first_step, self._report_every = run.origin.first_step, run.origin.report_every
+        peaks = {name: _kernels.largest_magnitude(param) for name, param in start.items()}
+        self.watch = Watch(peaks, divergence_factor, self.first_step, run)
+        self.latest = self.sound = _tree.flatten("params", run.params), run.state
+        self.batch: tuple[Array, ...] = ()
+        self.answered = None if run.bookmark.awaits_callbacks else run.state.step
+        self._run = run
+        self._history = {
+            name: list(run.history.get(name, ())) for name in (*_COLUMNS, *run.history)
+        }
+        self._entries = len(self._history["step"])
+        self.restart_clock()
+
+    @property
+    def step(self) -> int:
+        """How many steps have been taken."""
+        return self.latest[1].step
+
+    @property
+    def has_reported(self) -> bool:
+        """Whether the history ends at the last sound step."""
+        return self._entries > 0 and self._history["step"][self._entries - 1] == self.sound[1].step
+
+    @property
+    def awaits_callbacks(self) -> bool:
+        """Whether the callbacks have yet to let the run go on from that entry."""
+        return self.has_reported and self.answered != self.sound[1].step
+
+    def restart_clock(self) -> None:
+        """Leave out the time since the last sound step."""
+        self._clock = Clock(self.sound[1].seconds)
+
+    def accept(self) -> None:
+        """Take the latest step to be sound."""
+        params, state = self.latest
+        self.sound = self.latest = params, state._replace(seconds=self._clock.read())
+
+    def losses(self) -> list[float]:
+        """Those since the last regular report. A longer run will not report at this one's end."""
+        step = self.sound[1].step
+        if self.has_reported and step % self._report_every == 0:
+            return []
+        return [loss for at, loss in self.watch.losses.items() if at <= step]
+
+    def report(self, values: dict[str, float]) -> None:
+        """Add an entry to the history. A column that some entries lack has NaN for them."""
+        state = self.sound[1]
+        entry = {"step": state.step, "seconds": state.seconds} | values
+        for name in self._history | entry:
+            column = self._history.setdefault(name, [])
+            column += [math.nan] * (self._entries - len(column)) + [entry.get(name, math.nan)]
+        self._entries += 1
+        if state.step % self._report_every == 0:
+            self.watch.losses = {}
+
+    def snapshot(self) -> Run:
+        """The run up to the last sound step."""
+        params, state = self.sound
+        opening = [numbers for at, numbers in self.watch.opening.items() if at <= state.step]
+        return replace(
+            self._run,
+            params=_tree.unflatten(self._run.params, params),
+            state=state,
+            history={name: column[: self._entries] for name, column in self._history.items()},
+            bookmark=Bookmark(opening, self.losses(), self.awaits_callbacks),
+        )

@@ -1,0 +1,207 @@
+"""Models, optimizers and trees of arrays as JSON values, with the arrays left in place.
+
+The names of the kinds and of their fields are the file format, which docs/checkpoints.md describes.
+None may change, and a new field needs a default that does what was done without it.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from array_api_compat import is_array_api_obj
+
+from .. import models, optim
+from .._backend import to_numpy
+from ..optim._geometries import FromFunction
+from ..optim._newton import Newton, Preconditioned
+from ..optim._partition import ByShape, Partition
+from ..optim._steepest import Steepest
+from ._archive import UnknownError
+
+KINDS: dict[str, Any] = {
+    "rbm": models.RBM,
+    "network": models.Network,
+    "dense": models.Dense,
+    "conv": models.Conv,
+    "max_pool": models.MaxPool,
+    "average_pool": models.AveragePool,
+    "dropout": models.Dropout,
+    "relu": models.ReLU,
+    "logistic": models.Logistic,
+    "tanh": models.Tanh,
+    "steepest": Steepest,
+    "partition": Partition,
+    "by_shape": ByShape,
+    "newton": Newton,
+    "preconditioned": Preconditioned,
+    "momentum": optim.Momentum,
+    "preconditioner": optim.Preconditioner,
+    "euclidean": optim.Euclidean,
+    "max_norm": optim.MaxNorm,
+    "spectral": optim.Spectral,
+    "newton_schulz": optim.NewtonSchulz,
+    "linear_decay": optim.LinearDecay,
+    "cosine_decay": optim.CosineDecay,
+    "exponential_decay": optim.ExponentialDecay,
+    "inverse_time_decay": optim.InverseTimeDecay,
+}
+_KIND_OF = {cls: kind for kind, cls in KINDS.items()} | dict.fromkeys(
+    (models.MLP, models.CNN), "network"
+)
+# Where a class leaves the checks of its fields to a function.
+_BUILDERS: dict[str, Callable[..., Any]] = KINDS | {"steepest": optim.steepest}
+_SCALARS = type(None), bool, int, float, str
+
+
+@dataclasses.dataclass(frozen=True)
+class UsersCode(optim.Optimizer):
+    """Stands in a loaded optimizer for a function or an object that no file can hold."""
+
+    name: str
+    rates: Any = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __call__(self, *args: Any) -> NoReturn:
+        """Refuse to act for it."""
+        raise TypeError(
+            f"this optimizer was loaded without your own {self.name}, since a checkpoint holds no "
+            "code; build the optimizer again, and use it with the loaded params and state"
+        )
+
+    def rules(self, params: Any) -> NoReturn:
+        """Refuse as a whole optimizer too."""
+        self()
+
+
+def encode(value: Any, steps: Sequence[int] = (), is_rate: bool = False) -> Any:
+    """A value's description. That of a user's schedule has its values at ``steps``."""
+    if type(value) in _SCALARS:
+        return value
+    if kind := _KIND_OF.get(type(value)):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"kind": kind} | {
+            k: encode(x, steps, k == "learning_rate") for k, x in fields.items()
+        }
+    if callable(value):
+        return _encode_code(value, steps if is_rate else ())
+    if isinstance(value, Mapping):
+        values = [encode(child, steps, is_rate) for child in value.values()]
+        return {"kind": "dict", "keys": [_encode_key(key) for key in value], "values": values}
+    if isinstance(value, list | tuple):
+        return _encode_sequence(value, [encode(child, steps) for child in value])
+    if isinstance(value, str):
+        return str(value)
+    # JSON would take a NumPy scalar for a float, and lose its dtype.
+    value = np.asarray(value) if isinstance(value, np.generic) else value
+    return value if is_array_api_obj(value) else _encode_code(value, ())
+
+
+def _encode_sequence(value: Any, items: list[Any]) -> Any:
+    if hasattr(value, "_fields"):
+        name, fields = type(value).__name__, list(value._fields)
+        return {"kind": "named_tuple", "name": name, "fields": fields, "items": items}
+    return {"kind": "tuple", "items": items} if isinstance(value, tuple) else items
+
+
+def _is_plain(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_plain, key))
+    return math.isfinite(key) if type(key) is float else type(key) in _SCALARS
+
+
+def _encode_key(key: Any) -> Any:
+    """Any other key becomes its text, which gives its parameter the same name."""
+    key = int(key) if isinstance(key, np.integer) else key
+    return encode(key) if _is_plain(key) else str(key)
+
+
+def _encode_code(code: Any, steps: Sequence[int]) -> dict[str, Any]:
+    code = code.function if type(code) is FromFunction else code
+    if isinstance(code, UsersCode):
+        return {"kind": "code", "name": code.name, "rates": code.rates}
+    name = str(getattr(code, "__name__", type(code).__name__))
+    return {"kind": "code", "name": name, "rates": [float(code(step)) for step in steps] or None}
+
+
+def decode(value: Any) -> Any:
+    """What a description describes. Nothing is built but the kinds that this module lists."""
+    match value:
+        case list():
+            return [decode(child) for child in value]
+        case {"kind": "tuple"}:
+            return tuple(decode(value["items"]))
+        case {"kind": "named_tuple"}:
+            name = value["name"] if value["name"].isidentifier() else "Params"
+            cls: Any = collections.namedtuple(name, value["fields"], rename=True)  # type: ignore[misc]
+            return cls(*decode(value["items"]))
+        case {"kind": "dict"}:
+            return dict(zip(decode(value["keys"]), decode(value["values"]), strict=True))
+        case {"kind": "code"}:
+            return UsersCode(value["name"], value["rates"])
+        case dict():
+            fields = {name: decode(child) for name, child in _fields(value).items()}
+            return _BUILDERS[value["kind"]](**fields)
+    return value
+
+
+def _fields(description: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a model, an optimizer or a part of one. Absent ones take their defaults."""
+    if (kind := description["kind"]) not in KINDS:
+        raise UnknownError(f"it holds a {kind!r}, which this one does not know")
+    known = {field.name: field.default for field in dataclasses.fields(KINDS[kind])}
+    given = {name: child for name, child in description.items() if name != "kind"}
+    if unknown := sorted(given.keys() - known.keys()):
+        raise UnknownError(f"its {kind!r} has {unknown}, which this one does not know")
+    defaults = {name: encode(x) for name, x in known.items() if x is not dataclasses.MISSING}
+    return {name: (defaults | given)[name] for name in known}
+
+
+def _children(description: Any, by_name: bool) -> dict[str, Any]:
+    """The parts of a description, each under the text that selects it."""
+    match description:
+        case list(items) | {"kind": "tuple" | "named_tuple", "items": items}:
+            return {f"[{i}]": child for i, child in enumerate(items)}
+        case {"kind": "dict"}:
+            pairs = zip(description["keys"], description["values"], strict=True)
+            return {f"[{decode(key)!r}]": child for key, child in pairs}
+        case {"kind": "code"}:
+            return {f".{field}": description[field] for field in ["name" if by_name else "rates"]}
+        case dict():
+            return {f".{name}": child for name, child in _fields(description).items()}
+    return {}
+
+
+def has_code(description: Any) -> bool:
+    """Whether any part of it is a user's own."""
+    parts = [has_code(child) for child in _children(description, by_name=True).values()]
+    return any(parts) or (isinstance(description, dict) and description["kind"] == "code")
+
+
+def _summary(description: Any) -> str:
+    match description:
+        case list(items) | {"kind": "tuple" | "named_tuple", "items": items}:
+            return f"{len(items)} long"
+        case {"kind": "dict"}:
+            return f"a dict of {sorted(map(str, description['keys']))}"
+        case {"kind": kind}:
+            return "your own code" if kind == "code" else kind
+    if is_array_api_obj(description):
+        return f"an array of shape {tuple(description.shape)}"
+    return repr(description)
+
+
+def differences(where: str, saved: Any, given: Any, by_name: bool) -> Iterator[str]:
+    """Each way in which two descriptions differ. Code is told apart by name, or else by rates."""
+    # A user's schedule may round differently on another machine.
+    if type(saved) is type(given) is float and math.isclose(saved, given, rel_tol=1e-12):
+        return
+    if (there := _summary(saved)) != (here := _summary(given)):
+        yield f"{where} is {there} in the file, but {here} here"
+    elif is_array_api_obj(saved) and not np.array_equal(to_numpy(saved), to_numpy(given)):
+        yield f"{where} has other values in the file"
+    else:
+        parts = _children(given, by_name)
+        for selector, child in _children(saved, by_name).items():
+            yield from differences(where + selector, child, parts[selector], by_name)
