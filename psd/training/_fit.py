@@ -176,7 +176,6 @@ def fit(
         run = keeper.begin(start, functools.partial(_replay, loop, start))
         # The default optimizer is now the file's, which another release may have chosen.
         loop = replace(loop, rules=run.optimizer.checked_rules(leaves))
-        require_state(loop.rules, leaves, run.state.optimizer)
     return loop.run(Course(leaves, run, factor))
 
 

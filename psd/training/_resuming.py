@@ -9,6 +9,7 @@ import numpy as np
 from .. import _tree
 from .._backend import asarray_like, namespace
 from ..optim import State
+from ..optim._optimizer import require_state
 from ._divergence import DivergenceError
 from ._encoding import encode, has_code
 from ._fingerprints import Fingerprint, fingerprint, in_order
@@ -27,6 +28,8 @@ def changes(saved: Run, start: Run, replay: Replay) -> Iterator[str]:
         return
     then, now, is_sequel = saved.origin, start.origin, _is_sequel(saved, start)
     yield from changes_of_method(saved, start, by_name=is_sequel)
+    if not now.has_default_optimizer:
+        yield from _changes_of_slots(saved, start)
     yield from changes_of_input(saved, start)
     if is_sequel:
         return
@@ -61,6 +64,15 @@ def changes_of_input(saved: Run, run: Run) -> Iterator[str]:
             yield "extras, which this call lacks" if then.has_extras else "no extras"
     if saved.state.key != run.state.key:
         yield "another seed (rng=None takes the file's)"
+
+
+def _changes_of_slots(saved: Run, start: Run) -> Iterator[str]:
+    """A user's geometry or optimizer may have come to keep other ones."""
+    leaves = _tree.flatten("params", saved.params)
+    try:
+        require_state(start.optimizer.checked_rules(leaves), leaves, saved.state.optimizer)
+    except (TypeError, ValueError) as error:
+        yield f"a different optimizer: {error}"
 
 
 def _match(one: Fingerprint | None, other: Fingerprint | None) -> bool:

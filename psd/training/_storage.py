@@ -11,6 +11,7 @@ import numpy as np
 from .. import _checks, _tree
 from .._backend import namespace
 from .._device import DEVICES, to_device
+from ..models import RBM
 from ..optim import Optimizer, State
 from ..optim._optimizer import require_state
 from . import _archive
@@ -165,8 +166,12 @@ def _column(name: str, values: Any) -> np.ndarray:
 
 def _state(manifest: dict[str, Any]) -> RunState:
     chains = decode(manifest["chains"])
+    slots = {
+        name: {slot: _checks.numeric(f"state[{name!r}]", x) for slot, x in own.items()}
+        for name, own in decode(manifest["slots"]).items()
+    }
     return RunState(
-        State(_checks.count("step", manifest["step"], minimum=0), decode(manifest["slots"])),
+        State(_checks.count("step", manifest["step"], minimum=0), slots),
         _checks.count("key", manifest["key"], minimum=0),
         None if chains is None else _checks.floats("chains", chains),
         _checks.number("seconds", manifest["seconds"], minimum=-math.inf),
@@ -206,3 +211,5 @@ def _require_consistent(run: Run) -> None:
         require_state(run.optimizer.checked_rules(leaves), leaves, state)
     if model := run.model:
         _tree.require_shapes("params", leaves, model.param_shapes())
+    if isinstance(model, RBM) and run.state.chains is not None:
+        model._states("chains", run.state.chains, model.n_hidden)

@@ -49,42 +49,40 @@ def test_ten_steps_equal_five_and_the_rest(path, name):
         assert_same_run(run, fit(name, report_every=5))
 
 
-def test_an_interrupt_at_any_line_of_the_loop_saves_a_consistent_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    files = {"_loop.py", "_course.py", "_divergence.py"}
-    options = {
-        "steps": 3,
-        "report_every": 2,
-        "optimizer": optim.sgd(0.1, 0.5),
-        "validation": np.sum,
-    }
-    whole, saved = fit("function", **options), set()
+def test_an_interrupt_at_any_line_of_the_loop_saves_a_consistent_run(path, monkeypatch):
+    files, hit, calls, written = ("_loop.py", "_course.py", "_divergence.py"), set(), [], []
 
-    def interrupt_each_line_once(frame, event, argument):
-        if Path(frame.f_code.co_filename).name not in files:
+    def interrupt_at_a_new_place(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(files):
             return None
         if event == "line" and (place := (frame.f_code, frame.f_lineno, len(calls))) not in hit:
             hit.add(place)
             raise KeyboardInterrupt
-        return interrupt_each_line_once
+        return interrupt_at_a_new_place
 
     def counted(*arguments):
         calls.append(None)
         return least_squares(*arguments)
 
-    hit, tracer = set(), sys.gettrace()
-    for number in itertools.count():
-        path, calls = tmp_path / f"{number}.npz", []
-        try:
-            sys.settrace(interrupt_each_line_once)
-            fit("function", counted, X, checkpoint=path, **options)
-            break
-        except KeyboardInterrupt:
-            saved.add(psd.load(path).state.step)
-        finally:
-            sys.settrace(tracer)
-        assert_same_run(fit("function", checkpoint=path, **options), whole)
-    assert saved == {0, 1, 2, 3}
+    options = {"steps": 3, "report_every": 2, "validation": np.sum}
+    saved, tracer = {}, sys.gettrace()
+    with monkeypatch.context() as patch:
+        patch.setattr(_storage, "write", lambda path, run: written.append(run))
+        while True:
+            calls.clear()
+            try:
+                sys.settrace(interrupt_at_a_new_place)
+                fit("function", counted, X, checkpoint=path, **options)
+                break
+            except KeyboardInterrupt:
+                run = written[-1]
+                saved[repr((run.params, run.history | {"seconds": 0}, run.bookmark))] = run
+            finally:
+                sys.settrace(tracer)
+    assert {run.state.step for run in saved.values()} == {0, 1, 2, 3}
+    for run in saved.values():
+        _storage.write(path, run)
+        assert_same_run(fit("function", checkpoint=path, **options), fit("function", **options))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, MemoryError])

@@ -171,6 +171,7 @@ BAD_FILES = {
     "field": (_edited(lambda m, a: m["optimizer"].update(novelty=1)), "newer.*novelty"),
     "missing": (_edited(lambda m, a: a.pop("1")), "damaged: it lacks '1'"),
     "reused": (_edited(lambda m, a: m["chains"].update(member="0")), "damaged"),
+    "chains": (_edited(lambda m, a: m.update(chains=[])), "damaged: chains"),
     "shape": (_edited(lambda m, a: a.update({"0": X})), "damaged.*shape"),
     "rate": (_edited(lambda m, a: m["optimizer"].update(learning_rate="a")), "damaged: learning"),
 }
@@ -183,6 +184,14 @@ def test_a_bad_file_is_named_and_never_overwritten(path, spoil, message):
     assert_refused(path, lambda: psd.load(path), message)
     assert_refused(path, lambda: psd.save(path, run), message)
     assert_refused(path, lambda: fit("rbm", checkpoint=path), message)
+
+
+def test_slots_are_checked_even_where_the_optimizer_cannot_be(path):
+    fit("function", checkpoint=path)
+    rewrite(path, lambda manifest, arrays: manifest["slots"]["values"][0].update(keys=["x"]))
+    assert_refused(path, lambda: fit("function", checkpoint=path), "lacks 'momentum'")
+    rewrite(path, lambda manifest, arrays: manifest["slots"].update(values=[None]))
+    assert_refused(path, lambda: psd.load(path), "damaged")
 
 
 def test_spoiled_bytes_give_the_same_run_or_a_message(path, rng):
@@ -256,16 +265,24 @@ EVERY_KIND = [
 ]
 
 
+def _descendants(cls):
+    return {x for child in cls.__subclasses__() for x in (child, *_descendants(child))}
+
+
 def test_every_part_of_the_library_has_a_kind():
-    exported = [getattr(module, name) for module in (models, optim) for name in module.__all__]
-    parts = {x for x in exported if isinstance(x, type) and dataclasses.is_dataclass(x)}
-    assert parts - {models.MLP, models.CNN} <= set(_encoding.KINDS.values())
+    """Without one, it would be saved as if it were a user's code."""
+    bases = models.Model, models.Layer, optim.Optimizer, optim.Geometry
+    parts = {x for base in bases for x in _descendants(base)}
+    parts |= {x for x in vars(optim).values() if dataclasses.is_dataclass(x)}
+    ours = {x for x in parts if x.__module__.startswith(("psd.models", "psd.optim"))}
+    unstored = {x.__name__ for x in ours - set(_encoding.KINDS.values()) if x.__name__[0] != "_"}
+    assert unstored == {"MLP", "CNN", "FromFunction"}
 
 
 def test_every_kind_of_version_1_keeps_its_meaning():
-    text = (VERSION_1 / "kinds.json").read_text()
-    assert _encoding.decode(json.loads(text)) == EVERY_KIND
-    assert _encoding.decode(_encoding.encode(EVERY_KIND)) == EVERY_KIND
+    committed = json.loads((VERSION_1 / "kinds.json").read_text())
+    for description in committed, _encoding.encode(EVERY_KIND):
+        assert repr(_encoding.decode(description)) == repr(EVERY_KIND)
 
 
 def test_a_preconditioner_is_stored_and_compared(path):
