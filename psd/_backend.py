@@ -1,5 +1,8 @@
 """Array namespaces, devices and dtypes. The arrays choose the back end."""
 
+import functools
+import importlib
+import sys
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -18,17 +21,43 @@ def is_numpy(array: Array) -> bool:
     return isinstance(array, _NUMPY_TYPES)
 
 
+@functools.cache
+def _library_of(kind: type) -> str | None:
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch and issubclass(kind, torch.Tensor):
+        return "torch"
+    return "jax" if jax and issubclass(kind, jax.Array | jax.core.Tracer) else None
+
+
+def foreign_library(value: Any) -> str | None:
+    """The name "torch" or "jax" for one of their arrays, and None for anything else."""
+    kind: type = type(value)
+    return _library_of(kind)
+
+
+@functools.cache
+def _foreign_namespace(library: str) -> Namespace:
+    return importlib.import_module("array_api_compat.torch" if library == "torch" else "jax.numpy")
+
+
 def namespace(array: Array) -> Namespace:
     """The array API namespace of an array."""
     # NumPy follows the standard itself, and a step asks this dozens of times.
     if is_numpy(array):
         return np
+    if library := foreign_library(array):
+        return _foreign_namespace(library)
     return array_api_compat.array_namespace(array) if on_host(array) else _cupy.namespace()
 
 
 def device_of(array: Array) -> Any:
-    """The device that holds an array."""
-    return "cpu" if is_numpy(array) else array_api_compat.device(array)
+    """The device that holds an array; None for one of JAX's that is not tied to just one."""
+    if is_numpy(array):
+        return "cpu"
+    if (library := foreign_library(array)) == "jax":
+        is_placed = not isinstance(array, sys.modules["jax"].core.Tracer) and array.committed
+        return array.device if is_placed and len(array.devices()) == 1 else None
+    return array.device if library else array_api_compat.device(array)
 
 
 def on_host(array: Array) -> bool:
@@ -62,22 +91,62 @@ def take_rows(array: Array, rows: Array) -> Array:
     return array[rows] if is_numpy(array) else namespace(array).take(array, rows, axis=0)
 
 
+def same_place(one: Array, other: Array) -> bool:
+    """Whether two arrays are of one library, and can meet on one device."""
+    if namespace(one) is not namespace(other):
+        return False
+    here, there = device_of(one), device_of(other)
+    return here is None or there is None or here == there
+
+
 def require_same_place(arrays: dict[str, Array]) -> None:
     """Refuse a mix of array libraries or devices."""
     if all(map(is_numpy, arrays.values())):
         return
     (first_name, first), *others = arrays.items()
     for name, array in others:
-        if namespace(array) is not namespace(first) or device_of(array) != device_of(first):
+        if not same_place(first, array):
             raise TypeError(f"{first_name} is {_place(first)}, but {name} is {_place(array)}")
 
 
 def _place(array: Array) -> str:
-    return f"a {type(array).__module__.partition('.')[0]} array on {device_of(array)}"
+    library = foreign_library(array) or type(array).__module__.partition(".")[0]
+    device = device_of(array)
+    return f"a {library} array" + ("" if device is None else f" on {device}")
+
+
+def detached(array: Array) -> Array:
+    """The array as plain numbers in memory. Only PyTorch's tensors can be anything else."""
+    if foreign_library(array) != "torch":
+        return array
+    if array.requires_grad:
+        array = array.detach()
+    # DLPack would drop the sign that a lazy view has yet to apply.
+    if array.is_neg() or array.is_conj():
+        array = array.resolve_conj().resolve_neg()
+    return array if array.layout is sys.modules["torch"].strided else array.to_dense()
+
+
+def is_narrow(array: Array) -> bool:
+    """Whether an array of NumPy's, PyTorch's or JAX's holds floats of fewer than 32 bits."""
+    return array.dtype.itemsize < 4 and namespace(array).isdtype(array.dtype, "real floating")
+
+
+def exportable(array: Array) -> Array:
+    """An array of PyTorch's or JAX's as DLPack can carry it: bfloat16 and less become float32."""
+    array, xp = detached(array), namespace(array)
+    return cast(array, xp.float32) if is_narrow(array) and array.dtype != xp.float16 else array
 
 
 def to_numpy(array: Array) -> Array:
-    """The values in host memory."""
+    """The values in host memory; a view, if they are there already."""
     if is_numpy(array):
         return array
-    return np.from_dlpack(array) if on_host(array) else array.get()
+    if (library := foreign_library(array)) is None:
+        return np.from_dlpack(array) if on_host(array) else array.get()
+    if library == "jax":
+        # Unlike DLPack, this also gathers an array that is spread over devices.
+        return np.asarray(exportable(array))
+    if array.is_meta:
+        raise ValueError("a tensor on the device meta has no values")
+    return np.from_dlpack(exportable(array).cpu())

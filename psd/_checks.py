@@ -8,7 +8,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from ._backend import Array, cast, is_numpy, namespace
+from ._backend import Array, cast, detached, foreign_library, is_numpy, namespace
 
 
 def _is_real(value: Any) -> bool:
@@ -30,11 +30,16 @@ def number(name: str, value: Any, minimum: float = 0.0, below: float = math.inf)
     return float(value)
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
-    """An integer of at least ``minimum``."""
+def integer(name: str, value: Any) -> int:
+    """An integer of either sign."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if int(value) < minimum:
+    return int(value)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """An integer of at least ``minimum``."""
+    if integer(name, value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
     return int(value)
 
@@ -61,7 +66,7 @@ def store(instance: Any, **fields: Any) -> None:
 
 def array(name: str, value: Any) -> Array:
     """An array of any library, not copied. Lists and the like become NumPy arrays."""
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray or foreign_library(value):
         return value
     if is_numpy(value) and hasattr(value, "mask"):
         raise TypeError(f"{name} is a masked array; fill or drop the masked entries first")
@@ -84,14 +89,18 @@ def numeric(name: str, value: Any, allow_complex: bool = False) -> Array:
 
 
 def floats(name: str, value: Any, allow_complex: bool = False) -> Array:
-    """An array in single or double precision. Integers become float64, and halves float32."""
-    x = array(name, value)
+    """An array in single or double precision. Integers become float64, and halves float32.
+
+    A tensor leaves PyTorch's graph, which would otherwise grow with every step.
+    """
+    x = detached(array(name, value))
     xp = namespace(x)
     if x.dtype == xp.float32 or x.dtype == xp.float64:
         return x
-    x = numeric(name, value, allow_complex)
+    numeric(name, value, allow_complex)
     if xp.isdtype(x.dtype, ("bool", "integral")):
-        return cast(x, xp.float64)
+        # This is float32 in JAX, unless its 64-bit mode is on.
+        return cast(x, xp.result_type(xp.float64))
     bits = xp.finfo(x.dtype).bits
     if bits > 64:
         raise TypeError(f"{name} has dtype {x.dtype}; convert it to double precision")

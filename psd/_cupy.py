@@ -24,6 +24,20 @@ def require_gpu() -> Any:
     return cupy
 
 
+@functools.cache
+def _if_usable() -> Any:
+    try:
+        return require_gpu()
+    except (ImportError, RuntimeError):
+        return None
+
+
+def on_gpu(number: int | None) -> Any:
+    """The ``cupy`` module if it is installed and this is its current GPU, and otherwise None."""
+    cupy = None if number is None else _if_usable()
+    return cupy if cupy and cupy.cuda.runtime.getDevice() == number else None
+
+
 def _amended(name: str, **replacements: Any) -> ModuleType:
     module = ModuleType(name)
     vars(module).update(vars(importlib.import_module(name)), **replacements)

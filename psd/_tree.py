@@ -1,7 +1,10 @@
 """Parameters as nested dicts, lists and tuples, and as one flat dict by dotted name."""
 
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from . import _checks
 from ._backend import Array, cast, require_same_place
@@ -11,36 +14,66 @@ Leaves: TypeAlias = dict[str, Array]
 
 # The name of a parameter that is the whole tree.
 _ROOT = "params"
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _walk(tree: Tree, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    if not isinstance(tree, Mapping | list | tuple):
-        yield ".".join(path) if path else _ROOT, tree
-        return
-    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        yield from _walk(child, (*path, str(key)))
+def _is_branch(tree: Tree) -> bool:
+    # Asking `Mapping` about an array takes several times as long as the rest.
+    return type(tree) is not np.ndarray and isinstance(tree, (dict, list, tuple, Mapping))
 
 
-def flatten(argument: str, tree: Tree) -> Leaves:
-    """The float arrays of a tree, by name."""
-    leaves = {}
-    for name, leaf in _walk(tree):
-        if name in leaves:
+def _collect(argument: str, branch: Tree, prefix: str, leaves: dict[str, Any]) -> None:
+    for key, child in enumerate(branch) if isinstance(branch, (list, tuple)) else branch.items():
+        name = prefix + str(key)
+        if _is_branch(child):
+            _collect(argument, child, name + ".", leaves)
+        elif name in leaves:
             raise ValueError(f"{argument} has two entries named {name!r}")
-        leaves[name] = _checks.floats(f"{argument}[{name!r}]", leaf)
+        else:
+            leaves[name] = child
+
+
+def named(argument: str, tree: Tree) -> dict[str, Any]:
+    """The leaves of a tree as they are, by name."""
+    if not _is_branch(tree):
+        return {_ROOT: tree}
+    leaves: dict[str, Any] = {}
+    _collect(argument, tree, "", leaves)
     if not leaves:
         raise ValueError(f"{argument} holds no arrays")
     return leaves
 
 
-def unflatten(like: Tree, leaves: Leaves, path: tuple[str, ...] = ()) -> Tree:
+def as_floats(argument: str, leaves: dict[str, Any]) -> Leaves:
+    """Named leaves as float arrays."""
+    return {
+        name: leaf
+        if type(leaf) is np.ndarray and leaf.dtype in _FLOATS
+        else _checks.floats(f"{argument}[{name!r}]", leaf)
+        for name, leaf in leaves.items()
+    }
+
+
+def flatten(argument: str, tree: Tree) -> Leaves:
+    """The float arrays of a tree, by name."""
+    return as_floats(argument, named(argument, tree))
+
+
+def _rebuilt(like: Tree, leaves: Leaves, prefix: str) -> Tree:
+    is_sequence, children = isinstance(like, (list, tuple)), {}
+    for key, child in enumerate(like) if is_sequence else like.items():
+        name = prefix + str(key)
+        children[key] = _rebuilt(child, leaves, name + ".") if _is_branch(child) else leaves[name]
+    if is_sequence:
+        return getattr(like, "_make", type(like))(children.values())
+    # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
+    keeps_type = type(like) is not dict and isinstance(like, (OrderedDict, Hashable))
+    return type(like)(children) if keeps_type else children
+
+
+def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
-    if isinstance(like, Mapping):
-        return {key: unflatten(child, leaves, (*path, str(key))) for key, child in like.items()}
-    if not isinstance(like, list | tuple):
-        return leaves[".".join(path) if path else _ROOT]
-    children = [unflatten(child, leaves, (*path, str(i))) for i, child in enumerate(like)]
-    return getattr(like, "_make", type(like))(children)
+    return _rebuilt(like, leaves, "") if _is_branch(like) else leaves[_ROOT]
 
 
 def require_names(argument: str, given: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -59,10 +92,37 @@ def require_shapes(argument: str, leaves: Leaves, shapes: Mapping[str, tuple[int
             raise ValueError(f"{argument}[{name!r}] has shape {leaves[name].shape}, not {shape}")
 
 
-def flatten_gradients(grads: Tree, params: Leaves) -> Leaves:
-    """Gradients by name, checked against their parameters and in their dtypes."""
-    leaves = flatten("grads", grads)
-    require_shapes("grads", leaves, {name: param.shape for name, param in params.items()})
-    for name, param in params.items():
-        require_same_place({f"params[{name!r}]": param, "its gradient": leaves[name]})
-    return {name: cast(leaves[name], param.dtype) for name, param in params.items()}
+def _with_none_spread(grads: dict[str, Any], params: Leaves) -> dict[str, Any]:
+    """A None in place of a branch stands for every parameter below it."""
+    spread: dict[str, Any] = {}
+    for name, gradient in grads.items():
+        below = [other for other in params if gradient is None and other.startswith(name + ".")]
+        spread |= dict.fromkeys(below) if below and name not in params else {name: gradient}
+    return spread
+
+
+def _checked_gradient(name: str, gradient: Any, param: Array) -> Array:
+    if type(gradient) is type(param) is np.ndarray:
+        is_ready = gradient.dtype == param.dtype and gradient.shape == param.shape
+        if is_ready:
+            return gradient
+    gradient = _checks.floats(f"grads[{name!r}]", gradient)
+    require_shapes("grads", {name: gradient}, {name: param.shape})
+    require_same_place({f"params[{name!r}]": param, "its gradient": gradient})
+    return cast(gradient, param.dtype)
+
+
+def flatten_gradients(grads: Tree, params: Leaves, allow_none: bool = False) -> Leaves:
+    """Gradients by name, checked against their parameters and in their dtypes.
+
+    With ``allow_none``, those that are None are left out.
+    """
+    given = named("grads", grads)
+    if allow_none and given.keys() != params.keys():
+        given = _with_none_spread(given, params)
+    require_names("grads", given, params)
+    return {
+        name: _checked_gradient(name, given[name], param)
+        for name, param in params.items()
+        if given[name] is not None or not allow_none
+    }

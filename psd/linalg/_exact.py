@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
+from .._foreign import any_library
 from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
 from ._polar import MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
 
@@ -21,6 +22,7 @@ def _finite(x: Array) -> Array:
     return x
 
 
+@any_library
 def polar(x: Any) -> Array:
     """The polar factor ``U V^H`` of ``x = U diag(s) V^H``.
 
@@ -71,6 +73,7 @@ def _order(p: Any) -> float:
     return math.inf if np.ndim(p) == 0 and p == math.inf else _checks.number("p", p, minimum=1)
 
 
+@any_library
 def sharp(x: Any, p: float = math.inf) -> Array:
     """The steepest direction in the spectral norm: ``sum(s) * polar(x)``.
 
@@ -99,6 +102,7 @@ def sharp(x: Any, p: float = math.inf) -> Array:
         return representable(by_svd(_finite(x), lambda values: _dual_magnitudes(values, p))[0])
 
 
+@any_library
 def flat(x: Any, p: float = math.inf) -> Array:
     """The steepest direction in the max norm: ``sum(abs(x)) * sign(x)``.
 

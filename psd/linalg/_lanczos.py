@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _kernels, _keys
 from .._backend import Array, asarray_like, namespace, zeros_like
+from .._foreign import any_library
 from ._common import checked_matrices, each_matrix, normalized, rescaled
 
 _MAX_STEPS = 300
@@ -45,6 +46,7 @@ def ritz_values(
         couplings.append(length)
 
 
+@any_library
 def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
     """The largest singular value, by the power method with Lanczos's acceleration.
 

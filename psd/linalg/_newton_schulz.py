@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace
+from .._foreign import any_library
 from ._common import checked_matrices, each_matrix, normalized
 from ._polar import tall, times_on_short_side
 from ._polynomials import Quintic, composed_multiplier, minimax_quintics
@@ -46,6 +47,7 @@ def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     return matrix
 
 
+@any_library
 def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Array:
     """Approximate `polar` by applying odd quintics to the singular values.
 

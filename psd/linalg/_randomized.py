@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from .. import _checks, _kernels, _keys
 from .._backend import Array, namespace
+from .._foreign import any_library
 from .._kernels import Direction, matmul
 from ._common import checked_matrices, each_matrix, normalized, rescaled
 from ._exact import sharp
@@ -97,6 +98,7 @@ def _worth_refining(matrix: Array, parts: Split) -> bool:
     return share * (norm / following - 1) > _TOLERATED_LOSS
 
 
+@any_library
 def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     """The approximate sharp operator: Algorithm 5 of Carlson et al. (2015).
 
@@ -143,6 +145,7 @@ def _completed(columns: Array) -> Array:
     return xp.where(xp.linalg.diagonal(triangle) < 0, -basis, basis)
 
 
+@any_library
 def randomized_svd(
     x: Any, rank: int, rng: _keys.Rng = 0, *, oversampling: int = 10, power_steps: int = 2
 ) -> tuple[Array, Array, Array]:

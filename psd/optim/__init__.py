@@ -4,9 +4,10 @@ from ._geometries import Euclidean, Geometry, MaxNorm, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
 from ._named import adagrad, adam, adamspectral, adaspectral, muon, rmsprop, rmsspectral, sgd, ssd
 from ._newton import newton, preconditioned
-from ._optimizer import Optimizer, State
+from ._optimizer import Optimizer
 from ._partition import partition
 from ._schedules import CosineDecay, ExponentialDecay, InverseTimeDecay, LinearDecay
+from ._state import State
 from ._steepest import steepest
 
 __all__ = [

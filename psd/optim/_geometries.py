@@ -3,11 +3,13 @@
 A geometry sees a parameter as a vector, or as one ``out x rest`` matrix.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .. import _checks, _keys
+from .. import _checks, _kernels, _keys
 from .._backend import Array, cast, namespace, require_same_place
+from .._foreign import Bridge
 from .._kernels import Direction
 from ..linalg import _newton_schulz, _steps
 from ..linalg._randomized import sketch_width
@@ -18,6 +20,12 @@ ADAM_RMS = 0.2
 
 class Geometry:
     """The base of the geometries. One that keeps a sketch overrides `sketch_shape`."""
+
+    out_axis = 0
+
+    def bridged(self, bridge: Bridge) -> "Geometry":
+        """The geometry with a user's function taken across a bridge."""
+        return self
 
     def sketch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
         """The shape of the sketch, which starts as zeros, if this geometry keeps one."""
@@ -116,6 +124,10 @@ class FromFunction(Geometry):
 
     function: Callable[[Array], Array]
 
+    def bridged(self, bridge: Bridge) -> Geometry:
+        """The function still gets arrays of the parameters' library."""
+        return FromFunction(bridge.take(self.function))
+
     def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, None]:
         """The function's value, checked."""
         # A copy, so that a function that works in place cannot reach the caller's gradient.
@@ -125,3 +137,48 @@ class FromFunction(Geometry):
         if result.shape != x.shape:
             raise ValueError(f"geometry returned shape {result.shape} for shape {x.shape}")
         return Direction(cast(result, x.dtype)), None
+
+
+@dataclass(frozen=True)
+class AlongAxis(Geometry):
+    """Another geometry, for parameters whose outputs run along ``out_axis``.
+
+    It sees a parameter in the order of its memory: as ``(before, out, after)``, or as
+    ``(before, out)`` if nothing follows that axis.
+    """
+
+    geometry: Geometry
+    out_axis: int
+
+    def bridged(self, bridge: Bridge) -> Geometry:
+        """That of the other geometry."""
+        return replace(self, geometry=self.geometry.bridged(bridge))
+
+    def sketch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """That of the ``out x rest`` matrix."""
+        if len(shape) > 1:
+            shape = shape[1], shape[0] * math.prod(shape[2:])
+        return self.geometry.sketch_shape(shape)
+
+    def direction(
+        self, x: Array, sketch: Array | None, step: int
+    ) -> tuple[Direction, Array | None]:
+        """The direction for the ``out x rest`` matrix, laid out as ``x`` is."""
+        if x.ndim == 3:
+            return self._from_middle(x, sketch, step)
+        # Without a sketch, these treat rows and columns alike.
+        if x.ndim == 1 or (sketch is None and isinstance(self.geometry, Spectral | NewtonSchulz)):
+            return self.geometry.direction(x, sketch, step)
+        matrix = _kernels.contiguous(x.T)
+        (dense, weight, left, right), sketch = self.geometry.direction(matrix, sketch, step)
+        dense = x if dense is matrix else _kernels.contiguous(dense.T)
+        return Direction(dense, weight, right, left), sketch
+
+    def _from_middle(
+        self, x: Array, sketch: Array | None, step: int
+    ) -> tuple[Direction, Array | None]:
+        xp, (before, out, after) = namespace(x), x.shape
+        matrix = xp.reshape(xp.moveaxis(x, 1, 0), (out, before * after))
+        direction, sketch = self.geometry.direction(matrix, sketch, step)
+        formed = xp.reshape(_kernels.form(direction), (out, before, after))
+        return Direction(xp.moveaxis(formed, 0, 1)), sketch

@@ -68,7 +68,11 @@ def rmsprop(
 
 
 def ssd(
-    learning_rate: LearningRate, rank: int | None = None, *, weight_decay: float = 0.0
+    learning_rate: LearningRate,
+    rank: int | None = None,
+    *,
+    weight_decay: float = 0.0,
+    out_axis: int = 0,
 ) -> Optimizer:
     """Stochastic spectral descent: follow ``sharp(G)`` for matrices and ``flat(g)`` for vectors.
 
@@ -83,7 +87,7 @@ def ssd(
     array([[-0.7,  0. ],
            [ 0. ,  0.7]])
     """
-    return steepest(learning_rate, Spectral(rank), weight_decay=weight_decay)
+    return steepest(learning_rate, Spectral(rank), weight_decay=weight_decay, out_axis=out_axis)
 
 
 def adaspectral(
@@ -92,6 +96,7 @@ def adaspectral(
     rank: int | None = 30,
     *,
     weight_decay: float = 0.0,
+    out_axis: int = 0,
 ) -> Optimizer:
     """ADAspectral: follow ``sharp(G / P) / P``, with ADAgrad's history in ``P``.
 
@@ -99,7 +104,11 @@ def adaspectral(
     """
     history = Preconditioner(None, damping)
     return steepest(
-        learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay
+        learning_rate,
+        Spectral(rank),
+        preconditioner=history,
+        weight_decay=weight_decay,
+        out_axis=out_axis,
     )
 
 
@@ -110,6 +119,7 @@ def rmsspectral(
     rank: int | None = 30,
     *,
     weight_decay: float = 0.0,
+    out_axis: int = 0,
 ) -> Optimizer:
     """RMSspectral: follow ``sharp(G / P) / P``, with RMSprop's history in ``P``.
 
@@ -118,7 +128,11 @@ def rmsspectral(
     """
     history = _rms(decay, damping)
     return steepest(
-        learning_rate, Spectral(rank), preconditioner=history, weight_decay=weight_decay
+        learning_rate,
+        Spectral(rank),
+        preconditioner=history,
+        weight_decay=weight_decay,
+        out_axis=out_axis,
     )
 
 
@@ -150,6 +164,7 @@ def muon(
     *,
     polynomial: str = "muon",
     weight_decay: float = 0.0,
+    out_axis: int = 0,
 ) -> Optimizer:
     """Muon (Jordan et al. 2024): Nesterov momentum, then `psd.newton_schulz`. Vectors get `adam`.
 
@@ -161,6 +176,7 @@ def muon(
         NewtonSchulz(steps, polynomial),
         momentum=Momentum(momentum, nesterov=True),
         weight_decay=weight_decay,
+        out_axis=out_axis,
     )
     return ByShape(matrices, adam(learning_rate, weight_decay=weight_decay))
 
@@ -173,6 +189,7 @@ def adamspectral(
     rank: int | None = 30,
     *,
     weight_decay: float = 0.0,
+    out_axis: int = 0,
 ) -> Optimizer:
     """AdamSpectral: `rmsspectral` with Nesterov momentum. Vectors get `adam`.
 
@@ -195,5 +212,6 @@ def adamspectral(
         preconditioner=history,
         rms=ADAM_RMS,
         weight_decay=weight_decay,
+        out_axis=out_axis,
     )
     return ByShape(matrices, adam(learning_rate, momentum, decay, weight_decay=weight_decay))

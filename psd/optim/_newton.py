@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from .. import _checks, _kernels
-from .._backend import Array, cast, namespace, require_same_place
+from .._backend import Array, cast, identity_like, namespace, require_same_place, zeros_like
+from .._foreign import Bridge
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
@@ -21,6 +22,19 @@ _TREATMENTS = ("error", "absolute")
 def _joined(leaves: Leaves) -> Array:
     xp = namespace(next(iter(leaves.values())))
     return xp.concat([xp.reshape(leaf, (-1,)) for leaf in leaves.values()])
+
+
+def _joined_with_zeros(some: Leaves, like: Leaves) -> Array:
+    return _joined(
+        {name: some[name] if name in some else zeros_like(x, x.shape) for name, x in like.items()}
+    )
+
+
+def _restricted(hessian: Array, free: Array) -> Array:
+    """The free entries' Hessian. The others get a curvature of its size, and are decoupled."""
+    xp, inner = namespace(hessian), hessian * free * free[:, None]
+    size = _kernels.largest_magnitude(inner)
+    return inner + identity_like(inner) * (1 - free) * xp.where(size > 0, size, 1.0)
 
 
 def _split(vector: Array, like: Leaves) -> Leaves:
@@ -49,9 +63,16 @@ class _Flattened(Optimizer):
     extra: ClassVar[str]  # the keyword of `step` that it takes
     descent: Optimizer
 
-    def direction(self, x: Array, gradient: Array, given: Any) -> Array:
-        """What takes the gradient's place. ``given`` is the keyword's value, or None."""
+    def direction(self, x: Array, gradient: Array, given: Any, free: Array | None) -> Array:
+        """What takes the gradient's place. ``given`` is the keyword's value, or None.
+
+        If some parameters have no gradient, ``free`` is 0 at their entries and 1 at the others.
+        """
         raise NotImplementedError
+
+    def bridged(self, bridge: Bridge) -> "_Flattened":
+        """With the user's own function or array taken across a bridge."""
+        return self
 
     def names(self) -> Collection[str]:
         """The keys of a dict of learning rates."""
@@ -71,13 +92,23 @@ class _SharedRule(JointRule):
         return (self.optimizer.extra,)
 
     def directions(self, params: Leaves, grads: Leaves, extras: Mapping[str, Any]) -> Leaves:
-        params, grads = ({name: tree[name] for name in self.parts} for tree in (params, grads))
-        x, gradient = _joined(params), _joined(grads)
+        params = {name: params[name] for name in self.parts}
+        grads = {name: grads[name] for name in self.parts if name in grads}
+        if not grads:
+            return grads
+        x, gradient = _joined(params), _joined_with_zeros(grads, params)
         if not all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
             # Mixing would spread the fault, and the wrong parameter would get the blame.
             return grads
-        given = extras.get(self.optimizer.extra)
-        return _split(self.optimizer.direction(x, gradient, given), params)
+        given, free = extras.get(self.optimizer.extra), None
+        if len(grads) < len(params):
+            ones = {name: namespace(x).ones_like(params[name]) for name in grads}
+            free = _joined_with_zeros(ones, params)
+        directions = _split(self.optimizer.direction(x, gradient, given, free), params)
+        return {name: directions[name] for name in grads}
+
+    def bridged(self, bridge: Bridge) -> Rule:
+        return replace(self, optimizer=self.optimizer.bridged(bridge))
 
     def start(self, param: Array) -> Leaves:
         return {}
@@ -108,11 +139,12 @@ class Newton(_Flattened):
             )
         return super().rules(params)
 
-    def direction(self, x: Array, gradient: Array, given: Any) -> Array:
+    def direction(self, x: Array, gradient: Array, given: Any, free: Array | None) -> Array:
         """The gradient, divided by the curvature along each eigenvector."""
         if given is None:
             raise TypeError("newton's step needs hessian=; in fit, return it from extras=")
         hessian, xp = _checked_operator("hessian", given, gradient, (2,)), namespace(x)
+        hessian = hessian if free is None else _restricted(hessian, cast(free, hessian.dtype))
         values, vectors = symmetric_spectrum("hessian", hessian)
         values = (xp.abs(values) if self.indefinite == "absolute" else values) + self.damping
         if self.indefinite == "error" and (least := float(values[0])) <= 0:
@@ -133,7 +165,11 @@ class Preconditioned(_Flattened):
     extra = "preconditioner"
     preconditioner: Array | Callable[[Array], Array] | None
 
-    def direction(self, x: Array, gradient: Array, given: Any) -> Array:
+    def bridged(self, bridge: Bridge) -> _Flattened:
+        """A function still gets arrays of the parameters' library."""
+        return replace(self, preconditioner=bridge.take(self.preconditioner))
+
+    def direction(self, x: Array, gradient: Array, given: Any, free: Array | None) -> Array:
         """``Q`` times the gradient."""
         q, xp = self.preconditioner if given is None else given, namespace(x)
         if q is None:
@@ -155,7 +191,8 @@ def newton(
 
     Each step takes ``hessian=``, a symmetric matrix over all the parameters, each flattened by rows
     and joined in order. They may have 4,096 entries in all. Within a `partition`, it is over the
-    parameters of this optimizer's group.
+    parameters of this optimizer's group. A parameter whose gradient is None keeps its rows and
+    columns, and the step is Newton's for the others.
 
     Parameters
     ----------

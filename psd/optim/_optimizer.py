@@ -1,21 +1,19 @@
 """The contract of every optimizer: ``init`` and ``step``, over a rule for each parameter."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, require_same_place
+from .._backend import Array, is_narrow, require_same_place
+from .._foreign import Bridge, bridge_for, largest_value
 from .._tree import Leaves, Tree
+from ._state import State, next_state, require_state
 
-
-class State(NamedTuple):
-    """What an optimizer carries from step to step."""
-
-    step: int
-    slots: dict[str, Leaves]  # by parameter name, then "momentum", "square" or "sketch"
+Slots = dict[str, Leaves]
 
 
 class Rule(Protocol):
@@ -31,6 +29,9 @@ class Rule(Protocol):
         self, name: str, param: Array, gradient: Array, slots: Leaves, step: int, **extras: Any
     ) -> tuple[Array, Leaves, Array]:
         """The new parameter, its new slots, and its largest magnitude, NaN if anything was."""
+
+    def bridged(self, bridge: Bridge) -> "Rule":
+        """The rule with the user's own functions and arrays taken across a bridge."""
 
 
 class JointRule:
@@ -70,7 +71,7 @@ class Optimizer:
         params : array, or nested dicts, lists and tuples of arrays
         """
         leaves = _tree.flatten("params", params)
-        require_same_place({f"params[{name!r}]": leaf for name, leaf in leaves.items()})
+        _require_one_place(leaves)
         rules = self.checked_rules(leaves)
         return State(0, {name: rules[name].start(leaf) for name, leaf in leaves.items()})
 
@@ -80,7 +81,7 @@ class Optimizer:
         Parameters
         ----------
         params, grads : arrays, or nested dicts, lists and tuples of arrays
-            With the same names and shapes.
+            With the same names and shapes. A gradient of None leaves its parameter alone.
         state : State
             From `init` or the last step.
         **extras
@@ -90,37 +91,27 @@ class Optimizer:
         Returns
         -------
         params, state
+            In the library and on the device of ``params``.
 
         Raises
         ------
         ValueError
             If a gradient or a result is not finite. The message names the parameter.
         """
-        leaves = _tree.flatten("params", params)
-        gradients = _tree.flatten_gradients(grads, leaves)
+        given = _tree.named("params", params)
+        leaves = _tree.as_floats("params", given)
+        gradients = _tree.flatten_gradients(grads, leaves, allow_none=True)
         rules = self.checked_rules(leaves)
-        require_state(rules, leaves, state)
-        moved, state, peaks = advance(rules, leaves, gradients, state, **extras)
-        for name, peak in peaks.items():
-            if not math.isfinite(peak):
-                for argument, arrays in ("grads", gradients), ("params", leaves):
-                    magnitude = _kernels.largest_magnitude(arrays[name])
-                    _checks.require_finite(f"{argument}[{name!r}]", magnitude)
-                raise ValueError(f"the step for {name!r} overflows {leaves[name].dtype}")
-        return _tree.unflatten(params, moved), state
+        if bridge := bridge_for(next(iter(leaves.values()))):
+            moved, slots = _moved_across(bridge, given, rules, leaves, gradients, state, extras)
+        else:
+            moved, slots = _checked_move(rules, {}, leaves, gradients, state, extras)
+            moved = leaves | moved
+        return _tree.unflatten(params, moved), next_state(state, leaves, slots)
 
 
-def require_state(rules: Mapping[str, Rule], params: Leaves, state: State) -> None:
-    """Refuse a state that belongs to other parameters or another optimizer."""
-    if not isinstance(state, State):
-        raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
-    _tree.require_names("state", state.slots, params)
-    for name, param in params.items():
-        slots = state.slots[name]
-        _tree.require_shapes(f"state[{name!r}]", slots, rules[name].slot_shapes(param.shape))
-        require_same_place({f"params[{name!r}]": param, **slots})
-        if any(slot.dtype != param.dtype for slot in slots.values()):
-            raise TypeError(f"state[{name!r}] was made for another dtype than {param.dtype}")
+def _require_one_place(params: Leaves) -> None:
+    require_same_place({f"params[{name!r}]": param for name, param in params.items()})
 
 
 def _redirected(
@@ -133,17 +124,76 @@ def _redirected(
     return grads, {keyword: value for keyword, value in extras.items() if keyword not in taken}
 
 
-def advance(
-    rules: Mapping[str, Rule], params: Leaves, grads: Leaves, state: State, **extras: Any
-) -> tuple[Leaves, State, Leaves]:
-    """The unchecked core of a step. It also returns each parameter's peak, left on its device."""
-    moved, slots, peaks = {}, {}, {}
+def _move(
+    rules: Mapping[str, Rule], params: Leaves, grads: Leaves, state: State, extras: dict[str, Any]
+) -> tuple[Leaves, Slots, Leaves]:
+    """The new values, slots and peaks of the parameters that have gradients."""
+    moved, slots, peaks, step = {}, {}, {}, int(state.step)
     # The peaks report any overflow, and by name.
     with np.errstate(all="ignore"):
         if joint := {rule for rule in rules.values() if isinstance(rule, JointRule)}:
             grads, extras = _redirected(joint, params, grads, extras)
-        for name, param in params.items():
+        for name, gradient in grads.items():
             moved[name], slots[name], peaks[name] = rules[name].move(
-                name, param, grads[name], state.slots[name], state.step, **extras
+                name, params[name], gradient, state.slots[name], step, **extras
             )
-    return moved, State(state.step + 1, slots), peaks
+    return moved, slots, peaks
+
+
+def _checked_move(
+    rules: Mapping[str, Rule],
+    limits: Mapping[str, tuple[float, Any]],
+    params: Leaves,
+    grads: Leaves,
+    state: State,
+    extras: dict[str, Any],
+) -> tuple[Leaves, Slots]:
+    """``limits`` has the largest value and the dtype of parameters that end in half precision."""
+    require_state(rules, params, state)
+    moved, slots, peaks = _move(rules, params, grads, state, extras)
+    for name, peak in peaks.items():
+        if not math.isfinite(peak) or (name in limits and peak > limits[name][0]):
+            for argument, arrays in ("grads", grads), ("params", params):
+                magnitude = _kernels.largest_magnitude(arrays[name])
+                _checks.require_finite(f"{argument}[{name!r}]", magnitude)
+            dtype = limits[name][1] if name in limits else params[name].dtype
+            raise ValueError(f"the step for {name!r} overflows {dtype}")
+    return moved, slots
+
+
+def _bridged(rules: Mapping[str, Rule], bridge: Bridge) -> dict[str, Rule]:
+    # Parameters that shared a joint rule must still share one.
+    by_identity = {id(rule): rule.bridged(bridge) for rule in rules.values()}
+    return {name: by_identity[id(rule)] for name, rule in rules.items()}
+
+
+def _moved_across(
+    bridge: Bridge, given: Leaves, rules: Mapping[str, Rule], params: Leaves, *arguments: Any
+) -> tuple[Leaves, Slots]:
+    """`_checked_move` for PyTorch and JAX. Parameters with no gradient stay the ``given`` ones."""
+    _require_one_place(params)
+    limits = {name: (largest_value(p), p.dtype) for name, p in given.items() if is_narrow(p)}
+
+    def outline(params: Leaves, grads: Leaves, state: State, _: Any) -> tuple[Leaves, Slots]:
+        require_state(rules, params, state)
+        return grads, {name: state.slots[name] for name in grads}
+
+    move = functools.partial(_checked_move, _bridged(rules, bridge), limits)
+    moved, slots = bridge.call(move, outline, params, *arguments)
+    return given | {name: bridge.restore(p, given[name]) for name, p in moved.items()}, slots
+
+
+def advance(
+    rules: Mapping[str, Rule], params: Leaves, grads: Leaves, state: State, **extras: Any
+) -> tuple[Leaves, State, Leaves]:
+    """The unchecked core of a step. It also returns each parameter's peak, left on its device.
+
+    A parameter that ``grads`` lacks is left alone, and its peak is given as 0.
+    """
+    if bridge := bridge_for(next(iter(params.values()))):
+        arguments = bridge.take((params, grads, state, extras))
+        moved, slots, peaks = _move(_bridged(rules, bridge), *arguments)
+        moved, slots = bridge.give((moved, slots))
+    else:
+        moved, slots, peaks = _move(rules, params, grads, state, extras)
+    return params | moved, next_state(state, params, slots), dict.fromkeys(params, 0.0) | peaks

@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace, on_host, zeros_like
+from .._foreign import Bridge
 from .._kernels import Moments
 from .._tree import Leaves
-from ._geometries import Euclidean, FromFunction, Geometry
+from ._geometries import AlongAxis, Euclidean, FromFunction, Geometry, MaxNorm
 from ._history import Momentum, Preconditioner, history_at
 from ._optimizer import Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate, rate_at
+from ._state import gradients_seen
 
 
-def _geometry_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (math.prod(shape),)
+def _geometry_shape(shape: tuple[int, ...], out_axis: int = 0) -> tuple[int, ...]:
+    if len(shape) < 2:
+        return (math.prod(shape),)
+    if out_axis == 0:
+        return shape[0], math.prod(shape[1:])
+    if not -len(shape) <= out_axis < len(shape):
+        raise ValueError(f"out_axis={out_axis} is no axis of a parameter of shape {tuple(shape)}")
+    before, after = math.prod(shape[:out_axis]), math.prod(shape[out_axis:][1:])
+    return (before, shape[out_axis]) if after == 1 else (before, shape[out_axis], after)
 
 
 def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
@@ -48,12 +57,16 @@ class Steepest(Optimizer):
 
     def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """The shapes of what a parameter remembers."""
-        shapes = {
-            "momentum": shape if self.momentum else None,
-            "square": shape if self.preconditioner else None,
-            "sketch": self.geometry.sketch_shape(_geometry_shape(shape)),
-        }
-        return {slot: shape for slot, shape in shapes.items() if shape is not None}
+        shapes = {"momentum": shape} if self.momentum else {}
+        if self.preconditioner:
+            shapes["square"] = shape
+        sketch = self.geometry.sketch_shape(_geometry_shape(shape, self.geometry.out_axis))
+        return shapes if sketch is None else shapes | {"sketch": sketch}
+
+    def bridged(self, bridge: Bridge) -> Rule:
+        """With a geometry function that still gets the parameters' own kind of array."""
+        geometry = self.geometry.bridged(bridge)
+        return self if geometry is self.geometry else replace(self, geometry=geometry)
 
     def start(self, param: Array) -> Leaves:
         """Zeros: no gradient has been seen."""
@@ -75,8 +88,8 @@ class Steepest(Optimizer):
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
         rates = checked_learning_rate(extras["learning_rate"]) if extras else self.learning_rate
         rate = rate_at(rates, name, step)
-        keep = 1 - rate * self.weight_decay
-        history = history_at(self.momentum, self.preconditioner, step)
+        keep, seen = 1 - rate * self.weight_decay, gradients_seen(slots, step)
+        history = history_at(self.momentum, self.preconditioner, seen)
         moments, sketch = Moments(slots.get("momentum"), slots.get("square")), slots.get("sketch")
         is_one_pass = self.rms is None and not history.relative_damping
         if (isinstance(self.geometry, Euclidean) and is_one_pass) or 0 in param.shape:
@@ -88,14 +101,14 @@ class Steepest(Optimizer):
             if on_host(param) and not math.isfinite(entering):
                 # A user's geometry might hide the fault, or never return from an SVD.
                 return param, slots, entering
-            shape = _geometry_shape(param.shape)
-            direction, sketch = self.geometry.direction(_reshaped(scaled, shape), sketch, step)
+            shape = _geometry_shape(param.shape, self.geometry.out_axis)
+            direction, sketch = self.geometry.direction(_reshaped(scaled, shape), sketch, seen)
             moved, peak = _kernels.descend(
                 _reshaped(param, shape), direction, _reshaped(scale, shape), keep, rate, self.rms
             )
             moved, peak = _reshaped(moved, param.shape), _kernels.tainted(peak, entering)
         new = {"momentum": moments.momentum, "square": moments.square, "sketch": sketch}
-        return moved, {slot: new[slot] for slot in slots}, peak
+        return moved, {slot: new.get(slot, old) for slot, old in slots.items()}, peak
 
 
 def has_stopped(rules: Mapping[str, Rule], first: int, last: int) -> bool:
@@ -115,6 +128,7 @@ def steepest(
     preconditioner: Preconditioner | None = None,
     rms: float | None = None,
     weight_decay: float = 0.0,
+    out_axis: int = 0,
 ) -> Optimizer:
     """Steepest descent in any geometry. Every named optimizer is a call of this function.
 
@@ -136,6 +150,10 @@ def steepest(
     rms : float or None
         If given, ``D`` is scaled to this root mean square.
     weight_decay : float
+    out_axis : int
+        The axis that holds a parameter's outputs, if it has two or more: -1 for Flax's kernels,
+        which are ``(in, out)`` and ``(kh, kw, in, out)``. The step is the one that the parameter
+        would take with that axis moved to the front.
 
     Examples
     --------
@@ -155,6 +173,8 @@ def steepest(
         if not callable(geometry) or isinstance(geometry, type):
             raise TypeError(f"geometry must be a function or a Geometry instance, not {geometry!r}")
         geometry = FromFunction(geometry)
+    if _checks.integer("out_axis", out_axis) and not isinstance(geometry, Euclidean | MaxNorm):
+        geometry = AlongAxis(geometry, int(out_axis))
     if momentum is not None and not isinstance(momentum, Momentum):
         momentum = Momentum(momentum)
     if preconditioner is not None and not isinstance(preconditioner, Preconditioner):

@@ -141,7 +141,7 @@ def test_an_overflow_is_named(xp, make):
         ({"w": np.ones(3)}, r"grads\['w'\] has shape \(3,\), not \(3, 1\)"),
         ({"v": np.ones((3, 1))}, "lacks 'w'"),
         ({"w": np.ones((3, 1)), "v": np.ones(1)}, "unknown entry 'v'"),
-        ({"w": None}, r"grads\['w'\] must hold real numbers"),
+        ({"w": "none"}, r"grads\['w'\] must hold real numbers"),
         ({"w": 1j * np.ones((3, 1))}, r"grads\['w'\] must hold real numbers"),
         ({"w": array_api_strict.ones((3, 1))}, "is a numpy array.* but its gradient is"),
     ],

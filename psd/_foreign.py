@@ -1,0 +1,193 @@
+"""PyTorch's and JAX's arrays, as arrays that the kernels serve, and the way back.
+
+Neither library is imported: whoever holds one of its arrays has done that.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from . import _checks, _cupy
+from ._backend import Array, device_of, exportable, foreign_library, is_narrow, namespace, to_numpy
+
+Operator = TypeVar("Operator", bound=Callable[..., Any])
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _map(function, child) for key, child in tree.items()}
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)([_map(function, child) for child in tree])
+    return function(tree)
+
+
+def _split(tree: Any, is_wanted: Callable[[Any], Any]) -> tuple[list[Any], Callable[..., Any]]:
+    """Some leaves, and a function that puts others in their places. JAX's own would sort dicts."""
+    leaves: list[Any] = []
+    _map(lambda leaf: leaves.append(leaf) if is_wanted(leaf) else None, tree)
+
+    def rebuild(others: Sequence[Any]) -> Any:
+        rest = iter(others)
+        return _map(lambda leaf: next(rest) if is_wanted(leaf) else leaf, tree)
+
+    return leaves, rebuild
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape")
+
+
+class Bridge:
+    """Carries arrays like a given one to the kernels, and their results back.
+
+    On the CPU the kernels get NumPy's views, and on an NVIDIA GPU CuPy's. The arrays of other
+    devices are copied to the host, which has the float64 that some of them lack.
+    """
+
+    def __init__(self, like: Array) -> None:
+        self.device, self.cupy = device_of(like), _cupy.on_gpu(self._gpu_number(like))
+
+    def _gpu_number(self, array: Array) -> int | None:
+        raise NotImplementedError
+
+    def _from_host(self, arrays: list[Array]) -> list[Array]:
+        raise NotImplementedError
+
+    def _from_cupy(self, array: Array) -> Array:
+        raise NotImplementedError
+
+    def _take(self, value: Any) -> Any:
+        if foreign_library(value):
+            return self.cupy.from_dlpack(exportable(value)) if self.cupy else to_numpy(value)
+        if callable(value) and not isinstance(value, type):
+            return lambda argument: self.take(value(self.give(argument)))
+        return value
+
+    def take(self, tree: Any) -> Any:
+        """For the kernels. A function among the leaves still sees its own library's arrays."""
+        return _map(self._take, tree)
+
+    def give(self, tree: Any) -> Any:
+        """The kernels' results in the caller's library, and on the caller's device."""
+        arrays, rebuild = _split(tree, _is_array)
+        return rebuild([*map(self._from_cupy, arrays)] if self.cupy else self._from_host(arrays))
+
+    def call(self, function: Callable[..., Any], outline: Callable[..., Any], *args: Any) -> Any:
+        """``function(*args)`` on the kernels' arrays.
+
+        While JAX traces there are no values. Then ``outline`` is given zeros, to check what it
+        can and to return arrays with the shapes and dtypes of the results.
+        """
+        return self.give(function(*self.take(args)))
+
+    def restore(self, result: Array, like: Array) -> Array:
+        """A result in half precision if ``like`` was."""
+        return namespace(result).astype(result, like.dtype) if is_narrow(like) else result
+
+
+class _Torch(Bridge):
+    def _gpu_number(self, array: Array) -> int | None:
+        return array.device.index if array.is_cuda else None
+
+    def _from_host(self, arrays: list[Array]) -> list[Array]:
+        torch = sys.modules["torch"]
+        return [torch.from_numpy(np.asarray(array)).to(self.device) for array in arrays]
+
+    def _from_cupy(self, array: Array) -> Array:
+        return sys.modules["torch"].from_dlpack(array)
+
+
+def _is_tracer(value: Any) -> bool:
+    return isinstance(value, sys.modules["jax"].core.Tracer)
+
+
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "JAX cannot differentiate psd's operators and steps, which run outside XLA. To hold the "
+        "result constant, put the arguments through jax.lax.stop_gradient"
+    )
+
+
+class _Jax(Bridge):
+    def _gpu_number(self, array: Array) -> int | None:
+        if _is_tracer(array):
+            return None
+        device, *others = array.devices()
+        return device.local_hardware_id if device.platform == "gpu" and not others else None
+
+    def _from_host(self, arrays: list[Array]) -> list[Array]:
+        # One call for all is twice as fast. It adopts the memory of those that are aligned.
+        return sys.modules["jax"].device_put(arrays, self.device, may_alias=True)
+
+    def _from_cupy(self, array: Array) -> Array:
+        return sys.modules["jax"].numpy.from_dlpack(self.cupy.asarray(array, order="C"))
+
+    def call(self, function: Callable[..., Any], outline: Callable[..., Any], *args: Any) -> Any:
+        tracers, with_values = _split(args, _is_tracer)
+        if not tracers:
+            return super().call(function, outline, *args)
+        # A callback runs on the host, wherever the rest of the program does.
+        jax, self.device, self.cupy = sys.modules["jax"], None, None
+        zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in tracers]
+        outlines, with_results = _split(outline(*self.take(with_values(zeros))), _is_array)
+        kinds = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outlines]
+
+        def on_host(*values: Array) -> list[Array]:
+            return _split(function(*self.take(with_values(values))), _is_array)[0]
+
+        traced = jax.custom_jvp(
+            lambda *values: jax.pure_callback(on_host, kinds, *values, vmap_method="sequential")
+        )
+        traced.defjvp(_refuse_derivative)
+        return with_results(traced(*tracers))
+
+    def restore(self, result: Array, like: Array) -> Array:
+        """Also spread over several devices if ``like`` was."""
+        result = super().restore(result, like)
+        if _is_tracer(like) or len(like.devices()) == 1 or result.shape != like.shape:
+            return result
+        return sys.modules["jax"].device_put(result, like.sharding)
+
+
+def bridge_for(array: Any) -> Bridge | None:
+    """The bridge for an array of PyTorch's or JAX's, and None for anything else."""
+    library = foreign_library(array)
+    return None if library is None else (_Torch if library == "torch" else _Jax)(array)
+
+
+def largest_value(array: Array) -> float:
+    """The largest number that a float array can hold."""
+    return float(namespace(array).finfo(array.dtype).max)
+
+
+def _bounded(operator: Callable[[Array], Any], like: Array) -> Callable[[Array], Any]:
+    """The operator, refusing results that would be infinite in the dtype of ``like``."""
+    dtype, limit = like.dtype, largest_value(like)
+
+    def check(result: Array) -> Array:
+        if (abs(result) > limit).any():
+            raise ValueError(f"the result for this x is too large for {dtype}")
+        return result
+
+    return lambda x: _map(check, operator(x))
+
+
+def any_library(operator: Operator) -> Operator:
+    """Let a function of an array ``x`` take and return PyTorch's and JAX's too."""
+
+    @functools.wraps(operator)
+    def wrapped(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is np.ndarray or not (bridge := bridge_for(x)):
+            return operator(x, *args, **kwargs)
+
+        def apply(array: Array) -> Any:
+            return operator(array, *args, **kwargs)
+
+        function = _bounded(apply, x) if is_narrow(x) else apply
+        results = bridge.call(function, apply, _checks.floats("x", x, allow_complex=True))
+        return _map(lambda result: bridge.restore(result, x), results)
+
+    return cast(Operator, wrapped)
