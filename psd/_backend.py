@@ -93,6 +93,8 @@ def take_rows(array: Array, rows: Array) -> Array:
 
 def same_place(one: Array, other: Array) -> bool:
     """Whether two arrays are of one library, and can meet on one device."""
+    if type(one) is type(other) is np.ndarray:
+        return True
     if namespace(one) is not namespace(other):
         return False
     here, there = device_of(one), device_of(other)
@@ -117,7 +119,7 @@ def _place(array: Array) -> str:
 
 def detached(array: Array) -> Array:
     """The array as plain numbers in memory. Only PyTorch's tensors can be anything else."""
-    if foreign_library(array) != "torch":
+    if type(array) is np.ndarray or foreign_library(array) != "torch":
         return array
     if array.requires_grad:
         array = array.detach()
@@ -134,8 +136,9 @@ def is_narrow(array: Array) -> bool:
 
 def exportable(array: Array) -> Array:
     """An array of PyTorch's or JAX's as DLPack can carry it: bfloat16 and less become float32."""
-    array, xp = detached(array), namespace(array)
-    return cast(array, xp.float32) if is_narrow(array) and array.dtype != xp.float16 else array
+    if is_narrow(array := detached(array)) and array.dtype != namespace(array).float16:
+        return cast(array, namespace(array).float32)
+    return array
 
 
 def to_numpy(array: Array) -> Array:
@@ -149,4 +152,5 @@ def to_numpy(array: Array) -> Array:
         return np.asarray(exportable(array))
     if array.is_meta:
         raise ValueError("a tensor on the device meta has no values")
-    return np.from_dlpack(exportable(array).cpu())
+    # `Tensor.numpy` would forbid resizing the caller's tensor ever after.
+    return np.from_dlpack(exportable(array if array.is_cpu else array.cpu()))

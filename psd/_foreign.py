@@ -53,12 +53,6 @@ class Bridge:
     def _gpu_number(self, array: Array) -> int | None:
         raise NotImplementedError
 
-    def _from_host(self, arrays: list[Array]) -> list[Array]:
-        raise NotImplementedError
-
-    def _from_cupy(self, array: Array) -> Array:
-        raise NotImplementedError
-
     def _take(self, value: Any) -> Any:
         if foreign_library(value):
             return self.cupy.from_dlpack(exportable(value)) if self.cupy else to_numpy(value)
@@ -72,8 +66,7 @@ class Bridge:
 
     def give(self, tree: Any) -> Any:
         """The kernels' results in the caller's library, and on the caller's device."""
-        arrays, rebuild = _split(tree, _is_array)
-        return rebuild([*map(self._from_cupy, arrays)] if self.cupy else self._from_host(arrays))
+        raise NotImplementedError
 
     def call(self, function: Callable[..., Any], outline: Callable[..., Any], *args: Any) -> Any:
         """``function(*args)`` on the kernels' arrays.
@@ -92,12 +85,16 @@ class _Torch(Bridge):
     def _gpu_number(self, array: Array) -> int | None:
         return array.device.index if array.is_cuda else None
 
-    def _from_host(self, arrays: list[Array]) -> list[Array]:
-        torch = sys.modules["torch"]
-        return [torch.from_numpy(np.asarray(array)).to(self.device) for array in arrays]
+    def _give(self, value: Any) -> Any:
+        if not _is_array(value):
+            return value
+        if self.cupy:
+            return sys.modules["torch"].from_dlpack(value)
+        tensor = sys.modules["torch"].from_numpy(np.asarray(value))
+        return tensor if tensor.device == self.device else tensor.to(self.device)
 
-    def _from_cupy(self, array: Array) -> Array:
-        return sys.modules["torch"].from_dlpack(array)
+    def give(self, tree: Any) -> Any:
+        return _map(self._give, tree)
 
 
 def _is_tracer(value: Any) -> bool:
@@ -118,12 +115,12 @@ class _Jax(Bridge):
         device, *others = array.devices()
         return device.local_hardware_id if device.platform == "gpu" and not others else None
 
-    def _from_host(self, arrays: list[Array]) -> list[Array]:
+    def give(self, tree: Any) -> Any:
+        jax, (arrays, rebuild) = sys.modules["jax"], _split(tree, _is_array)
+        if self.cupy:
+            return rebuild([jax.numpy.from_dlpack(self.cupy.asarray(x, order="C")) for x in arrays])
         # One call for all is twice as fast. It adopts the memory of those that are aligned.
-        return sys.modules["jax"].device_put(arrays, self.device, may_alias=True)
-
-    def _from_cupy(self, array: Array) -> Array:
-        return sys.modules["jax"].numpy.from_dlpack(self.cupy.asarray(array, order="C"))
+        return rebuild(jax.device_put(arrays, self.device, may_alias=True))
 
     def call(self, function: Callable[..., Any], outline: Callable[..., Any], *args: Any) -> Any:
         tracers, with_values = _split(args, _is_tracer)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import _checks
-from ._backend import Array, cast, require_same_place
+from ._backend import Array, cast, detached, require_same_place, same_place
 
 Tree: TypeAlias = Any
 Leaves: TypeAlias = dict[str, Array]
@@ -102,10 +102,9 @@ def _with_none_spread(grads: dict[str, Any], params: Leaves) -> dict[str, Any]:
 
 
 def _checked_gradient(name: str, gradient: Any, param: Array) -> Array:
-    if type(gradient) is type(param) is np.ndarray:
-        is_ready = gradient.dtype == param.dtype and gradient.shape == param.shape
-        if is_ready:
-            return gradient
+    is_alike = type(gradient) is type(param) and gradient.dtype == param.dtype
+    if is_alike and gradient.shape == param.shape and same_place(param, gradient):
+        return detached(gradient)
     gradient = _checks.floats(f"grads[{name!r}]", gradient)
     require_shapes("grads", {name: gradient}, {name: param.shape})
     require_same_place({f"params[{name!r}]": param, "its gradient": gradient})

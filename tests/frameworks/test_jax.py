@@ -55,10 +55,10 @@ def test_a_whole_run_under_scan_and_vmap(jax):
 
 def test_none_gradients_and_half_precision_under_jit(jax):
     optimizer = OPTIMIZERS["adam"]
-    params, grads = jax.tree.map(lambda x: jax.numpy.asarray(x, "bfloat16"), [tree(0), tree(1)])
-    gradients = grads | {"dense": None}, grads | {"dense": None}, grads
+    x, y = jax.device_put([matrix(seed=seed).astype("bfloat16") for seed in range(2)])
+    params, gradients = [x, x], ([None, y], [None, y], [y, y])
     results = [run(optimizer, params, *gradients, step=s) for s in (jax.jit(optimizer.step), None)]
-    assert results[0][1].slots["dense.bias"]["skipped"] == 2
+    assert results[0][1].slots["0"]["skipped"] == 2
     for actual, expected in zip(*(arrays_in(params) for params, _ in results), strict=True):
         assert actual.dtype == "bfloat16"
         assert actual.tolist() == expected.tolist()

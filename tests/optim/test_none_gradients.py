@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from psd import optim
+from psd.optim._optimizer import advance
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 
 MAKERS = {
@@ -30,6 +31,14 @@ def test_a_parameter_moves_as_if_the_steps_without_it_had_not_been(xp, rng, name
             alone, own_state = optimizer.step(alone, gradient, own_state)
         assert_identical(params["rare"], alone)
     assert state.step == 6
+
+
+def test_the_core_takes_an_absent_gradient_for_none():
+    optimizer, params = optim.adam(0.1), {"idle": np.ones(2), "busy": np.ones(2)}
+    state, grads = optimizer.init(params), {"busy": np.ones(2)}
+    *results, peaks = advance(optimizer.rules(params), params, grads, state)
+    assert_identical(results, optimizer.step(params, grads | {"idle": None}, state))
+    assert peaks == pytest.approx({"idle": 0.0, "busy": 0.9})
 
 
 def test_a_schedule_counts_every_step():
