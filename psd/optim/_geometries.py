@@ -170,9 +170,9 @@ class AlongAxis(Geometry):
         if x.ndim == 1 or (sketch is None and isinstance(self.geometry, Spectral | NewtonSchulz)):
             return self.geometry.direction(x, sketch, step)
         matrix = _kernels.contiguous(x.T)
-        (dense, weight, left, right), sketch = self.geometry.direction(matrix, sketch, step)
-        dense = x if dense is matrix else _kernels.contiguous(dense.T)
-        return Direction(dense, weight, right, left), sketch
+        found, sketch = self.geometry.direction(matrix, sketch, step)
+        dense = x if found.dense is matrix else _kernels.contiguous(found.dense.T)
+        return found._replace(dense=dense, left=found.right, right=found.left), sketch
 
     def _from_middle(
         self, x: Array, sketch: Array | None, step: int
