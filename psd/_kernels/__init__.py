@@ -7,9 +7,11 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 from .compiling import compile_seconds
 from .convolution import convolve, convolve_backward
 from .formulas import History, reciprocal, tainted
+from .layers import cross_entropy, gate, through_sigmoid
 from .products import Factor, column_sums, combine, contiguous, factor, gram, matmul, there_and_back
 from .spectrum import above_noise, drop_noise, levelling_factor
+from .stacks import iterated, largest_singular_values, levelled, runs_whole
 from .steps import Direction, Moments, descend, diagonal_step, form, largest_magnitude, precondition
 from .thin import orthonormalize, residual_norm, thin_svd
-from .units import activate, add_noise, gate, softplus_sums
+from .units import activate, add_noise, softplus_sums, weighted_signs
 from .windows import Axis, Window, col2im, im2col, pool, unpool

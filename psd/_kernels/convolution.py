@@ -15,7 +15,9 @@ from .windows import Window, col2im, contiguous_as, im2col, pool, unpool
 # Entries of patches at a time: few enough for a CPU's cache, or enough to fill a GPU.
 _HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**25
 # Above this share of nonzero entries in a gradient, dense products are faster.
-_SPARSE_SHARE = 0.4
+_SPARSE_SHARE = 0.3
+# The dense kernels take six images at a time, and would waste too much on fewer than these.
+_FEWEST_IMAGES = 4
 
 
 def _image_slices(images: Array, window: Window) -> Iterator[slice]:
@@ -45,7 +47,7 @@ def convolve(
 ) -> tuple[Array, Array | None]:
     """Filter images with ``weight`` (out, kh, kw, in), add the bias, and `pool` if asked."""
     xp, channels = namespace(images), weight.shape[0]
-    if cpu := cpu_kernels(images):
+    if images.shape[0] >= _FEWEST_IMAGES and (cpu := cpu_kernels(images)):
         out = empty_like(images, (*(pooling or window).output_shape(images)[:3], channels))
         winners = xp.empty(out.shape, dtype=xp.uint32) if pooling else None
         bias = contiguous_as(bias, (channels,))
@@ -71,15 +73,17 @@ def convolve_backward(
 ) -> tuple[Array | None, Array, Array]:
     """The gradients for the images, if wanted, the filters and the bias of `convolve`."""
     xp, channels, cpu = namespace(images), weight.shape[0], cpu_kernels(images)
-    if cpu and (pooling or xp.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size):
+    is_sparse = cpu and (
+        pooling or xp.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size
+    )
+    if is_sparse or (cpu and len(images) >= _FEWEST_IMAGES):
         shape = (*(pooling or window).output_shape(images)[:3], channels)
+        arrays = *_checked(images, weight, window), contiguous_as(gradient, shape)
         out = empty_like(images, images.shape) if wants_images else None
+        if not is_sparse:
+            return out, *cpu.dense_backward(*arrays, window, out)
         winners = contiguous_as(winners, shape) if pooling else None
-        sparse = contiguous_as(gradient, shape), window, pooling, winners
-        for_weight, for_bias = cpu.convolve_backward(
-            *_checked(images, weight, window), *sparse, out
-        )
-        return out, for_weight, for_bias
+        return out, *cpu.sparse_backward(*arrays, window, pooling, winners, out)
     for_bias = column_sums(_as_rows(gradient, channels))
     if pooling:
         gradient = unpool(gradient, pooling, winners)

@@ -2,17 +2,13 @@
 
 import functools
 import importlib
-import math
-from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
 
 from .._backend import Array, on_host
+from .allocation import aligned_empty
 from .compiling import compiling
-
-_CACHE_LINE = 64
-_MIN_ALIGNED_SIZE = 8192
 
 
 @functools.cache
@@ -46,15 +42,6 @@ def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
             )
         vectors.append(None if array is None else array.ravel())
     return vectors
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """A NumPy array that starts a cache line: a load across two lines costs double."""
-    size = math.prod(shape)
-    if size < _MIN_ALIGNED_SIZE:
-        return np.empty(shape, dtype)
-    spare = np.empty(size + _CACHE_LINE // dtype.itemsize, dtype)
-    return np.ndarray(shape, dtype, spare, -addressof(c_char.from_buffer(spare)) % _CACHE_LINE)
 
 
 def empty_like(like: Array, shape: tuple[int, ...]) -> Array:

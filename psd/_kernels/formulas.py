@@ -59,6 +59,11 @@ def gated(xp: Namespace, value: Array, gate: Array) -> Array:
     return xp.where(gate <= 0.0, 0.0, value)
 
 
+def sigmoid_slope(output: Array, low: float) -> Array:
+    """The derivative of the logistic function if ``low`` is 0, and of tanh if it is -1."""
+    return (1.0 - output) * (output - low)
+
+
 def scramble(counter: Array, salt: Array) -> Array:
     """Random uint32 bits from a uint32 counter. The multipliers are from Wellons's hash search."""
     bits = (counter ^ counter >> 16) * 0x21F0AAAD

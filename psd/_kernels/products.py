@@ -52,9 +52,9 @@ def matmul(
         return left @ right
     if sparse == "left" and cpu.is_sparse(left, columns):
         return cpu.sparse_product(left, right, packed)
-    if sparse == "right" and cpu.is_sparse(right, rows):
+    if sparse == "right" and cpu.is_sparse(right.T, rows):
         return cpu.sparse_product(right.T, left.T, None, flips=True)
-    if cpu.is_thin(right) and not symmetric:
+    if not symmetric and cpu.is_thin(left, right):
         return cpu.thin_product(left, right, packed)
     return cpu.multiply(left, packed or cpu.pack(right), symmetric)
 

@@ -15,8 +15,8 @@ def _eps(array: Array) -> float:
     return float(namespace(array).finfo(array.dtype).eps)
 
 
-def _noise_levels(matrix: Array) -> tuple[float, float]:
-    """Relative to the Frobenius norm, and to the spectral norm."""
+def noise_levels(matrix: Array) -> tuple[float, float]:
+    """Of singular values: relative to the Frobenius norm, and to the spectral norm."""
     return 2 * _eps(matrix), _EPS64 * max(matrix.shape[-2:])
 
 
@@ -26,7 +26,7 @@ def above_noise(values: Array, matrix: Array) -> Array:
     Rounding the entries moves them by up to ``eps * ‖X‖_F``, and a float64 solver adds its own
     error. NumPy's cut-off charges the solver's factor to float32 too, and so drops real values.
     """
-    xp, (of_entries, of_solver) = namespace(values), _noise_levels(matrix)
+    xp, (of_entries, of_solver) = namespace(values), noise_levels(matrix)
     if values.ndim == 1 and is_numpy(values) and values.size:
         return values > math.hypot(*(of_entries * values).tolist()) + of_solver * values[0]
     largest = values[..., :1]
@@ -39,7 +39,7 @@ def drop_noise(values: Array, vectors: Array, matrix: Array) -> tuple[Array, Arr
     """Singular values and their columns of ``vectors``, with zeros where not `above_noise`."""
     if cuda := cuda_kernels(vectors):
         outputs = empty_like(values, values.shape), empty_like(vectors, vectors.shape)
-        cuda.drop_noise(values, vectors, *_noise_levels(matrix), *outputs)
+        cuda.drop_noise(values, vectors, *noise_levels(matrix), *outputs)
         return outputs
     kept = above_noise(values, matrix)
     if is_numpy(kept) and kept[-1]:

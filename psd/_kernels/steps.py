@@ -35,9 +35,9 @@ class Direction(NamedTuple):
 
 def largest_magnitude(x: Array) -> Array:
     """The peak of ``x``; 0 if it is empty."""
-    xp = namespace(x)
     if tuned := tuned_for(x):
         return tuned.largest_magnitude((x.T if x.flags.f_contiguous else x).ravel())
+    xp = namespace(x)
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
 

@@ -1,4 +1,4 @@
-"""Binary and rectified units, and the counter-based noise that drives them.
+"""Passes over rows: binary units, the noise that drives them, and signs.
 
 A draw depends on its key, row and column alone, so every back end draws the same bits.
 """
@@ -7,7 +7,8 @@ import numpy as np
 
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
-from .dispatch import as_flat, empty_flat, empty_like, tuned_for
+from .dispatch import empty_like, tuned_for
+from .products import cpu_kernels
 
 
 def _words(key: int) -> tuple[int, int]:
@@ -71,10 +72,14 @@ def softplus_sums(field: Array, bias: Array, gain: float) -> Array:
     return xp.sum(linear + xp.log(factor), axis=1, dtype=xp.float64)
 
 
-def gate(values: Array, gates: Array) -> Array:
-    """``values`` where ``gates`` is positive, and 0 elsewhere: a ReLU, and its backward pass."""
-    if tuned := tuned_for(values):
-        out = empty_flat(values)
-        tuned.gate(*as_flat(values, values, gates), out)
-        return out.reshape(values.shape)
-    return formulas.gated(namespace(values), values, gates)
+def weighted_signs(x: Array) -> tuple[Array, Array]:
+    """The signs times the sum of the magnitudes along the last axis, and the largest such sum."""
+    if cpu := cpu_kernels(x):
+        rows = x.ravel().reshape(-1, x.shape[-1])
+        out, sums = empty_like(x, x.shape), np.empty(len(rows), x.dtype)
+        cpu.weighted_signs(rows, sums, out.ravel())
+        return out, np.maximum.reduce(sums)
+    xp = namespace(x)
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = xp.sum(xp.abs(x), axis=-1, keepdims=True)
+        return sums * xp.sign(x), xp.max(sums)

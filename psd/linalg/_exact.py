@@ -9,12 +9,8 @@ from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
 from .._foreign import any_library
 from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
-from ._polar import MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
-
-
-def _is_stack_of_small(x: Array) -> bool:
-    """Whether one call of the library's SVD beats a loop over the stack."""
-    return x.ndim > 2 and min(x.shape[-2:]) < 2 * MIN_GRAM_SIDE
+from ._polar import by_svd, polar_and_nuclear_norm
+from ._stacks import is_small, levelled
 
 
 def _finite(x: Array) -> Array:
@@ -42,8 +38,8 @@ def polar(x: Any) -> Array:
     x = checked_matrices(x, allow_complex=True)
     if 0 in x.shape:
         return namespace(x).zeros_like(x)
-    if _is_stack_of_small(x):
-        return by_svd(_finite(x))[0]
+    if is_small(x):
+        return levelled(x, x.shape[-1], weighs=False)
     return each_matrix(lambda matrix: polar_and_nuclear_norm(normalized(matrix)[0])[:1], x)[0]
 
 
@@ -55,10 +51,8 @@ def _spectral_sharp(matrix: Array) -> tuple[Array]:
 
 
 def _dual_magnitudes(magnitudes: Array, p: float) -> Array:
-    """The sharp operator of the p-norm, on magnitudes along the last axis."""
+    """The sharp operator of a finite p-norm, on magnitudes along the last axis."""
     xp = namespace(magnitudes)
-    if p == math.inf:
-        return xp.sum(magnitudes, axis=-1, keepdims=True) * xp.sign(magnitudes)
     largest = xp.max(magnitudes, axis=-1, keepdims=True)
     ratios = magnitudes / xp.where(largest > 0, largest, 1.0)
     if p == 1:
@@ -70,7 +64,8 @@ def _dual_magnitudes(magnitudes: Array, p: float) -> Array:
 
 
 def _order(p: Any) -> float:
-    return math.inf if np.ndim(p) == 0 and p == math.inf else _checks.number("p", p, minimum=1)
+    is_infinite = p is math.inf or (np.ndim(p) == 0 and p == math.inf)
+    return math.inf if is_infinite else _checks.number("p", p, minimum=1)
 
 
 @any_library
@@ -96,8 +91,8 @@ def sharp(x: Any, p: float = math.inf) -> Array:
     xp = namespace(x)
     if 0 in x.shape:
         return xp.zeros_like(x)
-    if p == math.inf and not _is_stack_of_small(x):
-        return each_matrix(_spectral_sharp, x)[0]
+    if p == math.inf:
+        return levelled(x, x.shape[-1]) if is_small(x) else each_matrix(_spectral_sharp, x)[0]
     with np.errstate(over="ignore", invalid="ignore"):
         return representable(by_svd(_finite(x), lambda values: _dual_magnitudes(values, p))[0])
 
@@ -118,9 +113,15 @@ def flat(x: Any, p: float = math.inf) -> Array:
     >>> psd.flat([3, 0, -4])
     array([ 7.,  0., -7.])
     """
-    x, p = _finite(_checks.floats("x", x, allow_complex=True)), _order(p)
+    x, p = _checks.floats("x", x, allow_complex=True), _order(p)
     xp = namespace(x)
     if 0 in x.shape or x.ndim == 0:
-        return xp.asarray(x, copy=True)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return representable(_dual_magnitudes(xp.abs(x), p) * xp.sign(x))
+        return xp.asarray(_finite(x), copy=True)
+    if p < math.inf:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return representable(_dual_magnitudes(xp.abs(_finite(x)), p) * xp.sign(x))
+    result, peak = _kernels.weighted_signs(x)
+    if not math.isfinite(peak):
+        _finite(x)
+        representable(peak)
+    return result

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import _kernels, _keys
+from .. import _checks, _kernels, _keys
 from .._backend import Array, asarray_like, namespace, zeros_like
 from .._foreign import any_library
 from ._common import checked_matrices, each_matrix, normalized, rescaled
 
 _MAX_STEPS = 300
 _STEPS_PER_CHECK = 4
+# Up to this side, all the eigenvalues of the Gram matrix cost less than the steps.
+_MAX_DIRECT_SIDE = 100
 
 
 def random_columns(matrix: Array, count: int, key: int) -> Array:
@@ -60,7 +62,7 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
     -------
     array of shape (...)
         The estimate rises to the norm. It is returned once four more steps no longer move it, or
-        after 300 steps.
+        after 300 steps. Small matrices are solved directly.
 
     Examples
     --------
@@ -68,6 +70,11 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
     4.0
     """
     x, key = checked_matrices(x), _keys.key_of(rng)
+    if _kernels.runs_whole(x) and min(x.shape[-2:]) <= _MAX_DIRECT_SIDE:
+        peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
+        norms = _kernels.largest_singular_values(x)
+        if peak * x.size < 1e37:
+            return norms.astype(x.dtype)[()]
     tolerance = 4 * float(namespace(x).finfo(x.dtype).eps)
 
     def norm(matrix: Array) -> tuple[Array]:

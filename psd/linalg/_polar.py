@@ -27,7 +27,7 @@ _MIN_ITERATION_SIDE = 64
 _LANCZOS_STEPS = 16
 # The Gram matrix squares the condition number, and the error grows with that square.
 _ITERATION_CONDITION = 12.0
-_FLOAT64_GRAM_CONDITION = 1e3
+FLOAT64_GRAM_CONDITION = 1e3
 _FLOAT32_PRODUCT_CONDITION = 100.0
 
 
@@ -70,7 +70,7 @@ def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
     precise = cast(matrix, xp.float64)
     squares, vectors = _eigh(tall(precise).T @ tall(precise))
     values = xp.sqrt(xp.abs(xp.flip(squares)))
-    if matrix.dtype == xp.float64 and values[0] > _FLOAT64_GRAM_CONDITION * values[-1]:
+    if matrix.dtype == xp.float64 and values[0] > FLOAT64_GRAM_CONDITION * values[-1]:
         return None
     rank = int(xp.count_nonzero(above_noise(values, matrix) & (xp.flip(squares) > 0)))
     values = values[:rank]

@@ -2,13 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .. import _checks, _kernels, _keys
 from .._backend import Array, namespace
 from .._foreign import any_library
 from .._kernels import Direction, matmul
-from ._common import checked_matrices, each_matrix, normalized, rescaled
+from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
 from ._exact import sharp
 from ._lanczos import random_columns
+from ._stacks import is_small, is_stack_of_small, levelled
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
 _COLD_NORM_STEPS, _WARM_NORM_STEPS = 5, 2
@@ -97,13 +100,19 @@ def _worth_refining(matrix: Array, parts: Split) -> bool:
     return share * (norm / following - 1) > _TOLERATED_LOSS
 
 
+def _exact_side(x: Array, rank: int) -> int:
+    """Up to this side an exact SVD is faster than a sketch. A stack's are shared among threads."""
+    return rank + (48 if x.ndim == 2 else 72)
+
+
 @any_library
 def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     """The approximate sharp operator: Algorithm 5 of Carlson et al. (2015).
 
     It is ``sum(s) * (U V.T + Y / ‖Y‖₂)``, where ``U, s, V`` is a randomized SVD and ``Y`` is what
     that leaves of ``x``. The sum has only ``rank`` terms, so the result is shorter than `sharp`'s.
-    If ``x`` has no more than ``rank`` singular values, the two agree.
+    If ``x`` has no more than ``rank`` singular values, the two agree. Small matrices get an
+    exact SVD, which is faster there.
 
     Parameters
     ----------
@@ -123,6 +132,8 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     x, rank, key = checked_matrices(x), _checks.count("rank", rank), _keys.key_of(rng)
     if rank >= min(x.shape[-2:]):
         return sharp(x)
+    if is_small(x) and min(x.shape[-2:]) <= _exact_side(x, rank):
+        return levelled(x, rank)
 
     def approximate(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(_kernels.contiguous(matrix))
@@ -142,6 +153,14 @@ def _completed(columns: Array) -> Array:
     xp = namespace(columns)
     basis, triangle = xp.linalg.qr(columns)
     return xp.where(xp.linalg.diagonal(triangle) < 0, -basis, basis)
+
+
+def _truncated_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
+    _checks.require_finite("x", _kernels.largest_magnitude(stack))
+    with np.errstate(over="ignore"):
+        left, values, right = namespace(stack).linalg.svd(stack, full_matrices=False)
+    rank = min(rank, values.shape[-1])
+    return left[..., :rank], representable(values[..., :rank]), right[..., :rank, :]
 
 
 @any_library
@@ -179,6 +198,8 @@ def randomized_svd(
     power_steps = _checks.count("power_steps", power_steps, minimum=0)
     if 0 in x.shape:
         raise ValueError(f"x is empty, of shape {x.shape}")
+    if is_stack_of_small(x):
+        return _truncated_svd(x, rank)
 
     def factorize(matrix: Array) -> tuple[Array, Array, Array]:
         matrix, unit = normalized(matrix)

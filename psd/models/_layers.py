@@ -122,7 +122,7 @@ class Logistic(_Elementwise):
         return logistic(x)
 
     def _chain(self, output: Array, gradient: Array) -> Array:
-        return gradient * output * (1 - output)
+        return _kernels.through_sigmoid(gradient, output, 0.0)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Tanh(_Elementwise):
         return namespace(x).tanh(x)
 
     def _chain(self, output: Array, gradient: Array) -> Array:
-        return gradient * (1 - output * output)
+        return _kernels.through_sigmoid(gradient, output, -1.0)
 
 
 @dataclass(frozen=True)

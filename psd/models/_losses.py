@@ -2,7 +2,8 @@
 
 import math
 
-from .._backend import Array, cast, device_of, namespace
+from .. import _kernels
+from .._backend import Array, cast, namespace
 from ._layers import logistic
 from ._model import chunks, finite_range
 
@@ -49,17 +50,11 @@ class CrossEntropy(Loss):
             raise ValueError("y must hold class numbers, but some are not whole")
 
     def _classes(self, y: Array) -> Array:
-        return cast(y if y.ndim == 2 else y[:, None], namespace(y).int64)
+        return cast(y[:, 0] if y.ndim == 2 else y, namespace(y).int64)
 
     def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
         """See `Loss`."""
-        xp = namespace(outputs)
-        classes = xp.arange(outputs.shape[1], dtype=xp.int64, device=device_of(y))
-        targets = cast(self._classes(y) == classes, outputs.dtype)
-        shifted = outputs - xp.max(outputs, axis=1, keepdims=True)
-        weights = xp.exp(shifted)
-        totals = xp.sum(weights, axis=1, keepdims=True)
-        return xp.sum((xp.log(totals) - shifted) * targets), weights / totals - targets
+        return _kernels.cross_entropy(outputs, self._classes(y))
 
     def predict(self, outputs: Array) -> Array:
         """The class with the largest output."""
@@ -67,7 +62,7 @@ class CrossEntropy(Loss):
 
     def hits(self, outputs: Array, y: Array) -> Array:
         """See `Loss`."""
-        return self.predict(outputs)[:, None] == self._classes(y)
+        return (self.predict(outputs) == self._classes(y))[:, None]
 
 
 class LogisticLoss(Loss):

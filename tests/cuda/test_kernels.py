@@ -78,7 +78,12 @@ def test_descent(agrees, grid, normal, shape, rank):
     factors = (normal(side, rank) for side in shape) if rank else ()
     direction = Direction(normal(*shape), normal(), *factors, rank=rank or 0)
     agrees(_kernels.form, direction._replace(weight=0.7))
-    agrees(_kernels.descend, normal(*shape), direction, normal(*shape), 0.9, 0.3)
+
+    def descend(param, direction, scale):
+        # The result takes the place of the scale, which a step makes for itself.
+        return _kernels.descend(param, direction, scale * 1, 0.9, 0.3)
+
+    agrees(descend, normal(*shape), direction, normal(*shape))
     agrees(_kernels.descend, normal(*shape), direction, None, 0.9, 0.3, 0.2)
 
 

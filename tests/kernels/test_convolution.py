@@ -47,6 +47,7 @@ def both_passes(images, weight, bias, way, pooling):
 def path(request, xp, monkeypatch):
     if request.param == "own_kernels" and xp is not np:
         pytest.skip("only NumPy has convolution kernels")
+    monkeypatch.setattr(convolution, "_FEWEST_IMAGES", 1)
     if request.param != "own_kernels":
         monkeypatch.setattr(convolution, "cpu_kernels", lambda array: None)
     if request.param == "im2col_image_by_image":

@@ -2,15 +2,19 @@
 
 import numpy as np
 
-from .convolution import convolve, convolve_backward
+from .convolution import convolve
+from .dense_backward import dense_backward
 from .descent import descend
+from .layers import cross_entropy, gate, through_sigmoid
 from .matvec import residual_norm, there_and_back
 from .products import contiguous, multiply, pack
 from .sketching import is_thin, thin_product
 from .sparse import is_sparse, sparse_product
-from .steps import diagonal_step, gate, largest_magnitude, precondition
+from .sparse_backward import sparse_backward
+from .stacks import iterate, level
+from .steps import diagonal_step, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd
-from .units import activate, add_noise, softplus_sums
+from .units import activate, add_noise, softplus_sums, weighted_signs
 from .windows import col2im, im2col, pool, unpool
 
 # glibc returns freed blocks to the system, and a step then spends a third of its time on page

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 from ..._backend import Array
-from ..dispatch import aligned_empty
+from ..allocation import aligned_empty
 from .blocks import (
     BLOCK_SIZE,
     DEPTH,

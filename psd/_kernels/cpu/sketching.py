@@ -7,7 +7,7 @@ own in its cache. For the transpose, the price is a partial sum for each block o
 import numpy as np
 
 from ..._backend import Array
-from ..dispatch import aligned_empty
+from ..allocation import aligned_empty
 from .blocks import Panels
 from .memory import lanes
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, pack, row_major, share
@@ -16,6 +16,8 @@ from .team import parallel, thread_count
 from .tiles import TILE_ROWS, dense_tile, put_tile, row_starts, zero_tile
 
 _THIN_VECTORS = 4
+# In bytes. It stays in the second-level cache.
+_SMALL_RESULT = 2**17
 # Inner indices per pass. Down columns each is a stream of its own, and few can be followed.
 _DEPTH_ALONG_ROWS, _DEPTH_DOWN_COLUMNS = 1024, 64
 _MAX_BLOCKS = 8
@@ -40,9 +42,11 @@ def _multiply(
                 put_tile(parts, to, columns, bottom - i, columns - j, sums, k > first)
 
 
-def is_thin(right: Array) -> bool:
-    """Whether a right factor is a few vectors wide at most."""
-    return right.shape[1] * right.itemsize <= _THIN_VECTORS * VECTOR_BYTES
+def is_thin(left: Array, right: Array) -> bool:
+    """Whether the right factor is a few vectors wide, or the result a small sum over many rows."""
+    (rows, inner), row_bytes = left.shape, right.shape[1] * right.itemsize
+    is_long_sum = left.flags.f_contiguous and inner > 8 * rows and rows * row_bytes <= _SMALL_RESULT
+    return is_long_sum or row_bytes <= _THIN_VECTORS * VECTOR_BYTES
 
 
 def thin_product(left: Array, thin: Array, packed: Panels | None) -> Array:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._backend import Array
-from ..dispatch import aligned_empty
+from ..allocation import aligned_empty
 from . import simd
 from .blocks import Panels
 from .jit import subroutine
@@ -36,8 +36,9 @@ _STRIP_ROWS, _MAX_STRIPS = 16, 16
 # Room on the stack, in entries of the narrower dtype.
 _SLICE_SIZE, _STRIP_SIZE = _DEPTH * _SPAN_BYTES // 4, _STRIP_ROWS * _DEPTH
 _SUMS_SIZE = _MAX_STRIPS * _STRIP_ROWS * _SPAN_BYTES // 4
-# Per entry that it visits, this product costs so many times what a dense one does.
-_COST = 2.1
+# Costs in multiply-adds of a dense product: of one here, of listing an entry of the left factor,
+# and of copying one of the right.
+_MULTIPLYING, _LISTING, _COPYING = 1.6, 24, 4
 _SAMPLES = 400
 
 
@@ -127,12 +128,13 @@ def _multiply(
 def is_sparse(left: Array, columns: int) -> bool:
     """Whether a sample of ``left`` has so many zeros that skipping them pays."""
     span = _SPAN_BYTES // left.itemsize
-    useful = columns / (ceil_div(columns, span) * span)
-    if useful <= 0.5 or not (left.flags.c_contiguous or left.flags.f_contiguous):
+    padded = ceil_div(columns, span) * span
+    spare = 1 - _LISTING / columns - _COPYING / len(left)
+    if spare < 0.3 or not (left.flags.c_contiguous or left.flags.f_contiguous):
         return False
     # Far from any simple fraction of a row, so that the sample meets all the columns.
     sample = left.ravel("K")[:: int(left.size / _SAMPLES / 0.618) | 1]
-    return bool(np.count_nonzero(sample) * _COST < useful * len(sample))
+    return bool(np.count_nonzero(sample) * _MULTIPLYING * padded < spare * columns * len(sample))
 
 
 def sparse_product(left: Array, right: Array, packed: Panels | None, flips: bool = False) -> Array:

@@ -8,8 +8,8 @@ from ..._backend import Array
 from .. import formulas
 from ..formulas import History
 from . import simd
-from .jit import inline
-from .memory import full, lanes, load, store
+from .jit import compiled, inline
+from .memory import full, lanes, load, stream
 from .products import ceil_div
 from .team import parallel
 
@@ -35,33 +35,30 @@ def largest(peaks: Array) -> Array:
 
 
 @inline
-def _chunk(task: int, array: Array) -> range:
+def chunk(task: int, array: Array) -> range:
+    """Where each vector of a task starts."""
     return range(task * CHUNK, min(task * CHUNK + CHUNK, array.size), lanes(array))
+
+
+@compiled
+def _peak_of_chunk(task: int, x: Array) -> float:
+    peak = full(x, 0)
+    for at in chunk(task, x):
+        peak = simd.larger_magnitude(peak, load(x, at, x.size - at))
+    return simd.max(peak)
 
 
 @parallel
 def _largest_magnitude(task: int, x: Array, peaks: Array) -> None:
-    peak = full(x, 0)
-    for at in _chunk(task, x):
-        peak = simd.larger_magnitude(peak, load(x, at, x.size - at))
-    peaks[task] = simd.max(peak)
+    peaks[task] = _peak_of_chunk(task, x)
 
 
 def largest_magnitude(x: Array) -> Array:
     """The peak of ``x``."""
+    if x.size <= CHUNK:
+        # Every argument is checked with this, so for small ones its overhead counts.
+        return x.dtype.type(_peak_of_chunk(0, x))
     return largest(_over_chunks(_largest_magnitude, x))
-
-
-@parallel
-def _gate(task: int, values: Array, gates: Array, out: Array) -> None:
-    for at in _chunk(task, values):
-        count = values.size - at
-        store(out, at, count, formulas.gated(simd, load(values, at, count), load(gates, at, count)))
-
-
-def gate(values: Array, gates: Array, out: Array) -> None:
-    """Fill ``out`` with the values whose gates are positive."""
-    _gate(ceil_div(values.size, CHUNK), values.size, values, gates, out)
 
 
 @inline
@@ -71,10 +68,10 @@ def _push(at: int, gradient: Array, old: Any, new: Any, history: History) -> Any
     blend = divisor = entries = load(gradient, at, count)
     if old[0].size:
         momentum, blend = formulas.push_momentum(entries, load(old[0], at, count), history)
-        store(new[0], at, count, momentum)
+        stream(new[0], at, count, momentum)
     if old[1].size:
         square = formulas.push_square(entries, load(old[1], at, count), history)
-        store(new[1], at, count, square)
+        stream(new[1], at, count, square)
         blend, divisor = formulas.tainted(blend, square), formulas.damped_rms(simd, square, history)
     return blend, divisor
 
@@ -93,12 +90,12 @@ def _diagonal_step(
     peaks: Array,
 ) -> None:
     peak = full(param, 0)
-    for at in _chunk(task, param):
+    for at in chunk(task, param):
         blend, divisor = _push(at, gradient, old, new, history)
         if old[1].size:
             blend *= formulas.reciprocal(simd, divisor)
         entries = formulas.moved(load(param, at, param.size - at), blend, keep, rate)
-        store(out, at, param.size - at, entries)
+        stream(out, at, param.size - at, entries)
         peak = simd.larger_magnitude(peak, entries)
     peaks[task] = simd.max(peak)
 
@@ -125,7 +122,7 @@ def diagonal_step(
 @parallel
 def _sum_roots(task: int, gradient: Array, square: Array, history: History, sums: Array) -> None:
     total = full(gradient, 0)
-    for at in _chunk(task, gradient):
+    for at in chunk(task, gradient):
         count = gradient.size - at
         pushed = formulas.push_square(load(gradient, at, count), load(square, at, count), history)
         root = simd.sqrt(formulas.damped_rms(simd, pushed, history))
@@ -146,13 +143,13 @@ def _precondition(
     peaks: Array,
 ) -> None:
     peak = full(gradient, 0)
-    for at in _chunk(task, gradient):
+    for at in chunk(task, gradient):
         blend, divisor = _push(at, gradient, old, new, history)
         if old[1].size:
             factor = formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
-            store(scale, at, gradient.size - at, factor)
+            stream(scale, at, gradient.size - at, factor)
             blend *= factor
-        store(scaled, at, gradient.size - at, blend)
+        stream(scaled, at, gradient.size - at, blend)
         peak = simd.larger_magnitude(peak, blend)
     peaks[task] = simd.max(peak)
 

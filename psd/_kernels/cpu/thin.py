@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._backend import Array
-from ..dispatch import aligned_empty
+from ..allocation import aligned_empty
 from . import small
 from .memory import lanes, load, store
 from .products import ceil_div

@@ -63,3 +63,17 @@ def put_tile(
     for i in range(TILE_ROWS):
         if i < rows:
             put(out, at + i * stride, count, sums[i], adds)
+
+
+@inline
+def copy_run(source: Array, start: int, target: Array, to: int, size: int, adds: bool) -> None:
+    """Copy or add consecutive entries."""
+    for at in range(0, size, lanes(source)):
+        put(target, to + at, size - at, load(source, start + at, size - at), adds)
+
+
+@inline
+def clear(array: Array, start: int, size: int) -> None:
+    """Zero consecutive entries."""
+    for at in range(0, size, lanes(array)):
+        store(array, start + at, size - at, full(array, 0))

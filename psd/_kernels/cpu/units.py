@@ -18,13 +18,15 @@ _COST = 4
 _FACTORS_PER_LOG = 960
 
 
-def _over_rows(kernel: Any, matrix: Array, *args: Any) -> None:
+def over_rows(kernel: Any, matrix: Array, *args: Any) -> None:
+    """Run a kernel whose tasks take some rows each."""
     height = ceil_div(_ENTRIES_PER_TASK, matrix.shape[1])
     kernel(ceil_div(len(matrix), height), _COST * matrix.size, height, matrix, *args)
 
 
 @inline
-def _rows(task: int, height: int, matrix: Array) -> range:
+def rows_of(task: int, height: int, matrix: Array) -> range:
+    """A task's rows."""
     return range(task * height, min(task * height + height, len(matrix)))
 
 
@@ -44,7 +46,7 @@ def _add_noise(
     task: int, height: int, matrix: Array, amplitude: float, key_low: int, key_high: int
 ) -> None:
     columns, zero = matrix.shape[1], full(matrix, 0)
-    for i in _rows(task, height, matrix):
+    for i in rows_of(task, height, matrix):
         stream = _stream(zero, i, key_low, key_high)
         for j in range(0, columns, lanes(matrix)):
             at, noise = i * columns + j, formulas.centred(_odds(zero, j, stream), amplitude)
@@ -53,7 +55,7 @@ def _add_noise(
 
 def add_noise(matrix: Array, amplitude: float, key_low: int, key_high: int) -> None:
     """Add uniform noise in place."""
-    _over_rows(_add_noise, matrix, amplitude, key_low, key_high)
+    over_rows(_add_noise, matrix, amplitude, key_low, key_high)
 
 
 @parallel
@@ -71,7 +73,7 @@ def _activate(
     out: Array,
 ) -> None:
     columns, one = field.shape[1], full(field, 1)
-    for i in _rows(task, height, field):
+    for i in rows_of(task, height, field):
         stream = _stream(one, first_row + i, key_low, key_high)
         for j in range(0, columns, lanes(field)):
             at, count = i * columns + j, columns - j
@@ -87,7 +89,7 @@ def _activate(
 
 def activate(field: Array, *args: Any) -> None:
     """Fill the last argument with draws or means."""
-    _over_rows(_activate, field, *args)
+    over_rows(_activate, field, *args)
 
 
 @parallel
@@ -95,7 +97,7 @@ def _softplus_sums(
     task: int, height: int, field: Array, bias: Array, gain: float, out: Array
 ) -> None:
     columns = field.shape[1]
-    for i in _rows(task, height, field):
+    for i in rows_of(task, height, field):
         out[i] = 0.0
         # One logarithm of a product stands for hundreds of logarithms.
         for first in range(0, columns, _FACTORS_PER_LOG):
@@ -112,4 +114,27 @@ def _softplus_sums(
 
 def softplus_sums(field: Array, *args: Any) -> None:
     """Fill the last argument with each row's sum."""
-    _over_rows(_softplus_sums, field, *args)
+    over_rows(_softplus_sums, field, *args)
+
+
+@parallel
+def _weighted_signs(task: int, height: int, x: Array, sums: Array, out: Array) -> None:
+    columns, width = x.shape[1], lanes(x)
+    for i in rows_of(task, height, x):
+        total = 0.0
+        # Short sums keep rounding errors small.
+        for first in range(0, columns, 64 * width):
+            part = full(x, 0)
+            for j in range(first, min(first + 64 * width, columns), width):
+                part += simd.abs(load(x, i * columns + j, columns - j))
+            total += simd.sum(part)
+        sums[i], weight = total, full(x, total)
+        for j in range(0, columns, width):
+            entries = load(x, i * columns + j, columns - j)
+            negative = simd.where(entries == 0.0, 0.0, 0.0 - weight)
+            store(out, i * columns + j, columns - j, simd.where(entries > 0.0, weight, negative))
+
+
+def weighted_signs(x: Array, *args: Any) -> None:
+    """Fill the last two arguments with each row's sum of magnitudes, and its signs times that."""
+    over_rows(_weighted_signs, x, *args)

@@ -11,7 +11,7 @@ from . import simd
 from .jit import inline
 from .memory import full, lanes, load, load_like, store
 from .team import parallel
-from .tiles import put
+from .tiles import clear, copy_run, put
 
 NO_WINNERS = np.empty((0, 0, 0, 0), np.uint32)
 
@@ -21,20 +21,6 @@ def reach(axis: Axis, position: int) -> tuple[int, int, int]:
     """The pixel under tap 0, and the range of taps that fall inside the image."""
     origin = position * axis.stride - axis.padding
     return origin, max(-origin, 0), min(axis.size, axis.length - origin)
-
-
-@inline
-def copy_run(source: Array, start: int, target: Array, to: int, size: int, adds: bool) -> None:
-    """Copy or add consecutive entries."""
-    for at in range(0, size, lanes(source)):
-        put(target, to + at, size - at, load(source, start + at, size - at), adds)
-
-
-@inline
-def clear(array: Array, start: int, size: int) -> None:
-    """Zero consecutive entries."""
-    for at in range(0, size, lanes(array)):
-        store(array, start + at, size - at, full(array, 0))
 
 
 @inline

@@ -1,0 +1,41 @@
+"""The passes of a network's activations and loss."""
+
+import numpy as np
+
+from .._backend import Array, cast, device_of, namespace
+from . import formulas
+from .dispatch import as_flat, empty_flat, empty_like, tuned_for
+from .products import cpu_kernels
+from .windows import contiguous_as
+
+
+def gate(values: Array, gates: Array) -> Array:
+    """``values`` where ``gates`` is positive, and 0 elsewhere: a ReLU, and its backward pass."""
+    if tuned := tuned_for(values):
+        out = empty_flat(values)
+        tuned.gate(*as_flat(values, values, gates), out)
+        return out.reshape(values.shape)
+    return formulas.gated(namespace(values), values, gates)
+
+
+def through_sigmoid(gradient: Array, output: Array, low: float) -> Array:
+    """The backward pass of the logistic function, whose ``low`` limit is 0, or of tanh."""
+    if cpu := cpu_kernels(gradient):
+        out = empty_flat(gradient)
+        cpu.through_sigmoid(*as_flat(gradient, gradient, output), low, out)
+        return out.reshape(gradient.shape)
+    return gradient * formulas.sigmoid_slope(output, low)
+
+
+def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
+    """The softmax loss summed over the rows, and its gradient. ``classes`` are int64, in range."""
+    if cpu := cpu_kernels(logits):
+        out, classes = empty_like(logits, logits.shape), contiguous_as(classes, logits.shape[:1])
+        return cpu.cross_entropy(np.ascontiguousarray(logits), classes, out), out
+    xp = namespace(logits)
+    numbers = xp.arange(logits.shape[1], dtype=xp.int64, device=device_of(logits))
+    targets = cast(classes[:, None] == numbers, logits.dtype)
+    shifted = logits - xp.max(logits, axis=1, keepdims=True)
+    weights = xp.exp(shifted)
+    totals = xp.sum(weights, axis=1, keepdims=True)
+    return xp.sum((xp.log(totals) - shifted) * targets), weights / totals - targets

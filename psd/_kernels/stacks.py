@@ -1,0 +1,56 @@
+"""Operators that the CPU runs whole, on a small matrix or a stack of them, which must be finite.
+
+Their portable definitions are the general methods in `psd.linalg`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._backend import Array
+from .dispatch import empty_flat
+from .products import cpu_kernels
+from .spectrum import noise_levels
+
+# One matrix gets one thread, so the limit is the size at which all threads would do better.
+_MAX_SIDE, _MAX_MULTIPLY_ADDS = 160, 140**3
+_MAX_STACKED_ENTRIES = 2**17
+
+
+def runs_whole(x: Array) -> bool:
+    """Whether the functions here serve this matrix or stack."""
+    (rows, columns), side = x.shape[-2:], min(x.shape[-2:])
+    if side > _MAX_SIDE or cpu_kernels(x) is None:
+        return False
+    is_stack = x.size > rows * columns
+    return rows * columns <= (
+        _MAX_STACKED_ENTRIES if is_stack else _MAX_MULTIPLY_ADDS // max(side, 64)
+    )
+
+
+def _as_stack(x: Array) -> Array:
+    return x.ravel().reshape(-1, *x.shape[-2:])
+
+
+def levelled(x: Array, rank: int, weighs: bool) -> tuple[Array, Array]:
+    """Algorithm 5 with an exact SVD, from a float64 Gram matrix, and the singular values.
+
+    The first ``rank`` values become their sum, or 1 unless it ``weighs``, and the rest keep their
+    ratios to the next. Those that are rounding noise become 0.
+    """
+    out = empty_flat(x)
+    values = cpu_kernels(x).level(_as_stack(x), rank, weighs, noise_levels(x)[0], out)
+    return out.reshape(x.shape), values.reshape(*x.shape[:-2], -1)
+
+
+def largest_singular_values(x: Array) -> Array:
+    """In float64."""
+    values = cpu_kernels(x).level(_as_stack(x), 0, False, 0.0, np.empty(0, x.dtype))
+    return values[:, 0].reshape(x.shape[:-2])
+
+
+def iterated(x: Array, quintics: Sequence[tuple[float, float, float]]) -> Array:
+    """The odd quintics applied in turn to the singular values of ``x / ‖x‖_F``."""
+    out = empty_flat(x)
+    cpu_kernels(x).iterate(_as_stack(x), np.array(quintics), out)
+    return out.reshape(x.shape)

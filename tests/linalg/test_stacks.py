@@ -1,0 +1,69 @@
+"""Small matrices and stacks of them, which kernels take whole, against a float64 SVD."""
+
+import numpy as np
+import pytest
+
+import psd
+from tests.helpers import assert_close, to_numpy, to_xp
+
+SHAPES = [(1, 1), (1, 7), (9, 1), (10, 10), (5, 3, 3), (2, 3, 17, 8), (11, 33, 70), (2, 130, 101)]
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+def with_values(x, function):
+    left, values, right = np.linalg.svd(x.astype(float), full_matrices=False)
+    return (left * function(values)[..., None, :]) @ right
+
+
+def tolerance(dtype):
+    return 1e-5 if dtype == np.float32 else 1e-9
+
+
+@every_shape
+def test_exact_operators(dtype, rng, shape):
+    x = rng.standard_normal(shape).astype(dtype)
+    assert_close(psd.polar(x), with_values(x, np.sign), tolerance(dtype))
+    expected = with_values(x, lambda s: np.sign(s) * s.sum(axis=-1, keepdims=True))
+    assert_close(psd.sharp(x), expected, tolerance(dtype))
+    norms = psd.linalg.spectral_norm(x)
+    assert (norms.shape, norms.dtype) == (shape[:-2], dtype)
+    assert_close(norms, np.linalg.norm(x.astype(float), 2, axis=(-2, -1)), tolerance(dtype))
+
+
+@pytest.mark.parametrize("shape", [(4, 9, 12), (2, 2, 20, 6)], ids=str)
+def test_randomized_operators_are_exact_here(xp, dtype, rng, shape):
+    x = rng.standard_normal(shape).astype(dtype)
+    expected = with_values(
+        x, lambda s: np.minimum(s / s[..., 3:4], 1) * s[..., :3].sum(axis=-1, keepdims=True)
+    )
+    assert_close(psd.approx_sharp(to_xp(xp, x), rank=3), expected, tolerance(dtype))
+    left, values, right = to_numpy(psd.linalg.randomized_svd(to_xp(xp, x), 3))
+    leading = with_values(x, lambda s: s * (np.arange(s.shape[-1]) < 3))
+    assert_close((left * values[..., None, :]) @ right, leading, tolerance(dtype))
+
+
+@every_shape
+def test_newton_schulz_is_muons_polynomial(dtype, rng, shape):
+    def five_steps(s):
+        s = s / np.linalg.norm(s, axis=-1, keepdims=True)
+        for _ in range(5):
+            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+        return s
+
+    x = rng.standard_normal(shape).astype(dtype)
+    found = psd.newton_schulz(x, polynomial="muon")
+    assert_close(found, with_values(x, five_steps), 20 * tolerance(dtype))
+
+
+@pytest.mark.parametrize(
+    "operator", [psd.sharp, psd.polar, psd.newton_schulz, psd.linalg.spectral_norm]
+)
+def test_no_matrix_of_a_stack_affects_another(dtype, rng, operator):
+    x, huge = rng.standard_normal((6, 7, 9)).astype(dtype), np.finfo(dtype).max ** 0.9
+    x[0], x[1], x[2], x[3, 2:] = 0, x[1] * huge, x[2] / huge, 0
+    x[4] *= np.geomspace(1, 1e-5, 9)
+    for found, matrix in zip(operator(x), x, strict=True):
+        unit = np.abs(matrix).max() or 1
+        gain = unit if operator in (psd.sharp, psd.linalg.spectral_norm) else 1
+        assert_close(found / gain, operator(matrix / unit), 100 * tolerance(dtype))
+    assert not operator(x)[0].any()
