@@ -10,6 +10,8 @@ from .._backend import Array, on_host
 from .allocation import aligned_empty
 from .compiling import compiling
 
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+
 
 @functools.cache
 def _load(back_end: str) -> Any:
@@ -20,7 +22,7 @@ def _load(back_end: str) -> Any:
 
 def tuned_for(array: Array) -> Any:
     """The module of kernels for this array, or None where the portable definitions serve."""
-    if type(array) is np.ndarray and array.dtype.char in "fd" and array.size:
+    if type(array) is np.ndarray and array.dtype in _FLOATS and array.size:
         return _load("cpu")
     return cuda_kernels(array)
 

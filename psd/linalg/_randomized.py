@@ -1,5 +1,6 @@
 """The randomized SVD, and the approximate sharp operator that is built on it."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from .._kernels import Direction, matmul
 from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
 from ._exact import sharp
 from ._lanczos import random_columns
-from ._stacks import is_small, is_stack_of_small, levelled
+from ._stacks import is_stack_of_small, levelled
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
 _COLD_NORM_STEPS, _WARM_NORM_STEPS = 5, 2
 _MAX_REFINEMENTS = 6
+# An exact SVD beats the sketch up to this many entries, if a side is this close to the rank.
+_EXACT_ENTRIES, _EXACT_MARGIN = 2**14, 48
 # The estimated share of the decrease that an inexact SVD may cost.
 _TOLERATED_LOSS = 0.09
 
@@ -100,9 +103,9 @@ def _worth_refining(matrix: Array, parts: Split) -> bool:
     return share * (norm / following - 1) > _TOLERATED_LOSS
 
 
-def _exact_side(x: Array, rank: int) -> int:
-    """Up to this side an exact SVD is faster than a sketch. A stack's are shared among threads."""
-    return rank + (48 if x.ndim == 2 else 72)
+def _is_faster_exactly(shape: tuple[int, ...], rank: int) -> bool:
+    """By one matrix's shape alone, so that every back end and every stack gives the same result."""
+    return min(shape) <= rank + _EXACT_MARGIN and math.prod(shape) <= _EXACT_ENTRIES
 
 
 @any_library
@@ -132,7 +135,7 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     x, rank, key = checked_matrices(x), _checks.count("rank", rank), _keys.key_of(rng)
     if rank >= min(x.shape[-2:]):
         return sharp(x)
-    if is_small(x) and min(x.shape[-2:]) <= _exact_side(x, rank):
+    if _is_faster_exactly(x.shape[-2:], rank):
         return levelled(x, rank)
 
     def approximate(matrix: Array) -> tuple[Array]:

@@ -120,7 +120,7 @@ def test_every_peak_carries_a_fault(cupy, normal, fault, place):
 )
 def test_views_give_the_result_of_a_copy(cupy, normal, view):
     def results(x):
-        moved = _kernels.descend(x, Direction(x, 2.0, x[:, :3], x.T[:, 1:4]), x, 0.9, 0.1)
+        moved = _kernels.descend(x, Direction(x, 2.0, x[:, :3], x.T[:, 1:4], 3), x.copy(), 0.9, 0.1)
         units = _kernels.activate(x, x[0, :], 1.0, 0.0, KEY)
         return moved, units, _kernels.gate(x, x), _kernels.orthonormalize(x[:, :4])
 

@@ -24,8 +24,9 @@ KERNELS = {
     "diagonal_step": lambda x: _kernels.diagonal_step(x, x, Moments(x, x * x), HISTORY, 0.9, 0.1),
     "precondition": lambda x: _kernels.precondition(x, Moments(x, x * x), HISTORY),
     "descend": lambda x: _kernels.descend(
-        x, Direction(x, 2.0, x[:, :5], x[:5].T), x, 0.9, 0.1, 1.0
+        x, Direction(x, 0.5, x[:, :9], x.T[:, :9], 9), x.copy(), 0.9, 0.1, rms=0.2
     ),
+    "stack": lambda x: _kernels.levelled(x.ravel()[:30000].reshape(25, 30, 40), 7, True),
     "activate": lambda x: _kernels.activate(x, x[0], 1.0, 0.0, 5),
     "softplus_sums": lambda x: _kernels.softplus_sums(x, x[0], 1.0),
     "approx_sharp": psd.approx_sharp,

@@ -38,6 +38,11 @@ SPECTRA = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _sketch_even_small_matrices(monkeypatch):
+    monkeypatch.setattr(psd.linalg._randomized, "_EXACT_ENTRIES", 0)
+
+
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_approx_sharp_is_nearly_as_good_as_with_an_exact_svd(xp, spectrum):
     x = with_spectrum((200, 310), SPECTRA[spectrum])
@@ -118,6 +123,11 @@ def test_more_work_improves_the_randomized_svd(option):
     least = {"oversampling": 0, "power_steps": 0}
     rough, better = (randomized_svd(x, 8, **options)[1] for options in (least, least | option))
     assert rough.sum() * 1.1 < better.sum() <= SPECTRA["power_0.5"][:8].sum()
+
+
+@pytest.fixture(autouse=True)
+def _sketch_even_small_matrices(monkeypatch):
+    monkeypatch.setattr(psd.linalg._randomized, "_EXACT_ENTRIES", 0)
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
