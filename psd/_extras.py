@@ -1,8 +1,9 @@
 """Importing what only an extra installs."""
 
 import importlib
-import os
+import importlib.util
 import shlex
+import shutil
 import subprocess
 import sys
 from types import ModuleType
@@ -15,15 +16,39 @@ REQUIREMENTS = {
     "pooch": "pooch>=1.8",
     "sklearn": "scikit-learn>=1.6",
 }
+# mpi4py's wheel holds no MPI library.
+COMPANIONS = {} if sys.platform == "win32" else {"mpi4py": "mpich>=4.3"}
+
+
+def _quoted(*words: str) -> str:
+    if sys.platform != "win32":
+        return shlex.join(words)
+    # Windows would read a bare `>` as a redirection.
+    return " ".join(f'"{w}"' if ">" in w else subprocess.list2cmdline([w]) for w in words)
 
 
 def install_command(*requirements: str) -> str:
     """The command that installs into this Python, however and wherever psd was installed."""
-    words = [sys.executable, "-m", "pip", "install", *requirements]
-    if os.name != "nt":
-        return shlex.join(words)
-    # Windows would read a bare `>` as a redirection.
-    return " ".join([subprocess.list2cmdline(words[:4]), *(f'"{word}"' for word in words[4:])])
+    with_pip = _quoted(sys.executable, "-m", "pip", "install", *requirements)
+    if importlib.util.find_spec("pip"):
+        return with_pip
+    # The environments that uv makes have no pip.
+    if shutil.which("uv"):
+        return _quoted("uv", "pip", "install", "--python", sys.executable, *requirements)
+    return f"{_quoted(sys.executable, '-m', 'ensurepip')} && {with_pip}"
+
+
+def missing(*packages: str) -> list[str]:
+    """Those that are not installed. None is imported."""
+    return [name for name in packages if not importlib.util.find_spec(name)]
+
+
+def advice(purpose: str, *packages: str) -> str:
+    """What ``purpose`` needs, and one command that installs it all."""
+    requirements = [REQUIREMENTS[name] for name in packages]
+    names = " and ".join(requirement.partition(">")[0] for requirement in requirements)
+    requirements += [COMPANIONS[name] for name in packages if name in COMPANIONS]
+    return f"{purpose} needs {names}. Run: {install_command(*requirements)}"
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:
@@ -31,7 +56,4 @@ def import_extra(module: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        requirement = REQUIREMENTS[module.partition(".")[0]]
-        package = requirement.partition(">")[0]
-        message = f"{purpose} needs {package}. Run: {install_command(requirement)}"
-        raise ModuleNotFoundError(message, name=module) from error
+        raise ModuleNotFoundError(advice(purpose, module.partition(".")[0]), name=module) from error

@@ -5,8 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from .._extras import missing
 from ._contenders import NAMES
-from ._experiment import DATA_SETS, MODELS
+from ._data import DATA_SETS, WITHOUT_FILES, usual_model
+from ._experiment import MODELS, require_model_flags
+from .own_data import SUFFIXES, TABLES, suffix_of
+
+_FILES = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,6 +48,14 @@ def _optimizer(text: str) -> tuple[str, float | None]:
     return name, _positive(step_size) if has_step_size else None
 
 
+def _data(text: str) -> str:
+    if text not in DATA_SETS and suffix_of(text) not in SUFFIXES:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither one of {', '.join(DATA_SETS)} nor a {_FILES} file"
+        )
+    return text
+
+
 def _parser() -> Parser:
     parser = Parser(
         prog="python -m psd",
@@ -52,15 +65,21 @@ def _parser() -> Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument_group("data").add_argument
-    add("--data", choices=DATA_SETS, default="digits", help="default: digits, which need no files")
-    add("--folder", metavar="DIR", help="the data set's folder, or the one above it")
+    add(
+        "--data",
+        type=_data,
+        metavar="NAME_OR_FILE",
+        help=f"{', '.join(DATA_SETS)}, or your own {_FILES} file; default: digits",
+    )
+    add("--folder", metavar="DIR", help="your copy of the data set; default: download it, once")
     add(
         "--validation",
         action="store_true",
         help="hold out every fifth training row and score on those, to choose step sizes",
     )
+    _add_file_flags(parser.add_argument_group("your own file").add_argument)
     add = parser.add_argument_group("model").add_argument
-    add("--model", choices=MODELS, help="default: rbm, and cnn for cifar10")
+    add("--model", choices=MODELS, help="default: rbm; cnn for cifar10, mlp for a labelled file")
     add("--hidden", type=count, nargs="+", metavar="N", help="the sizes of the hidden layers")
     add("--channels", type=count, nargs="+", metavar="N", help="of a cnn's convolutions")
     add("--gibbs-steps", type=count, metavar="K", help="the k of an rbm's PCD-k")
@@ -82,19 +101,40 @@ def _parser() -> Parser:
     return parser
 
 
+def _add_file_flags(add: Callable[..., object]) -> None:
+    add(
+        "--label",
+        metavar="COLUMN",
+        help="the classes: a table's column by name or number (-1 is the last), an array of a "
+        ".npz, a second .npy file, or none",
+    )
+    add("--image", type=count, nargs="+", metavar="N", help="flat rows are images: H W or H W C")
+    add("--ignore", nargs="+", metavar="COLUMN", help="a table's columns to leave out")
+    add("--header", choices=("yes", "no"), help="whether a table's first row is names")
+    add("--decimal", choices=(".", ","), metavar="SIGN", help="a table's decimal sign, . or ,")
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The flags, with the model chosen. Those that do not fit together raise ValueError."""
+    """The flags, with the data chosen. Those that do not fit together raise ValueError."""
     arguments = _parser().parse_args(argv)
-    data = arguments.data
-    model = arguments.model = arguments.model or ("cnn" if data == "cifar10" else "rbm")
-    if data == "digits" and arguments.folder is not None:
-        raise ValueError("--folder needs --data to say which data set is in it")
-    if data != "digits" and arguments.folder is None:
-        raise ValueError(f"--data {data} needs --folder: nothing is downloaded")
-    if arguments.gibbs_steps and model != "rbm":
-        raise ValueError(f"--gibbs-steps is for --model rbm, not {model}")
-    if arguments.channels and model != "cnn":
-        raise ValueError(f"--channels is for --model cnn, not {model}")
-    if model == "rbm" and len(arguments.hidden or ()) > 1:
-        raise ValueError("an rbm has one hidden layer, so --hidden takes one size")
+    arguments.lacks_digits = arguments.data is None and bool(missing("sklearn"))
+    arguments.data = arguments.data or ("bars" if arguments.lacks_digits else "digits")
+    _require_data_flags(arguments)
+    # Before a download or a long read, where the model is known by then.
+    if arguments.model or arguments.data in DATA_SETS:
+        require_model_flags(arguments.model or usual_model(arguments.data), arguments)
     return arguments
+
+
+def _require_data_flags(arguments: argparse.Namespace) -> None:
+    is_file = arguments.data not in DATA_SETS
+    if arguments.folder is not None and (is_file or arguments.data in WITHOUT_FILES):
+        raise ValueError("--folder needs --data to name the data set that is in it")
+    for flag in "label", "image":
+        if getattr(arguments, flag) is not None and not is_file:
+            raise ValueError(f"--{flag} is for your own {_FILES} file, given as --data")
+    for flag in "ignore", "header", "decimal":
+        if getattr(arguments, flag) is not None and suffix_of(arguments.data) not in TABLES:
+            raise ValueError(f"--{flag} is for a table, given as --data FILE.csv")
+    if arguments.image and len(arguments.image) not in (2, 3):
+        raise ValueError("--image takes a height, a width and perhaps a number of channels")

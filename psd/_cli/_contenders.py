@@ -52,8 +52,11 @@ class Contender:
         return _FACTORIES[self.name](rates or schedule(peak), **self.settings)
 
 
-def contender(name: str, step_size: float | None, model: Model, data: str) -> Contender:
-    """The optimizer ``name`` for this model, by default at a built-in step size."""
+def contender(name: str, step_size: float | None, model: Model, is_small: bool) -> Contender:
+    """The optimizer ``name`` for this model, by default at a built-in step size.
+
+    Rows as small as the digits take the step sizes that were tuned on those.
+    """
     if name == "default":
         return Contender(name)
     if name in MODERN:
@@ -63,16 +66,16 @@ def contender(name: str, step_size: float | None, model: Model, data: str) -> Co
     # Here "ssd" is the exact one on networks too, so that it differs from "ssd-f".
     settings = {} if name == "ssd" else published.keywords
     step_size = step_size or (
-        _rbm_step_size(name, model, data) if isinstance(model, RBM) else published.learning_rate
+        _rbm_step_size(name, model, is_small) if isinstance(model, RBM) else published.learning_rate
     )
     return Contender(name, step_size, settings, presets.step_scales(name, model))
 
 
-def _rbm_step_size(name: str, rbm: RBM, data: str) -> float:
+def _rbm_step_size(name: str, rbm: RBM, is_small: bool) -> float:
     def unit(model: RBM) -> float:
         return 1.0 if name in EUCLIDEAN else 1 / math.sqrt(model.n_visible * model.n_hidden)
 
-    if data == "digits":
+    if is_small:
         return _DIGITS_RBM_STEP_SIZES[name] * unit(rbm)
     published = presets.settings(name, _PUBLISHED_RBM).learning_rate
     return published * (0.5 if name == "rmsspectral" else 1.0) * unit(rbm) / unit(_PUBLISHED_RBM)

@@ -33,7 +33,7 @@ def choose_score(model: Any, x: np.ndarray, y: np.ndarray) -> Score:
     # One draw whatever the seed, so that the scores of all runs can be compared.
     x, (small, large) = binarize(x, rng=0), sorted((model.n_visible, model.n_hidden))
     if 2**small * large <= _EXACT_TERMS:
-        note = "The log-likelihood is exact, on images binarized once; higher is better."
+        note = "The log-likelihood is exact, on rows binarized once; higher is better."
         return Score("log-likelihood", "nats", 1, lambda p: model.log_likelihood(p, x).value, note)
     final = (
         "the exact likelihood of the final model follows"
@@ -42,7 +42,7 @@ def choose_score(model: Any, x: np.ndarray, y: np.ndarray) -> Score:
     )
     note = (
         f"The exact likelihood is too slow for a curve (2^{small} states), so the score is "
-        "reconstruction\nerror on images binarized once. Lower is better, but it need not rank "
+        "reconstruction\nerror on rows binarized once. Lower is better, but it need not rank "
         f"models as the likelihood does;\n{final} it."
     )
 

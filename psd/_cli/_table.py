@@ -14,6 +14,7 @@ _COLUMNS = "{:<13}{:>10}{:>8}{:>9}  {}"
 def heading(experiment: Experiment) -> str:
     """What is about to run, and the names of the columns."""
     lines = [
+        experiment.note,
         f"{experiment.title}: {experiment.terms}.",
         experiment.score.note,
         "Seconds leave out scoring, and the compiling of kernels that delays a first run.",

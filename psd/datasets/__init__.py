@@ -1,4 +1,4 @@
-"""Readers of the usual image data sets. Nothing is downloaded."""
+"""The usual image data sets: read from your copy, or downloaded, verified and cached."""
 
 from ._cifar import load_cifar10
 from ._dataset import Dataset, binarize

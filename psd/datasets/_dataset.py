@@ -26,9 +26,9 @@ class Dataset(NamedTuple):
     y_test: np.ndarray
 
 
-def as_images(pixels: np.ndarray, white: int) -> np.ndarray:
+def as_images(pixels: np.ndarray, white: int, out: np.ndarray | None = None) -> np.ndarray:
     """Pixels from 0 to ``white``, with any strides, scaled in one pass and one allocation."""
-    return np.divide(pixels, white, dtype=np.float32, order="C")
+    return np.divide(pixels, white, out=out, dtype=np.float32, order="C")
 
 
 def as_labels(source: object, labels: np.ndarray, classes: range) -> np.ndarray:
@@ -39,6 +39,20 @@ def as_labels(source: object, labels: np.ndarray, classes: range) -> np.ndarray:
             f"but this data set's run from {classes[0]} to {classes[-1]}"
         )
     return labels.astype(np.int64) - classes[0]
+
+
+def every_fifth(labels: np.ndarray) -> np.ndarray:
+    """A mask of every fifth row of each class. It needs no random numbers, so it never changes."""
+    order = np.argsort(labels, kind="stable")
+    places = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    mask = np.zeros(len(labels), bool)
+    mask[order[places % 5 == 4]] = True
+    return mask
+
+
+def hold_out(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> Dataset:
+    """The rows of ``mask`` as the held-out part, and the others for training."""
+    return Dataset(x[~mask], y[~mask], x[mask], y[mask])
 
 
 def binarize(x: Any, rng: Rng = 0) -> Array:

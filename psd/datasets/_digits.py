@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ._dataset import Dataset, as_images
 from .._extras import import_extra
+from ._dataset import Dataset, as_images, every_fifth, hold_out
 
 
 def load_digits() -> Dataset:
@@ -19,7 +19,7 @@ def load_digits() -> Dataset:
     Raises
     ------
     ModuleNotFoundError
-        Without scikit-learn, which the ``demo`` extra installs.
+        Without scikit-learn. The message has the command that installs it.
 
     Examples
     --------
@@ -29,7 +29,4 @@ def load_digits() -> Dataset:
     """
     digits = import_extra("sklearn.datasets", "loading the digits").load_digits()
     x, y = as_images(digits.images[..., None], 16), digits.target.astype(np.int64)
-    held_out = np.zeros(len(y), bool)
-    for digit in range(10):
-        held_out[np.flatnonzero(y == digit)[4::5]] = True
-    return Dataset(x[~held_out], y[~held_out], x[held_out], y[held_out])
+    return hold_out(x, y, every_fifth(y))

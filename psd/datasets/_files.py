@@ -1,9 +1,11 @@
 """Finding a data set's files."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
+
+from ._download import cache_folder, download
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -15,6 +17,17 @@ def as_path(path: PathLike) -> Path:
     if not (expanded := Path(os.path.expanduser(path))).exists():
         raise FileNotFoundError(f"{expanded} does not exist")
     return expanded
+
+
+def locate(path: PathLike | None, name: str, find: Callable[[PathLike], list[Path]]) -> list[Path]:
+    """What ``find`` finds at ``path``; with no path, in the cache, after a download if need be."""
+    if path is not None:
+        return find(path)
+    try:
+        return find(cache_folder(name))
+    except FileNotFoundError:
+        pass  # Not downloaded here, where this error would pass for the cause of a failure.
+    return find(download(name))
 
 
 def find_files(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ._dataset import Dataset, as_images, as_labels
-from ._files import PathLike, find_files
+from ._files import PathLike, find_files, locate
 from ._idx import read_idx
 
 _FILES = [
@@ -16,13 +16,14 @@ _FILES = [
 ]
 
 
-def load_mnist(path: PathLike) -> Dataset:
+def load_mnist(path: PathLike | None = None) -> Dataset:
     """Read MNIST (LeCun, Cortes and Burges): 60,000 and 10,000 digits of 28 x 28 x 1.
 
     Parameters
     ----------
-    path : str or path
+    path : str, path or None
         The folder of the four IDX files, plain or gzipped, or the folder above ``mnist``.
+        With None they are downloaded, once.
 
     Returns
     -------
@@ -30,19 +31,20 @@ def load_mnist(path: PathLike) -> Dataset:
 
     Raises
     ------
-    FileNotFoundError, ValueError
-        If a file is missing; if it is truncated or of another kind.
+    FileNotFoundError, ValueError, OSError
+        If a file is missing; if it is truncated or of another kind; if a download fails.
     """
     return _load(path, ("mnist", "MNIST/raw", "MNIST"))
 
 
-def load_fashion_mnist(path: PathLike) -> Dataset:
+def load_fashion_mnist(path: PathLike | None = None) -> Dataset:
     """Read Fashion-MNIST (Xiao, Rasul and Vollgraf), which has the sizes of MNIST.
 
     Parameters
     ----------
-    path : str or path
+    path : str, path or None
         The folder of the four IDX files, plain or gzipped, or the folder above ``fashion-mnist``.
+        With None they are downloaded, once.
 
     Returns
     -------
@@ -50,14 +52,14 @@ def load_fashion_mnist(path: PathLike) -> Dataset:
 
     Raises
     ------
-    FileNotFoundError, ValueError
-        If a file is missing; if it is truncated or of another kind.
+    FileNotFoundError, ValueError, OSError
+        If a file is missing; if it is truncated or of another kind; if a download fails.
     """
     return _load(path, ("fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw"))
 
 
-def _load(path: PathLike, subfolders: Sequence[str]) -> Dataset:
-    files = find_files(path, subfolders, _FILES)
+def _load(path: PathLike | None, folders: Sequence[str]) -> Dataset:
+    files = locate(path, folders[0], lambda root: find_files(root, folders, _FILES))
     return Dataset(*_read_part(*files[:2]), *_read_part(*files[2:]))
 
 

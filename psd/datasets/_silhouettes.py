@@ -7,14 +7,14 @@ import numpy as np
 
 from .. import _checks
 from ._dataset import Dataset, as_images, as_labels
-from ._files import PathLike, as_path, find_files
+from ._files import PathLike, as_path, find_files, locate
 
 _FILE = "caltech101_silhouettes_28_split1.mat"
 _PREFIXES = {"test": "test", "validation": "val"}
 _SIDE = 28
 
 
-def load_silhouettes(path: PathLike, *, held_out: str = "test") -> Dataset:
+def load_silhouettes(path: PathLike | None = None, *, held_out: str = "test") -> Dataset:
     """Read Caltech-101 Silhouettes (Marlin, Swersky, Chen and de Freitas).
 
     There are 4,100 training images of 28 x 28 x 1 in 101 classes. The object is 1 and the
@@ -22,9 +22,9 @@ def load_silhouettes(path: PathLike, *, held_out: str = "test") -> Dataset:
 
     Parameters
     ----------
-    path : str or path
+    path : str, path or None
         The file ``caltech101_silhouettes_28_split1.mat``, its folder, or the folder above
-        ``silhouettes``.
+        ``silhouettes``. With None it is downloaded, once.
     held_out : {"test", "validation"}
         The split that becomes ``x_test`` and ``y_test``: 2,307 or 2,264 images.
 
@@ -34,14 +34,19 @@ def load_silhouettes(path: PathLike, *, held_out: str = "test") -> Dataset:
 
     Raises
     ------
-    FileNotFoundError, ValueError
-        If the file is missing; if it is truncated or of another kind.
+    FileNotFoundError, ValueError, OSError
+        If the file is missing; if it is truncated or of another kind; if a download fails.
     """
     prefix = _PREFIXES[_checks.choice("held_out", held_out, _PREFIXES)]
-    if (file := as_path(path)).is_dir():
-        [file] = find_files(file, ("silhouettes", "caltech101_silhouettes"), [[_FILE]])
+    [file] = locate(path, "silhouettes", _find)
     variables = _read_matlab(file)
     return Dataset(*_part(file, variables, "train"), *_part(file, variables, prefix))
+
+
+def _find(path: PathLike) -> list[Path]:
+    if (root := as_path(path)).is_dir():
+        return find_files(root, ("silhouettes", "caltech101_silhouettes"), [[_FILE]])
+    return [root]
 
 
 def _read_matlab(file: Path) -> dict[str, Any]:

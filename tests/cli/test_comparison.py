@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import psd
-from psd._cli import _plot, _table
+from psd._cli import _table
 from psd._cli._arguments import parse
 from psd._cli._contenders import NAMES
 from psd._cli._experiment import prepare
@@ -88,16 +88,3 @@ def test_an_exact_final_likelihood_is_not_called_annealed():
     assert "annealing" not in experiment.score.note
     remark = experiment.score.remark(experiment.model.init())
     assert float(remark.removeprefix("  log p ")) == pytest.approx(-44.4, abs=0.2)
-
-
-def test_filters_are_upright_and_each_at_full_contrast():
-    filters = np.zeros((3, 2, 2, 1))
-    filters[0, 0, 1], filters[2, 1, 0] = 5, -0.1
-    expected = [
-        [0.5, 1.0, 1, 0.5, 0.5],
-        [0.5, 0.5, 1, 0.5, 0.5],
-        [1.0, 1.0, 1, 1.0, 1.0],
-        [0.5, 0.5, 1, 1.0, 1.0],
-        [0.0, 0.5, 1, 1.0, 1.0],
-    ]
-    np.testing.assert_array_equal(_plot.mosaic(filters)[..., 0], expected)

@@ -4,18 +4,7 @@ import sys
 
 import pytest
 
-from psd._cli import _main, main
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """From flags to the exit status, the output and the errors, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(flags):
-        return main(flags.split()), *capsys.readouterr()
-
-    return run
+from psd._cli import _main
 
 
 def rows(output):
@@ -70,8 +59,13 @@ def test_no_result_is_a_failure(run, tmp_path):
     ("flags", "cause"),
     [
         ("--colour", "unrecognized"),
-        ("--data svhn", "invalid choice"),
-        ("--data mnist", "needs --folder"),
+        ("--data svhn", "'svhn' is neither one of digits"),
+        ("--data mnist", "could not download train-images"),
+        ("--data nowhere.csv", "nowhere.csv does not exist"),
+        ("--data a.csv --folder .", "needs --data to name"),
+        ("--label y", "--label is for your own"),
+        ("--data a.npy --ignore id", "--ignore is for a table"),
+        ("--data a.npy --image 4", "a height, a width"),
         ("--folder .", "needs --data"),
         ("--data mnist --folder nowhere", "nowhere does not exist"),
         ("--data cifar10 --folder .", "data_batch_1.bin is not in"),
@@ -96,11 +90,35 @@ def test_bad_input_gets_one_line_before_any_training(run, flags, cause):
     assert re.fullmatch(f"psd: error: .*{cause}.*\n", errors)
 
 
-def test_a_missing_extra_is_found_before_training(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    status, output, errors = run("")
+@pytest.fixture
+def no_extras(monkeypatch):
+    monkeypatch.delenv("PSD_CACHE")
+    for name in "matplotlib", "pandas", "pooch", "sklearn":
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+def test_with_no_extras_the_demo_runs_and_says_what_would_add_to_it(run, no_extras, tmp_path):
+    status, output, errors = run("--steps 100 --optimizers sgd rmsspectral")
+    assert (status, errors) == (0, "")
+    assert "on generated 8x8 bars" in output
+    assert float(rows(output)[1][-1]) > -30  # independent pixels give -39.6
+    assert output.endswith("install 'scikit-learn>=1.6' 'matplotlib>=3.9'\n")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "packages"),
+    [
+        ("--output plot.png", "matplotlib"),
+        ("--data digits", "scikit-learn and matplotlib"),
+        ("--data mnist", "pooch and matplotlib"),
+        ("--data mine.csv", "pandas and matplotlib"),
+    ],
+)
+def test_one_command_installs_all_that_is_missing(run, no_extras, flags, packages):
+    status, output, errors = run(flags)
     assert (status, output) == (2, "")
-    assert 'pip install ".[demo]"' in errors
+    assert f"needs {packages}. Run: " in errors
 
 
 def test_an_interrupt_leaves_no_traceback(run, monkeypatch):

@@ -1,19 +1,20 @@
+import gzip
+import tarfile
+
 import numpy as np
 import pytest
 
 from psd.datasets import load_cifar10
+from tests.datasets.formats import BATCHES, batches, little_memory, tar, tar_header
 
-NAMES = [*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin"]
+ARCHIVE = "cifar-10-binary.tar.gz"
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """Two records a file, black but for a green pixel in row 2, column 5."""
     (folder := tmp_path / "cifar-10-batches-bin").mkdir()
-    for label, name in enumerate(NAMES):
-        record = bytearray(3073)
-        record[0], record[1 + 1024 + 2 * 32 + 5] = label, 255
-        (folder / name).write_bytes(2 * record)
+    for name, content in batches().items():
+        (folder / name).write_bytes(content)
     return folder
 
 
@@ -37,12 +38,57 @@ def test_planes_become_channels(folder):
     ids=["empty", "cut", "cut between records", "foreign"],
 )
 def test_damage_is_named(folder, content, cause):
-    (folder / NAMES[2]).write_bytes(content)
-    with pytest.raises(ValueError, match=f"{NAMES[2]} .*{cause}"):
+    (folder / BATCHES[2]).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{BATCHES[2]} .*{cause}"):
         load_cifar10(folder)
 
 
 def test_a_missing_batch_is_named(folder):
-    (folder / NAMES[3]).unlink()
-    with pytest.raises(FileNotFoundError, match=f"{NAMES[3]} is missing"):
+    (folder / BATCHES[3]).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{BATCHES[3]} is missing"):
         load_cifar10(folder)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("inside", ["cifar-10-batches-bin/", "", "../../"])
+def test_an_archive_gives_what_its_folder_does(folder, pack, inside):
+    files = dict(reversed(batches().items())) | {"readme.html": b"<p>", "._test_batch.bin": b"?"}
+    (elsewhere := folder / "elsewhere").mkdir()
+    (elsewhere / ARCHIVE).write_bytes(pack(tar(files, inside)))
+    before = set(folder.parent.rglob("*"))
+    for path in elsewhere, elsewhere / ARCHIVE:
+        for ours, expected in zip(load_cifar10(path), load_cifar10(folder), strict=True):
+            np.testing.assert_array_equal(ours, expected, strict=True)
+    assert set(folder.parent.rglob("*")) == before
+
+
+WHOLE = tar(batches())
+PACKED = gzip.compress(WHOLE)
+DAMAGE = {
+    "not a tar archive: truncated header": b"<html>Not found</html>",
+    "truncated .*unexpected end": WHOLE[:9000],
+    "gzip stream ends early": PACKED[:-5],
+    "damaged gzip": PACKED[:-8] + bytes(4) + PACKED[-4:],
+    "lacks test_batch.bin": tar({name: bytes(3073) for name in BATCHES[:5]}),
+    "two files named": tar(batches() | {f"old/{BATCHES[0]}": bytes(6146)}),
+    "fewer records": tar(batches() | {BATCHES[1]: bytes(3073)}),
+    "Python version": tar({"data_batch_1": b"."}, "cifar-10-batches-py/"),
+    "promises 1,000,000,000,000,000 bytes": tar_header("readme", 10**15),
+    "promises -1 bytes": tar_header(BATCHES[0], -1),
+    "end of data": tar_header(BATCHES[0], 30_730_000) + bytes(1000),
+    "not a tar archive": tar_header("a long name", 10**15, tarfile.GNUTYPE_LONGNAME),
+    "lacks data_batch_1.bin": tar_header(BATCHES[0], 0, tarfile.SYMTYPE) + bytes(1024),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_damage_to_an_archive_is_named_and_allocates_nothing(tmp_path, cause):
+    (tmp_path / ARCHIVE).write_bytes(DAMAGE[cause])
+    with little_memory(), pytest.raises(ValueError, match=f"{ARCHIVE} .*{cause}"):
+        load_cifar10(tmp_path)
+
+
+def test_the_python_version_is_named(tmp_path):
+    (tmp_path / "cifar-10-batches-py").mkdir()
+    with pytest.raises(FileNotFoundError, match=r"Python version.*use the binary version"):
+        load_cifar10(tmp_path)

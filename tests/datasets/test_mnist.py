@@ -1,28 +1,12 @@
 import gzip
 import struct
-import tracemalloc
 
 import numpy as np
 import pytest
 
 from psd.datasets import load_fashion_mnist, load_mnist
-
-IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-PIXELS = np.random.default_rng(0).integers(256, size=(5, 28, 28), dtype=np.uint8)
-
-
-def idx(array, shape=None):
-    array = np.asarray(array, np.uint8)
-    header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *(shape or array.shape))
-    return header + array.tobytes()
-
-
-def write(folder, joint="-", suffix="", pack=bytes, labels=(3, 0, 9, 1, 2)):
-    folder.mkdir(parents=True, exist_ok=True)
-    for part, rows in (("train", slice(3)), ("t10k", slice(3, 5))):
-        (folder / f"{part}-images{joint}idx3-ubyte{suffix}").write_bytes(pack(idx(PIXELS[rows])))
-        (folder / f"{part}-labels{joint}idx1-ubyte{suffix}").write_bytes(pack(idx(labels[rows])))
-    return folder
+from tests.datasets.formats import IMAGES, LABELS, PIXELS, idx, little_memory
+from tests.datasets.formats import write_mnist as write
 
 
 @pytest.mark.parametrize("joint", "-.")
@@ -60,7 +44,7 @@ def test_bad_paths(tmp_path):
     with pytest.raises(ValueError, match="other is not one of"):
         load_mnist(tmp_path / "other")
     with pytest.raises(TypeError, match="path must be"):
-        load_mnist(None)
+        load_mnist(3)
 
 
 GOOD = idx(PIXELS[:3])
@@ -92,10 +76,24 @@ def test_damage_is_named(tmp_path, cause):
 @pytest.mark.parametrize("shape", [(10**6, 28, 28), (2**32 - 1,) * 3])
 def test_a_header_allocates_nothing(tmp_path, pack, shape):
     (write(tmp_path) / IMAGES).write_bytes(pack(idx(PIXELS, shape)))
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match="its header promises"):
-            load_mnist(tmp_path)
-        assert tracemalloc.get_traced_memory()[1] < 4e6
-    finally:
-        tracemalloc.stop()
+    with little_memory(), pytest.raises(ValueError, match="its header promises"):
+        load_mnist(tmp_path)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_large_cut_file_is_refused_unread(tmp_path, pack):
+    (write(tmp_path) / IMAGES).write_bytes(pack(idx(np.zeros((9_999, 28, 28)), (10_000, 28, 28))))
+    with little_memory(), pytest.raises(ValueError, match="and it holds 7,839,216"):
+        load_mnist(tmp_path)
+
+
+def test_a_gzip_trailer_that_backs_a_false_header_allocates_nothing(tmp_path):
+    packed = gzip.compress(idx(PIXELS, (10**6, 28, 28)))
+    (write(tmp_path) / IMAGES).write_bytes(packed[:-4] + struct.pack("<I", 16 + 784 * 10**6))
+    with little_memory(), pytest.raises(ValueError, match="damaged gzip"):
+        load_mnist(tmp_path)
+
+
+def test_a_gzip_file_of_several_members_is_read(tmp_path):
+    (write(tmp_path) / IMAGES).write_bytes(gzip.compress(GOOD[:99]) + gzip.compress(GOOD[99:]))
+    np.testing.assert_array_equal(np.rint(255 * load_mnist(tmp_path).x_train[..., 0]), PIXELS[:3])

@@ -59,11 +59,12 @@ def test_digits_have_a_fixed_balanced_split():
 
 def test_digits_say_how_to_get_scikit_learn(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
-    with pytest.raises(ModuleNotFoundError, match=r'scikit-learn.*pip install "\.\[demo\]"'):
+    with pytest.raises(ModuleNotFoundError, match=r"needs scikit-learn.*install .scikit-learn>="):
         datasets.load_digits()
 
 
 def test_slow_imports_wait_until_they_are_needed(pytestconfig):
-    code = "import sys, psd._cli; print({'sklearn', 'scipy.io', 'matplotlib'} & set(sys.modules))"
+    slow = {"sklearn", "scipy.io", "matplotlib", "pandas", "pooch"}
+    code = f"import sys, psd._cli; print({slow} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath)
     assert output.strip() == b"set()"

@@ -1,0 +1,151 @@
+"""Filters and samples, as grids of images."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._backend import to_numpy
+from ._axes import Axes, axes_or_new
+
+_COLOUR_CHANNELS = (1, 3)
+
+
+def filters(
+    weight: Any,
+    shape: Sequence[int] | None = None,
+    *,
+    limit: int = 64,
+    columns: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each unit's weights as an image, at full contrast, with 0 as mid-grey.
+
+    Parameters
+    ----------
+    weight : array of shape (out, in) or (out, kh, kw, channels), or a model's parameters
+        Of parameters, the first layer's weight is drawn. Three channels are drawn as colour. With
+        any other number, a filter is a row of grey images, one for each channel.
+    shape : (height, width), (height, width, channels) or None
+        The image that a flat row stands for. By default a grey square.
+    limit : int
+        Draw the first so many; the title says how many there are.
+    columns : int or None
+        Filters side by side. By default the grid is about square.
+    ax : matplotlib Axes or None
+        By default that of a new pyplot figure.
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> psd.plotting.filters(psd.models.RBM(784, 500).init(rng=0)).get_title()
+    '64 of 500 filters'
+    """
+    if isinstance(weight, Mapping):
+        weight = first_weight(weight)
+    images, count = _first_images("weight", weight, shape, limit)
+    peaks = np.abs(images).max(axis=(1, 2, 3), keepdims=True)
+    return _show((1 + images / np.where(peaks, peaks, 1)) / 2, count, "filter", columns, ax)
+
+
+def samples(
+    x: Any,
+    shape: Sequence[int] | None = None,
+    *,
+    limit: int = 64,
+    columns: int | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw rows of data, or a model's samples, as images on one scale.
+
+    Parameters
+    ----------
+    x : array of shape (N, pixels), (N, H, W) or (N, H, W, channels)
+        0 is black and 1 white. If some values lie outside, as with spins or pixels up to 255, the
+        scale widens to hold them.
+    shape, limit, columns, ax
+        As for `filters`.
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> psd.plotting.samples(np.ones((20, 6)), shape=(2, 3), columns=10).get_title()
+    '20 samples'
+    """
+    images, count = _first_images("x", x, shape, limit)
+    black, white = min(images.min(), 0), max(images.max(), 1)
+    return _show((images - black) / (white - black), count, "sample", columns, ax)
+
+
+def first_weight(params: Mapping[str, Any]) -> Any:
+    """That of an RBM, or of a network's first layer."""
+    for name in "weight", "0.weight":
+        if name in params:
+            return params[name]
+    raise ValueError(f"weight must be an array: give one of the entries {list(params)}")
+
+
+def _first_images(name: str, rows: Any, shape: Any, limit: int) -> tuple[np.ndarray, int]:
+    """Up to ``limit`` rows as ``(N, H, W, C)`` on the host, and how many rows there are."""
+    rows = _checks.numeric(name, rows)
+    if not 2 <= rows.ndim <= 4 or 0 in rows.shape:
+        raise ValueError(f"{name} must hold rows or images, not have shape {tuple(rows.shape)}")
+    image = _image_shape(name, tuple(rows.shape[1:]), shape)
+    shown = min(_checks.count("limit", limit), rows.shape[0])
+    images = to_numpy(rows[:shown, ...]).astype(np.float64).reshape(shown, *image[:2], -1)
+    _checks.require_finite(name, np.abs(images).max())
+    return images, rows.shape[0]
+
+
+def _image_shape(name: str, row: tuple[int, ...], shape: Any) -> tuple[int, ...]:
+    size = math.prod(row)
+    if shape is None:
+        if len(row) == 1 and math.isqrt(size) ** 2 != size:
+            raise ValueError(f"{name} has rows of {size}, which is not a square; give shape=")
+        return row if len(row) > 1 else (math.isqrt(size),) * 2
+    if not isinstance(shape, Sequence) or len(shape) not in (2, 3):
+        raise TypeError(f"shape must be (height, width[, channels]), not {shape!r}")
+    image = tuple(_checks.count("shape", side) for side in shape)
+    # (C, H, W) must not pass for (H, W, C).
+    if math.prod(image) != size or (len(row) > 1 and row[:2] != image[:2]):
+        raise ValueError(f"shape {image} does not fit the rows of {name}, of shape {row}")
+    return image
+
+
+def _show(images: np.ndarray, count: int, noun: str, columns: int | None, ax: Axes | None) -> Axes:
+    title = f"{count:,} {noun}{'s' * (count > 1)}"
+    if len(images) < count:
+        title = f"{len(images):,} of {title}"
+    gap = 1 + min(images.shape[1:3]) // 24
+    if (channels := images.shape[-1]) not in _COLOUR_CHANNELS:
+        strips = (np.moveaxis(image, -1, 0)[..., None] for image in images)
+        images, gap = np.stack([_mosaic(strip, channels, gap) for strip in strips]), 2 * gap
+        title += f", each a row of {channels} channels"
+    shown, height, width, _ = images.shape
+    if columns is None:
+        columns = math.ceil(math.sqrt(shown * height / width))
+    image = _mosaic(images, min(_checks.count("columns", columns), shown), gap)
+    ax = axes_or_new(ax)
+    # "antialiased" keeps pixels square when they are enlarged, and averages them when shrunk.
+    ax.imshow(image, origin="upper", aspect="equal", interpolation="antialiased")
+    ax.set_title(title)
+    ax.set_axis_off()
+    return ax
+
+
+def _mosaic(images: np.ndarray, columns: int, gap: int) -> np.ndarray:
+    """One RGB image of grey or RGB ones, row by row, with white between them."""
+    count, height, width, _ = images.shape
+    grid = np.ones((math.ceil(count / columns) * (height + gap), columns * (width + gap), 3))
+    for i, image in enumerate(images):
+        top, left = i // columns * (height + gap), i % columns * (width + gap)
+        grid[top : top + height, left : left + width] = image
+    return grid[:-gap, :-gap]

@@ -1,0 +1,1 @@
+from tests.offline import offline as offline
