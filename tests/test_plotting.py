@@ -26,7 +26,9 @@ def drawn_texts(ax):
 
 
 def grey(ax):
-    return ax.images[-1].get_array()[..., 0].data
+    """The picture, with 9 in the gaps, which are tinted."""
+    red, _, blue = np.moveaxis(ax.images[-1].get_array().data, -1, 0)
+    return np.where(red == blue, red, 9)
 
 
 def test_a_curve_is_the_runs_history(ax):
@@ -65,20 +67,20 @@ def test_filters_are_upright_and_each_at_full_contrast(ax, xp):
     weight = np.zeros((3, 2, 2, 1))
     weight[0, 0, 1], weight[2, 1, 0] = 5, -0.1
     expected = [
-        [0.5, 1.0, 1, 0.5, 0.5],
-        [0.5, 0.5, 1, 0.5, 0.5],
-        [1.0, 1.0, 1, 1.0, 1.0],
-        [0.5, 0.5, 1, 1.0, 1.0],
-        [0.0, 0.5, 1, 1.0, 1.0],
+        [0.5, 1.0, 9, 0.5, 0.5],
+        [0.5, 0.5, 9, 0.5, 0.5],
+        [9.0, 9.0, 9, 9.0, 9.0],
+        [0.5, 0.5, 9, 9.0, 9.0],
+        [0.0, 0.5, 9, 9.0, 9.0],
     ]
     for given in xp.asarray(weight), {"0.weight": xp.asarray(weight.reshape(3, 4))}:
-        np.testing.assert_array_equal(grey(plotting.filters(given, ax=ax)), expected)
+        np.testing.assert_array_equal(grey(plotting.filters(given, columns=2, ax=ax)), expected)
 
 
 def test_three_channels_are_colour_and_others_a_row(ax):
     red = plotting.filters([[2, 0, -2]], (1, 1, 3), ax=ax).images[0].get_array()
     assert red.tolist() == [[[1, 0.5, 0]]]
-    assert grey(plotting.filters([[[[-4, 2]]]], ax=ax)).tolist() == [[0, 1, 0.75]]
+    assert grey(plotting.filters([[[[-4, 2]]]], ax=ax)).tolist() == [[0, 9, 0.75]]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,11 @@ def test_three_channels_are_colour_and_others_a_row(ax):
 )
 def test_samples_share_one_scale(ax, x, expected):
     assert grey(plotting.samples(np.reshape(x, (2, 1)), ax=ax))[0, ::2].tolist() == expected
+
+
+@pytest.mark.parametrize(("count", "grid"), [(32, (4, 8)), (64, (8, 8)), (17, (4, 5))])
+def test_a_grid_is_about_square_and_full_where_it_can_be(ax, count, grid):
+    assert grey(plotting.samples(np.ones((count, 1)), ax=ax))[::2, ::2].shape == grid
 
 
 def test_only_the_first_rows_are_read(ax):
@@ -99,8 +106,8 @@ def test_the_sharp_step_levels_the_spectrum(ax, rng):
     gradient = (left * [8, 4, 2, 1] @ right.T).reshape(9, 2, 2, 3)
     before, after, approximate = plotting.spectrum(gradient, rank=2, ax=ax).lines
     np.testing.assert_allclose(before.get_xydata().T, [[1, 2, 3, 4], [8, 4, 2, 1]])
-    np.testing.assert_allclose(after.get_ydata()[:4], [15] * 4)
-    np.testing.assert_allclose(approximate.get_ydata()[:4], [12, 12, 12, 6], rtol=1e-2)
+    np.testing.assert_allclose(after.get_ydata(), [15] * 4)
+    np.testing.assert_allclose(approximate.get_ydata(), [12, 12, 12, 6], rtol=1e-2)
     assert ax.get_yscale() == "log"
 
 

@@ -103,6 +103,8 @@ def _draw_filters(axes: Any, experiment: Experiment, result: Result) -> None:
     else:
         # A table's features have no places in an image, so each unit is one row of a single one.
         weight = first_weight(params)[:_MOST_UNITS]
-        plotting.filters(weight[None], ax=axes).set_aspect("auto")
-        title = f"weights of {label(experiment, result)}: {len(weight)} units (down) by feature"
+        plotting.filters(weight[None], ax=axes).set_axis_on()
+        axes.set(aspect="auto", xlabel="feature, from 0", ylabel="hidden unit")
+        axes.locator_params(integer=True)
+        title = f"weights of {label(experiment, result)} (white: positive, black: negative)"
     axes.set_title(title, fontsize=10)

@@ -42,7 +42,8 @@ def row(experiment: Experiment, result: Result) -> str:
 def verdict(experiment: Experiment, results: Sequence[Result]) -> str:
     """The best run, and how soon it matched the best Euclidean one."""
     winner = best(experiment, results)
-    text = f"\nBest: {label(experiment, winner)}."
+    ties = [r for r in results if not r.diverged and r.scores[-1] == winner.scores[-1]]
+    text = f"\nBest: {' = '.join(label(experiment, result) for result in ties)}."
     euclidean = [r for r in results if r.contender.name in EUCLIDEAN and not r.diverged]
     if not euclidean or (rival := best(experiment, euclidean)) is winner:
         return text

@@ -8,7 +8,7 @@ import numpy as np
 
 from ._dataset import Dataset, as_images, as_labels
 from ._files import PathLike, as_path, find_files, locate
-from ._streams import CHUNK_BYTES, read_promised, unpacked
+from ._streams import CHUNK_BYTES, parsing, read_promised, unpacked
 
 _BATCHES = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
 _ARCHIVES = ["cifar-10-binary.tar.gz", "cifar-10-binary.tar", "cifar-10-binary.tgz"]
@@ -83,15 +83,16 @@ def _read_archive(path: Path) -> dict[str, np.ndarray]:
 
 
 def _members(path: Path) -> Iterator[tuple[str, bytearray]]:
-    try:
+    with (
+        parsing(path, "a tar archive"),
+        unpacked(path) as file,
         # As a stream, tarfile reads even its own extended headers a chunk at a time.
-        with unpacked(path) as file, tarfile.open(None, "r|", file, CHUNK_BYTES) as archive:
-            for member in archive:
-                name = _checked_name(path, member)
-                if name in _BATCHES and member.isfile() and (part := archive.extractfile(member)):
-                    yield name, read_promised(f"{name} in {path}", part, member.size)
-    except tarfile.TarError as error:
-        raise ValueError(f"{path} is truncated or not a tar archive: {error}") from None
+        tarfile.open(None, "r|", file, CHUNK_BYTES) as archive,
+    ):
+        for member in archive:
+            name = _checked_name(path, member)
+            if name in _BATCHES and member.isfile() and (part := archive.extractfile(member)):
+                yield name, read_promised(f"{name} in {path}", part, member.size)
 
 
 def _checked_name(path: Path, member: tarfile.TarInfo) -> str:

@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from ._streams import read_promised, require_held
+from ._streams import parsing, read_promised, require_held
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 _MOST_HEADER_BYTES = 4096
@@ -40,17 +40,8 @@ def read_npz(path: Path, name: str) -> np.ndarray:
 
 @contextlib.contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                yield archive
-        except MemoryError:
-            raise
-        # zipfile and its decompressors raise many unrelated types, by where the damage is.
-        except Exception as error:
-            if isinstance(error, ValueError) and str(path) in str(error):
-                raise
-            raise ValueError(f"{path} is truncated or not a .npz file: {error}") from None
+    with parsing(path, "a .npz file"), zipfile.ZipFile(path) as archive:
+        yield archive
 
 
 def _read_array(source: object, file: IO[bytes], length: int) -> np.ndarray:

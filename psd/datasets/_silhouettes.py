@@ -8,6 +8,7 @@ import numpy as np
 from .. import _checks
 from ._dataset import Dataset, as_images, as_labels
 from ._files import PathLike, as_path, find_files, locate
+from ._streams import parsing
 
 _FILE = "caltech101_silhouettes_28_split1.mat"
 _PREFIXES = {"test": "test", "validation": "val"}
@@ -52,12 +53,8 @@ def _find(path: PathLike) -> list[Path]:
 def _read_matlab(file: Path) -> dict[str, Any]:
     from scipy.io import loadmat  # slow to import
 
-    with file.open("rb") as stream:
-        try:
-            return loadmat(stream)
-        # SciPy raises half a dozen unrelated types, depending on where the damage is.
-        except Exception as error:
-            raise ValueError(f"{file} is truncated or not a MATLAB 5 file: {error}") from None
+    with file.open("rb") as stream, parsing(file, "a MATLAB 5 file"):
+        return loadmat(stream)
 
 
 def _matrix(file: Path, variables: dict[str, Any], name: str, columns: int) -> np.ndarray:

@@ -31,6 +31,22 @@ def unpacked(path: Path) -> Iterator[Any]:
             raise ValueError(f"{path} is a damaged gzip file: {error}") from None
 
 
+@contextlib.contextmanager
+def parsing(path: Path, kind: str) -> Iterator[None]:
+    """Blame the file for a library's failure to parse it, unless the error names it already.
+
+    tarfile, zipfile and SciPy raise many unrelated types, depending on where the damage is.
+    """
+    try:
+        yield
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        if isinstance(error, ValueError) and str(path) in str(error):
+            raise
+        raise ValueError(f"{path} is truncated or not {kind}: {error}") from None
+
+
 def bytes_left(path: Path, contents: IO[bytes], expected: int) -> int:
     """How much follows in what `unpacked` gave, found without keeping any of it."""
     start = contents.tell()

@@ -11,6 +11,8 @@ from .._backend import to_numpy
 from ._axes import Axes, axes_or_new
 
 _COLOUR_CHANNELS = (1, 3)
+# Tinted, since white pixels would run into a white gap.
+_GAP_COLOUR = (0.75, 0.85, 0.95)
 
 
 def filters(
@@ -129,10 +131,9 @@ def _show(images: np.ndarray, count: int, noun: str, columns: int | None, ax: Ax
         strips = (np.moveaxis(image, -1, 0)[..., None] for image in images)
         images, gap = np.stack([_mosaic(strip, channels, gap) for strip in strips]), 2 * gap
         title += f", each a row of {channels} channels"
-    shown, height, width, _ = images.shape
     if columns is None:
-        columns = math.ceil(math.sqrt(shown * height / width))
-    image = _mosaic(images, min(_checks.count("columns", columns), shown), gap)
+        columns = _even_columns(len(images)) if channels in _COLOUR_CHANNELS else 1
+    image = _mosaic(images, min(_checks.count("columns", columns), len(images)), gap)
     ax = axes_or_new(ax)
     # "antialiased" keeps pixels square when they are enlarged, and averages them when shrunk.
     ax.imshow(image, origin="upper", aspect="equal", interpolation="antialiased")
@@ -141,10 +142,17 @@ def _show(images: np.ndarray, count: int, noun: str, columns: int | None, ax: Ax
     return ax
 
 
+def _even_columns(count: int) -> int:
+    """For a grid that is about square, with a full last row if a slightly wider one has that."""
+    least = math.ceil(math.sqrt(count))
+    return next((n for n in range(least, 3 * least // 2 + 1) if count % n == 0), least)
+
+
 def _mosaic(images: np.ndarray, columns: int, gap: int) -> np.ndarray:
-    """One RGB image of grey or RGB ones, row by row, with white between them."""
+    """One RGB image of grey or RGB ones, row by row."""
     count, height, width, _ = images.shape
-    grid = np.ones((math.ceil(count / columns) * (height + gap), columns * (width + gap), 3))
+    rows = math.ceil(count / columns)
+    grid = np.full((rows * (height + gap), columns * (width + gap), 3), _GAP_COLOUR)
     for i, image in enumerate(images):
         top, left = i // columns * (height + gap), i % columns * (width + gap)
         grid[top : top + height, left : left + width] = image

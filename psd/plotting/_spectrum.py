@@ -38,13 +38,19 @@ def spectrum(gradient: Any, *, rank: int | None = None, ax: Axes | None = None) 
     (array([4., 3.]), array([7., 7.]))
     """
     matrix = _checked_matrix(gradient)
-    steps = {"after the sharp step": sharp(matrix)}
+    before = _singular_values(matrix)
+    curves = [
+        ("gradient", before, "-"),
+        ("after the sharp step", _singular_values(sharp(matrix)), "-"),
+    ]
     if rank is not None:
-        steps[f"after the sharp step of rank {rank}"] = approx_sharp(matrix, rank=rank, rng=0)
-    ax, marker = axes_or_new(ax), "." if min(matrix.shape) <= _MOST_MARKERS else None
-    for label, each in ({"gradient": matrix} | steps).items():
-        values = _singular_values(each)
-        ax.semilogy(np.arange(1, len(values) + 1), values, marker=marker, label=label)
+        step = approx_sharp(matrix, rank=rank, rng=0)
+        curves.append((f"after the sharp step of rank {rank}", _singular_values(step), "--"))
+    ax, marker = axes_or_new(ax), "." if len(before) <= _MOST_MARKERS else None
+    for label, values, line in curves:
+        # Beyond the gradient's rank, a step has only magnified rounding errors.
+        values = values[: len(before)]
+        ax.semilogy(np.arange(1, len(values) + 1), values, line, marker=marker, label=label)
     count_along_x(ax)
     return finish_graph(ax, "direction, from the largest", "singular value")
 

@@ -83,6 +83,12 @@ def test_the_verdict_follows_the_direction_of_the_score(hidden, sign):
     )
 
 
+def test_a_tie_is_not_called_a_win():
+    experiment = experiment_of("--model mlp")
+    results = [Result(c, [1], [s]) for c, s in zip(experiment.contenders, [9, 8, 9], strict=True)]
+    assert _table.verdict(experiment, results).strip() == "Best: adam = adamspectral."
+
+
 def test_an_exact_final_likelihood_is_not_called_annealed():
     experiment = experiment_of("--hidden 22")
     assert "annealing" not in experiment.score.note

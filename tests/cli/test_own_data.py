@@ -106,7 +106,10 @@ REFUSED = {
         CLEAN + ",".join(map(str, X.sum(axis=0))) + ",None",
         "",
     ),
-    "line 32, column 1: this line looks like totals": (NUMBERED.to_csv() + "Mean,1,2,3,1", ""),
+    "line 32, column 1: this line looks like totals": (
+        NUMBERED.to_csv() + "Mean,1,2,3,1",
+        "--label kind",
+    ),
     "could be names or data": (SAME["years"][0], ""),
     "'5.1x'.* could be names or data": (changed(2, 1, "5.1x").partition("\n")[2], ""),
     "labels could be in column 4": (SAME["savetxt"][0], ""),
@@ -149,8 +152,8 @@ def test_a_word_far_down_a_long_column_is_found(load):
 def test_the_note_says_what_was_chosen(load):
     assert " ".join(load(FRAME.to_csv()).note.split()) == (
         "Read 30 rows of 3 features, in 3 classes ('Bé', 'None', 'a b'). Columns: 'u', 'v', 'w'; "
-        "labels in 'kind'. Left out: 1. Each feature is scaled to [0, 1]. 24 rows train and 6 are "
-        "held out."
+        "labels in 'kind'. Columns left out: 1. Each feature is scaled to run from 0 to 1. 24 rows "
+        "train and 6 are held out."
     )
 
 
@@ -183,7 +186,8 @@ def test_validation_holds_every_class_and_no_test_row(load):
 
 @pytest.mark.parametrize("flags", ["", "--model rbm", "--model cnn --channels 8 --image 4 4"])
 def test_a_file_is_trained_on_and_its_name_stays_text(run, tmp_path, rng, flags):
-    x = rng.random((y := np.arange(100) % 2).shape + (16,)) + y[:, None]
+    y = np.arange(100) % 2
+    x = rng.random((100, 16)) + y[:, None]
     pd.DataFrame(x).assign(label=y).to_csv(tmp_path / "$_a^$.csv")
     status, output, _ = run(f"--data $_a^$.csv --steps 40 --optimizers adam=0.01 {flags}")
     assert status == 0

@@ -62,9 +62,18 @@ def test_an_archive_gives_what_its_folder_does(folder, pack, inside):
     assert set(folder.parent.rglob("*")) == before
 
 
+def cut_sparse_header():
+    """It announces a further block of holes, and tarfile indexes into that block unread."""
+    header = bytearray(tar_header("sparse", 0, tarfile.GNUTYPE_SPARSE))
+    header[482], header[148:156] = 1, b" " * 8
+    header[148:156] = b"%06o\0 " % sum(header)
+    return header
+
+
 WHOLE = tar(batches())
 PACKED = gzip.compress(WHOLE)
 DAMAGE = {
+    "truncated or not a tar": cut_sparse_header(),
     "not a tar archive: truncated header": b"<html>Not found</html>",
     "truncated .*unexpected end": WHOLE[:9000],
     "gzip stream ends early": PACKED[:-5],

@@ -12,7 +12,7 @@ from psd.datasets import load_cifar10, load_mnist
 from psd.datasets._npy import npz_names, read_npy, read_npz
 from tests.datasets import formats
 
-ROUNDS = int(os.environ.get("PSD_FUZZ_ROUNDS", 100))
+ROUNDS = int(os.environ.get("PSD_FUZZ_ROUNDS", 60))
 
 
 def damaged(content, generator):

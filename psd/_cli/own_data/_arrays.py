@@ -104,4 +104,5 @@ def _labels(source: str, y: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _is_one_hot(y: np.ndarray) -> bool:
-    return y.dtype.kind not in "SU" and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
+    is_binary = y.dtype.kind not in "SU" and np.isin(y, (0, 1)).all()
+    return bool(is_binary and (y.sum(axis=1) == 1).all())

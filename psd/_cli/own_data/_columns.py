@@ -31,7 +31,7 @@ def from_columns(
     _require_no_summary(columns[0], x)
     notes = [f"Columns: {_titles(features)}{f'; labels in {labels.title!r}' if labels else ''}."]
     if left_out:
-        notes.append(f"Left out: {_titles(left_out)}.")
+        notes.append(f"Columns left out: {_titles(left_out)}.")
     if columns[0].name is None:
         notes.append("The first row is data, not names.")
     return Contents(x, _labels(labels) if labels else None, notes)

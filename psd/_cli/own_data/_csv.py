@@ -3,6 +3,7 @@
 import itertools
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -121,7 +122,7 @@ def _read_rows(path: Path, file: IO[str], layout: Layout) -> Any:
         raise ValueError(f"{path} is not an even table: {cause}") from None
 
 
-def _names(path: Path, layout: Layout, frame: Any) -> list[str | None]:
+def _names(path: Path, layout: Layout, frame: Any) -> Sequence[str | None]:
     """One for each of the frame's columns. A delimiter may end the names, or the rows, or both."""
     width = frame.shape[1]
     if (names := layout.names) is None:

@@ -92,7 +92,7 @@ def _scaled(path: Path, data: Dataset) -> tuple[Dataset, str]:
     low, high = (
         f(data.x_train, axis=0 if is_table else None).astype(float) for f in (np.min, np.max)
     )
-    note = "Each feature is scaled to [0, 1]." if is_table else "Pixels are scaled to [0, 1]."
+    note = f"{'Each feature is' if is_table else 'Pixels are'} scaled to run from 0 to 1."
     if np.min(low) >= 0 and np.max(high) <= 1:
         low, high, note = np.zeros(()), np.ones(()), ""
     if np.max(np.abs([low, high])) > np.finfo(np.float32).max:
