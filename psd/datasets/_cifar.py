@@ -90,18 +90,20 @@ def _members(path: Path) -> Iterator[tuple[str, bytearray]]:
         tarfile.open(None, "r|", file, CHUNK_BYTES) as archive,
     ):
         for member in archive:
-            name = _checked_name(path, member)
+            name = _checked_name(path, member, archive.offset - member.offset_data)
             if name in _BATCHES and member.isfile() and (part := archive.extractfile(member)):
                 yield name, read_promised(f"{name} in {path}", part, member.size)
 
 
-def _checked_name(path: Path, member: tarfile.TarInfo) -> str:
+def _checked_name(path: Path, member: tarfile.TarInfo, span: int) -> str:
+    """``span`` is the bytes up to the next header, which a sparse member's size does not give."""
     name = PurePosixPath(member.name)
     if _PYTHON_FOLDER in name.parts:
         raise ValueError(_pickled(path))
-    if not 0 <= member.size <= _BATCH_BYTES:
+    # tarfile skips a member by reading it, and does not stop at the end of the file.
+    if not 0 <= (size := member.size) <= _BATCH_BYTES or (size := span) > 2 * _BATCH_BYTES:
         raise ValueError(
-            f"{path} is not CIFAR-10's archive: its header promises {member.size:,} bytes for "
+            f"{path} is not CIFAR-10's archive: its header promises {size:,} bytes for "
             f"{name.name!r}, and a batch has {_BATCH_BYTES:,}"
         )
     return name.name

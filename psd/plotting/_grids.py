@@ -11,8 +11,8 @@ from .._backend import to_numpy
 from ._axes import Axes, axes_or_new
 
 _COLOUR_CHANNELS = (1, 3)
-# Tinted, since white pixels would run into a white gap.
-_GAP_COLOUR = (0.75, 0.85, 0.95)
+# By channels. The white pixels of a grey image would run into a white gap.
+_GAP_COLOURS = {1: (0.75, 0.85, 0.95), 3: (1.0, 1.0, 1.0)}
 
 
 def filters(
@@ -150,9 +150,9 @@ def _even_columns(count: int) -> int:
 
 def _mosaic(images: np.ndarray, columns: int, gap: int) -> np.ndarray:
     """One RGB image of grey or RGB ones, row by row."""
-    count, height, width, _ = images.shape
+    count, height, width, channels = images.shape
     rows = math.ceil(count / columns)
-    grid = np.full((rows * (height + gap), columns * (width + gap), 3), _GAP_COLOUR)
+    grid = np.full((rows * (height + gap), columns * (width + gap), 3), _GAP_COLOURS[channels])
     for i, image in enumerate(images):
         top, left = i // columns * (height + gap), i % columns * (width + gap)
         grid[top : top + height, left : left + width] = image

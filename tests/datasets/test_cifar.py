@@ -83,6 +83,7 @@ DAMAGE = {
     "fewer records": tar(batches() | {BATCHES[1]: bytes(3073)}),
     "Python version": tar({"data_batch_1": b"."}, "cifar-10-batches-py/"),
     "promises 1,000,000,000,000,000 bytes": tar_header("readme", 10**15),
+    "promises 1,000,000,000,000,000 bytes for 'a'": tar_header("a", 10**15, tarfile.GNUTYPE_SPARSE),
     "promises -1 bytes": tar_header(BATCHES[0], -1),
     "end of data": tar_header(BATCHES[0], 30_730_000) + bytes(1000),
     "not a tar archive": tar_header("a long name", 10**15, tarfile.GNUTYPE_LONGNAME),
