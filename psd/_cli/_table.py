@@ -14,6 +14,7 @@ _COLUMNS = "{:<13}{:>10}{:>8}{:>9}  {}"
 def heading(experiment: Experiment) -> str:
     """What is about to run, and the names of the columns."""
     lines = [
+        experiment.note,
         f"{experiment.title}: {experiment.terms}.",
         experiment.score.note,
         "Seconds leave out scoring, and the compiling of kernels that delays a first run.",
@@ -41,7 +42,8 @@ def row(experiment: Experiment, result: Result) -> str:
 def verdict(experiment: Experiment, results: Sequence[Result]) -> str:
     """The best run, and how soon it matched the best Euclidean one."""
     winner = best(experiment, results)
-    text = f"\nBest: {label(experiment, winner)}."
+    ties = [r for r in results if not r.diverged and r.scores[-1] == winner.scores[-1]]
+    text = f"\nBest: {' = '.join(label(experiment, result) for result in ties)}."
     euclidean = [r for r in results if r.contender.name in EUCLIDEAN and not r.diverged]
     if not euclidean or (rival := best(experiment, euclidean)) is winner:
         return text
