@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ._dataset import Dataset, as_images
 from .._extras import import_extra
+from ._dataset import Dataset, as_images
 
 
 def load_digits() -> Dataset:

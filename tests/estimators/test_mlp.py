@@ -1,0 +1,206 @@
+import pickle
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn import datasets
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import psd
+from psd.estimators import MLPClassifier, MLPRegressor
+
+X, Y = datasets.load_iris(return_X_y=True)
+
+
+def quick(kind=MLPClassifier, **options):
+    return kind(**{"hidden_layer_sizes": 8, "max_iter": 8, "random_state": 0} | options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "least"),
+    [
+        (MLPClassifier, "iris", 0.92),
+        (MLPClassifier, "wine", 0.95),
+        (MLPClassifier, "breast_cancer", 0.95),
+        (MLPRegressor, "diabetes", 0.35),
+    ],
+)
+def test_the_defaults_suit_small_unscaled_tables(kind, name, least):
+    data = getattr(datasets, f"load_{name}")(return_X_y=True)
+    x, x_test, y, y_test = train_test_split(*data, random_state=42)
+    assert kind(random_state=0).fit(x, y).score(x_test, y_test) > least
+
+
+def test_the_defaults_reach_scikit_learns_score_on_mnist(data_dir):
+    x, y, x_test, y_test = psd.datasets.load_mnist(data_dir)
+    model = MLPClassifier(random_state=0).fit(x.reshape(-1, 784), y)
+    assert model.score(x_test.reshape(-1, 784), y_test) >= 0.9799
+
+
+def test_the_units_of_features_and_targets_do_not_matter():
+    x, y, other_x = X[:, :3], X[:, 3], X[:, :3] * [1e-5, 1, 1e6] + [0, 2000, 0]
+    plain = quick(MLPRegressor, max_iter=25).fit(x, y).predict(x)
+    other = quick(MLPRegressor, max_iter=25).fit(other_x, 1e-6 * y + 3).predict(other_x)
+    np.testing.assert_allclose((other - 3) / 1e-6, plain, atol=1e-4)
+
+
+def test_the_coefficients_apply_to_the_data_as_given(dtype):
+    model = quick(MLPRegressor).fit(X.astype(dtype), Y)
+    (first, last), (bias, offset) = model.coefs_, model.intercepts_
+    found = model.predict(X.astype(dtype))
+    assert first.dtype == found.dtype == dtype
+    wanted = np.maximum(X @ first + bias, 0) @ last + offset
+    np.testing.assert_allclose(found, wanted[:, 0], atol=1e-4)
+
+
+def test_poisson_regression_finds_the_rates(rng):
+    x = rng.uniform(0, 1, (400, 1))
+    rates = 1000 * np.exp(2 * x[:, 0])
+    model = quick(MLPRegressor, loss="poisson", max_iter=60).fit(x, rng.poisson(rates))
+    np.testing.assert_allclose(model.predict(x), rates, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"alpha": 1},
+        {"batch_size": 30},
+        {"beta_1": 0.5},
+        {"beta_2": 0.5},
+        {"early_stopping": True},
+        {"epsilon": 0.1},
+        {"learning_rate": "constant"},
+        {"learning_rate": "invscaling"},
+        {"learning_rate_init": 1e-3},
+        {"max_iter": 9},
+        {"n_iter_no_change": 1, "tol": 10},
+        {"random_state": np.random.RandomState(1)},
+        {"weight_decay": 0},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_every_option_of_the_spectral_solver_has_an_effect(option):
+    usual, other = (quick(**own).fit(X, Y).predict_proba(X) for own in ({}, option))
+    assert np.abs(usual - other).max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"momentum": 0.5},
+        {"max_fun": 10},
+        {"nesterovs_momentum": False, "solver": "adam"},
+        {"weight_decay": 0.1, "solver": "adam"},
+        {"beta_1": 0.5, "solver": "sgd"},
+        {"batch_size": 10, "solver": "lbfgs"},
+        {"learning_rate_init": 0.1, "solver": "lbfgs"},
+        {"hidden_layer_sizes": (5, 0)},
+        {"activation": "gelu"},
+        {"solver": "newton"},
+        {"alpha": float("nan")},
+        {"learning_rate": 0.1},
+        {"learning_rate_init": 0},
+        {"max_iter": 1.5},
+        {"shuffle": "no"},
+        {"validation_fraction": 0, "early_stopping": True},
+    ],
+    ids=str,
+)
+def test_a_wrong_or_unused_parameter_is_named(options):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+        quick(**options).fit(X, Y)
+
+
+def test_a_fit_that_fails_keeps_the_last_one():
+    model = quick(MLPRegressor).fit(X, Y)
+    before, curve = model.predict(X), list(model.loss_curve_)
+    with pytest.raises(ValueError, match="sample_weight"):
+        model.fit(X[:, :2], Y, sample_weight=-np.ones(150))
+    with pytest.raises(ValueError, match="sizes"):
+        model.partial_fit(X, X)
+    with pytest.raises(psd.DivergenceError):
+        model.set_params(solver="sgd", learning_rate_init=1e6, warm_start=True).fit(X, Y)
+    np.testing.assert_array_equal(model.predict(X), before)
+    assert model.loss_curve_ == curve
+
+
+def test_partial_fit_holds_to_its_classes():
+    model = quick()
+    with pytest.raises(ValueError, match="classes must be passed"):
+        model.partial_fit(X, Y)
+    with pytest.raises(NotFittedError):
+        model.predict(X)
+    model.partial_fit(X[:5], Y[:5], classes=[0, 1])
+    with pytest.raises(ValueError, match=r"classes \[2\]"):
+        model.partial_fit(X, Y)
+    with pytest.raises(ValueError, match="not the same"):
+        model.partial_fit(X, Y, classes=[0, 1, 2])
+    assert not hasattr(quick(solver="lbfgs"), "partial_fit")
+
+
+def test_a_stream_learns_from_a_first_batch_of_one_row_and_survives_pickling(rng):
+    x, y = datasets.load_wine(return_X_y=True)
+    model = MLPClassifier(random_state=0).partial_fit(x[:1], y[:1], classes=[0, 1, 2])
+    for rows in rng.integers(len(x), size=(60, 16)):
+        model.partial_fit(x[rows], y[rows])
+    assert model.score(x, y) > 0.95
+    twin = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(*(m.partial_fit(x, y).predict_proba(x) for m in (model, twin)))
+
+
+def test_ctrl_c_keeps_the_finished_epochs(monkeypatch):
+    def interrupt(line):
+        if line.startswith("Iteration 3"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("builtins.print", interrupt)
+    with pytest.warns(UserWarning, match="interrupted"):
+        model = quick(verbose=True).fit(X, Y)
+    assert model.n_iter_ == 3
+    assert model.predict(X).shape == Y.shape
+
+
+def test_a_grid_search_over_a_pipeline_on_a_data_frame():
+    frame, names = pd.DataFrame(X, columns=list("abcd")), pd.Series(Y).map(dict(enumerate("xyz")))
+    pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), quick(max_iter=30))
+    search = GridSearchCV(pipeline, {"mlpclassifier__alpha": [1e5, 1e-4]}, cv=2).fit(frame, names)
+    assert search.best_params_ == {"mlpclassifier__alpha": 1e-4}
+    assert search.best_estimator_[-1].feature_names_in_.tolist() == list("abcd")
+    assert search.predict(frame[:1]).tolist() == ["x"]
+
+
+def test_lbfgs_can_stop_early():
+    model = quick(solver="lbfgs", early_stopping=True, max_iter=500, n_iter_no_change=3).fit(X, Y)
+    assert len(model.validation_scores_) == model.n_iter_ < 30
+
+
+def test_sparse_rows_give_the_dense_result():
+    x = np.where(X > 3, X, 0)
+    wanted = quick().fit(x, Y).predict_proba(x)
+    found = quick().fit(sparse.coo_array(x), Y).predict_proba(sparse.csr_matrix(x))
+    np.testing.assert_allclose(found, wanted, atol=1e-8)
+
+
+def test_a_large_sparse_matrix_stays_sparse(rng):
+    x = sparse.random_array((3000, 20_000), density=1e-3, format="csr", rng=rng)
+    model = quick(hidden_layer_sizes=2, max_iter=1).fit(x[:10], np.arange(10) % 2)
+    tracemalloc.start()
+    model.fit(x, np.arange(3000) % 2).predict(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 3000 * 20_000 / 20
+
+
+def test_a_missing_scikit_learn_gives_the_command():
+    program = "import sys; sys.modules['sklearn'] = None; import psd.estimators"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "psd.estimators needs scikit-learn" in result.stderr
+    assert "-m pip install" in result.stderr
