@@ -1,12 +1,18 @@
-"""The estimators against scikit-learn's on MNIST, with default settings on both sides."""
+"""The estimators against scikit-learn's, with default settings on both sides.
+
+The races are on MNIST. ``python -m asv_benchmarks.estimators`` prints the scores on small tables.
+"""
 
 import math
 import statistics
 import sys
 import time
+import warnings
 
 import numpy as np
-from sklearn import neural_network
+from sklearn import datasets, neural_network
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import ShuffleSplit, cross_val_score
 
 from psd import estimators
 
@@ -70,3 +76,19 @@ class RbmFit(_ToScikitLearnsScore):
     def score(self, model, x, y):
         # One seed flips the same pixels for every model.
         return float(np.mean(model.set_params(random_state=0).score_samples(x)))
+
+
+def table_scores(name):
+    """Ours and the peer's on one of scikit-learn's tables, unscaled: the mean of five splits."""
+    estimator = "MLPRegressor" if name == "diabetes" else "MLPClassifier"
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    splits = ShuffleSplit(5, test_size=0.25, random_state=1)
+    models = [getattr(module, estimator)(random_state=0) for module in (estimators, neural_network)]
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return [cross_val_score(model, x, y, cv=splits).mean() for model in models]
+
+
+if __name__ == "__main__":
+    print("| table | psd | scikit-learn |\n|---|---|---|")
+    for table in "iris", "wine", "breast_cancer", "digits", "diabetes":
+        print("| {} | {:.3f} | {:.3f} |".format(table, *table_scores(table)), flush=True)

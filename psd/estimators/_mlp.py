@@ -73,7 +73,7 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
         "spectral" is `psd.optim.adamspectral`, and needs no scaling of the data. The others are
         scikit-learn's. A parameter that the solver would not use is an error.
     alpha : float
-        The strength of the L2 penalty.
+        The strength of the L2 penalty. For "spectral", on the weights for standardised data.
     batch_size : int or "auto"
         "auto" is 200 rows, and for "spectral" up to 500 on large data.
     learning_rate : {"auto", "constant", "invscaling", "adaptive"}

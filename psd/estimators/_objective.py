@@ -57,7 +57,8 @@ def as_layers(coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray]) -> 
 
 
 def _forward(layers: list[Leaves], activation: str, x: Matrix) -> tuple[np.ndarray, list[Any]]:
-    x, tape = x.astype(layers[0]["weight"].dtype, copy=False), []
+    x = x.astype(layers[0]["weight"].dtype, copy=False)
+    tape: list[tuple[Layer, Leaves, Any]] = []
     for params in layers:
         stages: list[tuple[Layer, Leaves]] = []
         if tape and activation != "identity":

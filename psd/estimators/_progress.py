@@ -55,7 +55,8 @@ class Progress:
 
     def say_stalled(self, consequence: str) -> None:
         """Explain what a stall leads to."""
+        measure = "Validation score" if self.validate else "Training loss"
         self.say(
-            f"{'Validation score' if self.validate else 'Training loss'} did not improve more than "
-            f"tol={self.mlp.tol:f} for {self.mlp.n_iter_no_change} consecutive epochs. {consequence}"
+            f"{measure} did not improve more than tol={self.mlp.tol:f} for "
+            f"{self.mlp.n_iter_no_change} consecutive epochs. {consequence}"
         )

@@ -199,7 +199,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         # One more row of each state keeps the bias of a constant feature finite.
         means = (np.ravel(x.sum(axis=0, dtype=float)) + 1) / (x.shape[0] + 2)
         self.intercept_visible_ = special.logit(means).astype(dtype)
-        self.h_samples_ = np.zeros((chains, shape[0]), dtype)
+        self.h_samples_: Any = np.zeros((chains, shape[0]), dtype)
         self._state: RunState | None = None
         self._rows_seen = 0
 
