@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._extras import import_extra
 from ._dataset import Dataset, as_images
+from .._extras import import_extra
 
 
 def load_digits() -> Dataset:
