@@ -4,14 +4,7 @@ They are Tables 1 and 2 of the supplement to Carlson, Collins, Hsieh, Carin and 
 *Preconditioned Spectral Descent for Deep Learning* (NIPS 2015). Table 1 serves RBMs. Table 2 serves
 networks, with its CNN entries for those that have a convolution.
 
-The tables leave some things out:
-
-- The batch of an RBM is the main paper's 1,000.
-- SSD's steps for an RBM's biases are ``1 / M`` and ``1 / J``, for M visible and J hidden units,
-  as in Carlson, Cevher and Carin (AISTATS 2015). We give all other biases their weights' step.
-- The paper leaves convolutions to plain RMSprop or ADAgrad. We pair ADAspectral with ADAgrad, and
-  RMSspectral and SSD with RMSprop, at their own columns' settings, for filters and their biases.
-- Table 2 has one SSD, with 30 projections, so on networks "ssd" and "ssd-f" are the same.
+The manual's page *Bounds and presets* lists what the presets use where the tables are silent.
 """
 
 import math
@@ -33,6 +26,7 @@ FACTORIES: dict[str, Callable[..., optim.Optimizer]] = {
     "rmsspectral": optim.rmsspectral,
 }
 NAMES = tuple(FACTORIES)
+"""The optimizers that have published settings."""
 RANK = 30
 _SSD = ("ssd", "ssd-f")
 _FOR_FILTERS = {"adaspectral": "adagrad"} | dict.fromkeys((*_SSD, "rmsspectral"), "rmsprop")
@@ -46,6 +40,7 @@ class Settings(NamedTuple):
     learning_rate : float
         The step size of the weights.
     batch_size : int
+        The rows of one step.
     keywords : dict
         The optimizer's ``damping`` (λ), ``decay`` (α) and ``rank`` (projections), if it has them.
     """

@@ -93,7 +93,8 @@ def local_smoothness(
 
     Returns
     -------
-    floats, in the structure of ``params``
+    tree of floats
+        In the structure of ``params``.
 
     Examples
     --------
@@ -142,7 +143,8 @@ def compare_geometries(
 
     Returns
     -------
-    A `Comparison` for each parameter, in the structure of ``params``.
+    tree of Comparison
+        In the structure of ``params``.
 
     Examples
     --------
