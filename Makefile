@@ -1,6 +1,8 @@
 PYTHON ?= python3
+# Afresh each time, since Sphinx warns only about the pages that it reads.
+BUILD_MANUAL = sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
 
-.PHONY: demo test bench gpu-check clean
+.PHONY: demo test docs bench gpu-check clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -11,7 +13,12 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+	.venv-test/bin/$(BUILD_MANUAL)
 	.venv-test/bin/pytest
+
+docs: .venv-docs/installed
+	.venv-docs/bin/$(BUILD_MANUAL)
+	@echo "The manual is at build/manual/index.html"
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m asv_benchmarks
@@ -27,4 +34,4 @@ gpu-check:
 	touch $@
 
 clean:
-	rm -rf .venv-* .asv build *.egg-info
+	rm -rf .venv-* .asv build docs/api *.egg-info
