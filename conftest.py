@@ -1,9 +1,16 @@
-"""Names that every doctest may use."""
+"""Names that every doctest may use, and a guard that keeps every test from downloading."""
 
 import numpy as np
 import pytest
 
 import psd
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path_factory):
+    """Through the environment, so that it holds for the processes that tests start too."""
+    monkeypatch.setenv("PSD_MIRROR", "off")
+    monkeypatch.setenv("PSD_CACHE", str(tmp_path_factory.getbasetemp() / "empty-cache"))
 
 
 @pytest.fixture(autouse=True)

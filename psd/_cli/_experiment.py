@@ -9,9 +9,7 @@ import numpy as np
 
 from .. import models
 from ._contenders import MODERN, PAPER, Contender, contender
-from ._data import DATA_SETS as DATA_SETS
 from ._data import Data, load_data
-from ._data import validation_split as validation_split
 from ._scoring import Score, choose_score
 
 MODELS = ("rbm", "mlp", "cnn")

@@ -188,7 +188,7 @@ def randomized_svd(
     Returns
     -------
     U, s, Vh : arrays of shapes (..., m, rank), (..., rank) and (..., rank, n)
-        As from `numpy.linalg.svd`.
+        As from ``numpy.linalg.svd``.
 
     Examples
     --------

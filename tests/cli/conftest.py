@@ -1,7 +1,6 @@
 import pytest
 
 from psd._cli import main
-from tests.offline import offline as offline
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...datasets import fit_zca
 from .._arguments import Parser, count, seed
-from .._experiment import DATA_SETS
+from .._data import DATA_SETS
 from .._plot import blank_figure
 from . import _report
 from ._ledger import Ledger
@@ -27,7 +27,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("name", choices=STUDIES)
-    add("--folder", metavar="DIR", required=True, help="the data set's folder, or the one above it")
+    add(
+        "--folder",
+        metavar="DIR",
+        help="the data set's folder, or the one above it; else it is downloaded",
+    )
     add("--protocol", choices=("short", "paper"), default="short", help="default: short")
     add(
         "--budget", type=count, metavar="N", help="steps of each RBM run, or epochs of each CNN run"

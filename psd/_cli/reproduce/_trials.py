@@ -13,7 +13,7 @@ from ...models import RBM
 from ...optim import LinearDecay, Optimizer
 from ...training import CheckpointError, DivergenceError, fit, sweep
 from ...training._defaults import default_batch_size
-from .._experiment import validation_split
+from .._data import validation_split
 from ._ledger import Ledger
 from ._studies import Protocol
 

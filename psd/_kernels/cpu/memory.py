@@ -136,8 +136,14 @@ def _store_past_caches(
     is_aligned = builder.icmp_signed("==", excess, I64(0))
     with builder.if_else(builder.and_(is_large, is_aligned)) as (past, through):
         with past:
-            hint = builder.module.add_metadata([I32(1)])
+            # Empty assembly on both sides keeps LLVM from merging the two stores, hint and all.
+            hint, nothing = (
+                builder.module.add_metadata([I32(1)]),
+                ir.FunctionType(ir.VoidType(), []),
+            )
+            builder.asm(nothing, "", "", [], side_effect=True)
             builder.store(vector, pointer, align=line).set_metadata("nontemporal", hint)
+            builder.asm(nothing, "", "", [], side_effect=True)
         with through:
             builder.store(vector, pointer, align=1)
 

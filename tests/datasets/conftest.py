@@ -1,1 +1,0 @@
-from tests.offline import offline as offline
