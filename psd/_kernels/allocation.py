@@ -12,7 +12,7 @@ import numpy as np
 
 from .._backend import Array
 
-_CACHE_LINE = 64
+_CACHE_LINE, _PAGE = 64, 4096
 _MIN_ALIGNED_BYTES = 2**15
 # From this size on, the C library returns every freed block to the system.
 _MIN_RECYCLED_BYTES = 31 * 2**20
@@ -66,8 +66,13 @@ _recycler = _Recycler()
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """A NumPy array that starts a cache line, unless it is small: a split load costs double."""
-    size = math.prod(shape) * dtype.itemsize + _CACHE_LINE
+    size = math.prod(shape) * dtype.itemsize
     if size < _MIN_ALIGNED_BYTES:
         return np.empty(shape, dtype)
-    spare = np.empty(size, np.uint8) if size < _MIN_RECYCLED_BYTES else _recycler.lease(size)
-    return np.ndarray(shape, dtype, spare, -addressof(c_char.from_buffer(spare)) % _CACHE_LINE)
+    if size < _MIN_RECYCLED_BYTES:
+        spare, period, phase = np.empty(size + _CACHE_LINE, np.uint8), _CACHE_LINE, 0
+    else:
+        # NumPy's own large arrays start near the top of a page. Reading one while writing to the
+        # same place in another page is several times slower.
+        spare, period, phase = _recycler.lease(size + _PAGE), _PAGE, _PAGE // 2
+    return np.ndarray(shape, dtype, spare, (phase - addressof(c_char.from_buffer(spare))) % period)

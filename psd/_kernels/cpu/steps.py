@@ -65,14 +65,16 @@ def largest_magnitude(x: Array) -> Array:
 def _push(at: int, gradient: Array, old: Any, new: Any, history: History) -> Any:
     """Update one vector of both moments. Return the blend and the damped root mean square."""
     count = gradient.size - at
-    blend = divisor = entries = load(gradient, at, count)
+    blend = divisor = momentum = entries = load(gradient, at, count)
     if old[0].size:
         momentum, blend = formulas.push_momentum(entries, load(old[0], at, count), history)
-        stream(new[0], at, count, momentum)
     if old[1].size:
         square = formulas.push_square(entries, load(old[1], at, count), history)
         stream(new[1], at, count, square)
         blend, divisor = formulas.tainted(blend, square), formulas.damped_rms(simd, square, history)
+    # Large arrays lie whole pages apart, and a load would wait for a store that looks the same.
+    if old[0].size:
+        stream(new[0], at, count, momentum)
     return blend, divisor
 
 
@@ -91,10 +93,11 @@ def _diagonal_step(
 ) -> None:
     peak = full(param, 0)
     for at in chunk(task, param):
+        entries = load(param, at, param.size - at)
         blend, divisor = _push(at, gradient, old, new, history)
         if old[1].size:
             blend *= formulas.reciprocal(simd, divisor)
-        entries = formulas.moved(load(param, at, param.size - at), blend, keep, rate)
+        entries = formulas.moved(entries, blend, keep, rate)
         stream(out, at, param.size - at, entries)
         peak = simd.larger_magnitude(peak, entries)
     peaks[task] = simd.max(peak)
