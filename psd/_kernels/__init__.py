@@ -4,7 +4,7 @@ Each entry point owns its checks, shapes and allocation. It calls a compiled ker
 one, and otherwise runs its portable definition, which is also the tests' oracle.
 """
 
-from .compiling import compile_seconds
+from .compiling import at_first_miss, compile_seconds
 from .convolution import convolve, convolve_backward
 from .formulas import History, reciprocal, tainted
 from .layers import cross_entropy, gate, through_sigmoid

@@ -5,8 +5,9 @@ No function here reads a value back from a device, and input that is not finite 
 """
 
 import math
+from typing import Any
 
-from .._backend import Array, namespace, on_host
+from .._backend import Array, is_numpy, namespace, on_host
 from .dispatch import cuda_kernels, tuned_for
 from .products import contiguous, gram, matmul
 from .steps import largest_magnitude
@@ -17,11 +18,18 @@ _SHIFT = 1e-13
 _RESOLUTION = 3e-8
 # A new direction shorter than this is rounding noise, and is dropped.
 _EXHAUSTED = 1e-3
+# In float64 the Gram matrix takes three passes, and LAPACK is faster up to this size.
+_LAPACK_ENTRIES = 2048
+
+
+def _gram_kernels(tall: Array) -> Any:
+    is_tiny = is_numpy(tall) and tall.itemsize == 8 and tall.size <= _LAPACK_ENTRIES
+    return None if is_tiny else tuned_for(tall)
 
 
 def orthonormalize(tall: Array) -> Array:
     """An orthonormal basis of the columns. Dependent columns may come back shortened."""
-    xp, tuned = namespace(tall), tuned_for(tall)
+    xp, tuned = namespace(tall), _gram_kernels(tall)
     if tuned is None:
         return xp.linalg.qr(tall)[0]
     if tall.dtype == xp.float32:
@@ -46,7 +54,7 @@ def thin_svd(tall: Array) -> tuple[Array, Array, Array]:
 
     The columns of ``U`` whose singular values are rounding noise may be shorter than 1.
     """
-    tuned = tuned_for(tall)
+    tuned = _gram_kernels(tall)
     if tuned is None:
         return _library_svd(tall)
     if tall.dtype == namespace(tall).float32:

@@ -28,7 +28,7 @@ _LANCZOS_STEPS = 16
 # The Gram matrix squares the condition number, and the error grows with that square.
 _ITERATION_CONDITION = 12.0
 FLOAT64_GRAM_CONDITION = 1e3
-_FLOAT32_PRODUCT_CONDITION = 100.0
+_FLOAT32_PRODUCT_CONDITION = 300.0
 
 
 def times_on_short_side(

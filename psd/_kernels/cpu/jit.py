@@ -15,7 +15,7 @@ from numba.core import caching, config, types
 from numba.extending import register_jitable
 
 from .. import formulas
-from ..compiling import compiling
+from ..compiling import compiling, note_miss
 from .pipeline import HelperCompiler, KernelCompiler
 
 # Kernels never allocate, so they go without reference counts, which threads would fight over.
@@ -57,6 +57,7 @@ class _Files(caching.IndexDataCacheFile):
         try:
             return self._load_data(self._name(key))
         except (OSError, EOFError, pickle.UnpicklingError):
+            note_miss()
             return None
 
 
