@@ -22,6 +22,12 @@ def random_columns(matrix: Array, count: int, key: int) -> Array:
     return _kernels.add_noise(zeros_like(matrix, (size, count)), (3 / size) ** 0.5, key)
 
 
+def random_vector(matrix: Array, key: int) -> Array:
+    """One such vector. Noise is drawn along rows, so it is quickest as one row."""
+    size = matrix.shape[1]
+    return _kernels.add_noise(zeros_like(matrix, (1, size)), (3 / size) ** 0.5, key)[0, :]
+
+
 def ritz_values(
     apply: Callable[[Array], Array], start: Array, every: int
 ) -> Iterator[tuple[float, float]]:
@@ -81,7 +87,7 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
         matrix, unit = normalized(_kernels.contiguous(matrix))
         square = 0.0
         if 0 not in matrix.shape:
-            start = random_columns(matrix, 1, key)[:, 0]
+            start = random_vector(matrix, key)
             estimates = ritz_values(
                 lambda v: _kernels.there_and_back(matrix, v)[1], start, _STEPS_PER_CHECK
             )

@@ -18,7 +18,7 @@ from .. import _kernels
 from .._backend import Array, cast, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
-from ._lanczos import random_columns, ritz_values
+from ._lanczos import random_vector, ritz_values
 
 # Below these sides the overhead of a cleverer method outweighs its saving.
 MIN_GRAM_SIDE = 12
@@ -84,7 +84,7 @@ def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
 def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     xp = namespace(matrix)
     gram = _kernels.gram(tall(matrix))
-    start = random_columns(gram, 1, key=0)[:, 0]
+    start = random_vector(gram, key=0)
     least, greatest = next(
         ritz_values(lambda v: _kernels.there_and_back(gram, v)[0], start, _LANCZOS_STEPS)
     )

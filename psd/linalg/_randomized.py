@@ -11,7 +11,7 @@ from .._foreign import any_library
 from .._kernels import Direction, matmul
 from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
 from ._exact import sharp
-from ._lanczos import random_columns
+from ._lanczos import random_columns, random_vector
 from ._stacks import is_stack_of_small, levelled
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
@@ -40,6 +40,13 @@ def power_step(matrix: Array, sketch: Array) -> Array:
     return matmul(matrix.T, _kernels.orthonormalize(matmul(matrix, sketch)))
 
 
+def _first_power_step(matrix: Array, sketch: Array) -> Array:
+    """From a random sketch. It must be normalised once, and the shorter side is the cheaper."""
+    if matrix.shape[0] <= 2 * matrix.shape[1]:
+        return power_step(matrix, sketch)
+    return _kernels.orthonormalize(matmul(matrix.T, matmul(matrix, sketch)))
+
+
 class Split(NamedTuple):
     """A matrix as ``U diag(s) V.T`` of a given rank, plus a residual ``Y``."""
 
@@ -58,7 +65,7 @@ def _with_probe(right: Array, sketch: Array, rank: int) -> Array:
     """
     xp = namespace(right)
     # These weights change sign with their columns, so the signs that an SVD chooses cancel.
-    weights = random_columns(right.T, 1, key=0)[:, 0] @ right
+    weights = random_vector(right.T, key=0) @ right
     earlier = sketch @ (right @ weights @ sketch)
     earlier = earlier / (xp.sqrt(earlier @ earlier) + xp.finfo(right.dtype).smallest_normal)
     moved = earlier - right @ (earlier @ right)
@@ -141,7 +148,7 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     def approximate(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(_kernels.contiguous(matrix))
         sketch = random_columns(matrix, sketch_width(matrix.shape, rank), key)
-        parts = split(matrix, power_step(matrix, sketch), rank, is_cold=True)
+        parts = split(matrix, _first_power_step(matrix, sketch), rank, is_cold=True)
         for _ in range(_MAX_REFINEMENTS):
             if not _worth_refining(matrix, parts):
                 break

@@ -7,8 +7,8 @@ import numpy as np
 from ..._backend import Array
 from . import simd, small
 from .jit import compiled
-from .memory import full, lanes, load, store
-from .products import ceil_div
+from .memory import full, lanes, load, prefetch, store
+from .products import ceil_div, copy_transposed
 from .small import dot_rows, mix_rows
 from .team import parallel
 
@@ -37,6 +37,9 @@ def _there_and_back(
         there[i], there[i + paired] = scale * simd.sum(upper_sum), scale * simd.sum(lower_sum)
         upper_weight, lower_weight = there[i], there[i + paired] * paired
         for j in range(0, columns, width):
+            # This loop reads from the cache, so memory is free to bring the next two rows.
+            prefetch(matrix, lower + columns + j)
+            prefetch(matrix, lower + 2 * columns + j)
             at = task * backs.shape[1] + j
             back = load(backs, at, width) + upper_weight * load(matrix, upper + j, columns - j)
             store(backs, at, width, back + lower_weight * load(matrix, lower + j, columns - j))
@@ -83,6 +86,11 @@ def _lanczos_step(
     mix_rows(basis, fresh, 1 / length if length > exhausted else 0.0, basis, fresh, 0.0)
 
 
+@compiled
+def _copy_columns(matrix: Array, count: int, rows: Array, pitch: int) -> None:
+    copy_transposed(matrix, 0, matrix.shape[1], len(matrix), count, rows, 0, pitch)
+
+
 def residual_norm(
     matrix: Array, right: Array, values: Array, rank: int, steps: int, exhausted: float
 ) -> Array:
@@ -92,7 +100,7 @@ def residual_norm(
         return matrix.dtype.type(1)
     there, backs = _room(matrix)
     basis = np.zeros((rank + 1 + 2 * steps, backs.shape[1]), matrix.dtype)
-    basis[: rank + 1, : len(right)] = right[:, : rank + 1].T
+    _copy_columns(np.ascontiguousarray(right), rank + 1, basis.ravel(), basis.shape[1])
     side = small.padded(steps)
     images, gram, estimates = basis[-steps:], np.zeros((side, side)), np.empty(steps)
     for step in range(steps):
