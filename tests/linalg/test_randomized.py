@@ -151,3 +151,11 @@ def test_spectral_norm_of_a_degenerate_matrix(xp, dtype, x):
 def test_bad_options_are_named(function, name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         function(np.eye(4), **{"rank": 2, name: value})
+
+
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_approx_sharp_of_a_long_matrix_which_is_normalised_on_its_short_side(spectrum):
+    x = with_spectrum((450, 200), SPECTRA[spectrum])
+    assert quality(x, psd.approx_sharp(x.astype(np.float32))) >= 0.9 * quality(
+        x, algorithm_5(x, 30)
+    )
