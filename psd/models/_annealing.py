@@ -19,6 +19,7 @@ from ._gibbs import Machine, independent_bias
 from ._model import as_input
 from ._modes import RIVALRY, heavy_modes
 from ._partition import Estimate
+from ._progress import progress_bar
 
 _FIRST_TEMPERATURES = 1200
 _BURN_IN = 500
@@ -116,14 +117,14 @@ def _anneal_from(model: Machine, rows: Array, key: int, budget: Budget) -> Estim
     rows = as_input("data", take_rows(rows, asarray_like(picks, rows)), bias, bias.shape)
     start, shares = path.base_log_partition(), np.full(_STRETCHES, 1 / _STRETCHES)
     temperatures = min(_FIRST_TEMPERATURES, budget.max_temperatures)
-    hidden = None if budget.progress is None else not budget.progress
     while True:
         key = _keys.derive(key, temperatures)
         keys, counts = (
             [_keys.derive(key, i) for i in range(4)],
             np.ceil(shares * temperatures).astype(int),
         )
-        with tqdm(total=2 * counts.sum(), desc="annealing", leave=False, disable=hidden) as bar:
+        total = 2 * counts.sum()
+        with progress_bar(budget.progress, total=total, desc="annealing", leave=False) as bar:
             base = path.base_samples(budget.chains, keys[0])
             forward, ends = path.gains(base, counts, False, keys[1], bar)
             modes = model.sweep(xp.concat([rows, ends[:reused, :]]), keys[2], 0, _BURN_IN)

@@ -1,5 +1,6 @@
 """What `psd.fit` needs from a model, and the checks that all models share."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from .. import _checks, _kernels, _tree
 from .._backend import Array, cast, namespace, require_same_place, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
+from ._bridging import across_bridge
 
 # Passes over a data set take this many entries at a time, so that none copies it whole.
 _CHUNK_ENTRIES = 2**20
@@ -16,6 +18,14 @@ _SAMPLE_ROWS = 256
 
 class Model:
     """A frozen description of a model. It holds no weights and updates nothing."""
+
+    def __init_subclass__(cls) -> None:
+        """Let the public methods of this package's models take PyTorch's and JAX's arrays."""
+        super().__init_subclass__()
+        if cls.__module__.startswith(f"{__package__}."):
+            for name, member in list(vars(cls).items()):
+                if inspect.isfunction(member) and not name.startswith("_"):
+                    setattr(cls, name, across_bridge(member))
 
     def param_shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every parameter."""

@@ -5,10 +5,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from .._backend import Array, asarray_like, namespace
 from ._gibbs import Machine
+from ._progress import progress_bar
 
 MAX_EXACT_UNITS = 25
 # The fields of this many units are tabulated once, and serve every state of the others.
@@ -51,8 +51,8 @@ def exact_log_partition(machine: Machine, progress: bool | None) -> float:
     low = min(units, max(int(math.log2(_TABLE_ENTRIES / others)), 1))
     low_states, high_states = _all_states(low, off, bias), _all_states(units - low, off, bias)
     fields, own = low_states @ summed.weight[:low, :], low_states @ bias[:low]
-    totals, hidden = [], None if progress is None else not progress
-    for i in tqdm(range(high_states.shape[0]), "log Z", delay=2, leave=False, disable=hidden):
+    totals = []
+    for i in progress_bar(progress, range(high_states.shape[0]), "log Z", delay=2, leave=False):
         state = high_states[i, :]
         shift = state @ summed.weight[low:, :] if low < units else 0.0
         terms = dataclasses.replace(summed, bias=summed.bias + shift).log_sum(fields) + own

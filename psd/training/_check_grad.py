@@ -36,6 +36,7 @@ def check_grad(
         As for `fit`. All of the data is one batch, and every call gets the same random numbers.
         Choose a point where the loss is smooth: a ReLU whose input is exactly 0 has no gradient.
         Without ``params`` it is the model's own start, with a little noise in place of its zeros.
+        A gradient of None counts as zeros.
     tolerance : float
         The largest relative error that passes.
     rng : int, numpy.random.Generator or None
@@ -85,7 +86,7 @@ def check_grad(
         move = step * max(float(_kernels.largest_magnitude(leaf)), 1.0) * noise(leaf)
         points = (leaves | {name: leaf + offset * move} for offset in _OFFSETS)
         losses: list[Any] = [model._gradient(point, data, key, None)[0] for point in points]
-        return float(xp.sum(grads[name] * move)), [*map(float, losses)]
+        return float(xp.sum(grads.get(name, 0.0) * move)), [*map(float, losses)]
 
     errors = dict.fromkeys(leaves, math.inf)
     for name, step in itertools.product(leaves, _STEPS):

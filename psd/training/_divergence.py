@@ -78,7 +78,9 @@ class Watch:
         values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
         for step, _, names in pending:
             loss, peaks = next(values), {name: next(values) for name in names}
-            self._latest = step, peaks
+            # A parameter with no gradient has a peak of 0, but is as large as it was.
+            before = self._latest[1]
+            self._latest = step, {name: x or before.get(name, 0.0) for name, x in peaks.items()}
             if fault := self.judge(loss):
                 return fault
             if loss is not None:

@@ -8,14 +8,14 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
 from .. import models, optim
 from .._backend import to_numpy
-from ..optim._geometries import FromFunction
+from ..optim._geometries import AlongAxis, FromFunction
 from ..optim._newton import Newton, Preconditioned
 from ..optim._partition import ByShape, Partition
 from ..optim._steepest import Steepest
@@ -43,6 +43,7 @@ KINDS: dict[str, Any] = {
     "max_norm": optim.MaxNorm,
     "spectral": optim.Spectral,
     "newton_schulz": optim.NewtonSchulz,
+    "along_axis": AlongAxis,
     "linear_decay": optim.LinearDecay,
     "cosine_decay": optim.CosineDecay,
     "exponential_decay": optim.ExponentialDecay,
@@ -52,7 +53,10 @@ _KIND_OF = {cls: kind for kind, cls in KINDS.items()} | dict.fromkeys(
     (models.MLP, models.CNN), "network"
 )
 # Where a class leaves the checks of its fields to a function.
-_BUILDERS: dict[str, Callable[..., Any]] = KINDS | {"steepest": optim.steepest}
+_BUILDERS: dict[str, Callable[..., Any]] = KINDS | {
+    "steepest": optim.steepest,
+    "along_axis": lambda **fields: cast(Steepest, optim.steepest(0.0, **fields)).geometry,
+}
 _SCALARS = type(None), bool, int, float, str
 
 

@@ -45,7 +45,7 @@ class FunctionModel(Model):
         self, params: Leaves, batch: tuple[Array, ...], key: int, chains: None
     ) -> tuple[Array, Leaves, None]:
         loss, grads = self._call(params, batch, key)
-        return loss, _tree.flatten_gradients(grads, params), None
+        return loss, _tree.flatten_gradients(grads, params, allow_none=True), None
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
         return {"loss": float(self._call(params, data, 0)[0])}

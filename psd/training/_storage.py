@@ -14,6 +14,7 @@ from .._device import DEVICES, to_device
 from ..models import RBM
 from ..optim import Optimizer, State
 from ..optim._optimizer import require_state
+from ..optim._state import SKIPPED
 from . import _archive
 from ._archive import CheckpointError
 from ._encoding import decode, differences, encode, has_code
@@ -170,8 +171,12 @@ def _state(manifest: dict[str, Any]) -> RunState:
         name: {slot: _checks.numeric(f"state[{name!r}]", x) for slot, x in own.items()}
         for name, own in decode(manifest["slots"]).items()
     }
+    step = _checks.count("step", manifest["step"], minimum=0)
+    for name, own in slots.items():
+        if SKIPPED in own and _checks.count(f"{SKIPPED} of {name!r}", own[SKIPPED][()], 0) > step:
+            raise ValueError(f"{name!r} has {SKIPPED} {own[SKIPPED]} of {step} steps")
     return RunState(
-        State(_checks.count("step", manifest["step"], minimum=0), slots),
+        State(step, slots),
         _checks.count("key", manifest["key"], minimum=0),
         None if chains is None else _checks.floats("chains", chains),
         _checks.number("seconds", manifest["seconds"], minimum=-math.inf),

@@ -372,3 +372,16 @@ def test_a_gpu_saves_its_unread_steps_and_either_device_goes_on(cupy, path):  # 
     assert_same_run(train(device="cuda", checkpoint=path), whole := train(device="cuda"))
     path.write_bytes(content)
     assert_close(train(checkpoint=path).params, whole.params, 1e-6)
+
+
+@pytest.mark.parametrize("geometry", [optim.Spectral(rank=2), np.tanh])
+def test_a_geometry_along_another_axis_is_saved_and_resumed(path, geometry):
+    along = {axis: {"optimizer": optim.steepest(0.01, geometry, out_axis=axis)} for axis in (0, -1)}
+    interrupted("mlp", path, **along[-1])
+    assert_refused(path, lambda: fit("mlp", checkpoint=path, **along[0]), "along_axis in the file")
+    assert_same_run(fit("mlp", checkpoint=path, **along[-1]), fit("mlp", **along[-1]))
+    if isinstance(geometry, optim.Spectral):
+        assert psd.load(path).optimizer == along[-1]["optimizer"]
+    else:
+        with pytest.raises(TypeError, match="build the optimizer again"):
+            fit("mlp", optimizer=psd.load(path).optimizer)

@@ -1,0 +1,61 @@
+"""The models work on NumPy's and CuPy's arrays. PyTorch's and JAX's reach them as views."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array, foreign_library, require_same_place
+from .._device import _map_arrays
+from .._foreign import Bridge, _is_tracer, bridge_for
+
+
+def _foreign_arrays(tree: Any) -> Iterator[Array]:
+    if foreign_library(tree):
+        yield tree
+    elif isinstance(tree, Mapping | tuple) or _is_list_of_layers(tree):
+        for child in tree.values() if isinstance(tree, Mapping) else tree:
+            if type(child) is not np.ndarray:
+                yield from _foreign_arrays(child)
+
+
+def _is_list_of_layers(tree: Any) -> bool:
+    """Any other list stands for one array, and may be long."""
+    return isinstance(tree, list) and bool(tree) and isinstance(tree[0], Mapping)
+
+
+def bridge_among(*arguments: Any) -> Bridge | None:
+    """The bridge for the arguments' arrays of PyTorch's or JAX's, if any. NumPy's may join them."""
+    if not (arrays := list(_foreign_arrays(arguments))):
+        return None
+    if any(foreign_library(x) == "jax" and _is_tracer(x) for x in arrays):
+        raise TypeError(
+            "psd's models run outside XLA, so JAX cannot trace them: call them outside jit, grad "
+            "and vmap. A network's loss_and_grad gives its gradients"
+        )
+    for array in arrays:
+        require_same_place({"one argument": arrays[0], "another": array})
+    return bridge_for(arrays[0])
+
+
+def taken(bridge: Bridge, tree: Any) -> Any:
+    """`Bridge.take` for the arrays alone, in any structure that users may give."""
+    return _map_arrays(bridge.take, tree)
+
+
+def given(bridge: Bridge, tree: Any) -> Any:
+    """`Bridge.give`, likewise."""
+    return _map_arrays(bridge.give, tree)
+
+
+def across_bridge(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method, with results in the library of its arguments."""
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (args or kwargs) or not (bridge := bridge_among(*args, *kwargs.values())):
+            return method(self, *args, **kwargs)
+        return bridge.give(method(self, *taken(bridge, args), **taken(bridge, kwargs)))
+
+    return wrapped

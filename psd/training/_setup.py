@@ -1,0 +1,161 @@
+"""From a call of `psd.fit` to its loop, and the run from which that starts."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .. import _checks, _keys, _tree
+from .._backend import Array, namespace, require_same_place
+from .._tree import Leaves
+from ..models import Model
+from ..optim._optimizer import Rule, _bridged, require_state
+from ..optim._steepest import has_stopped
+from ._batches import Batches
+from ._call import Call
+from ._checkpoint import Checkpoint
+from ._course import Course
+from ._defaults import default_batch_size, default_optimizer
+from ._divergence import DivergenceError
+from ._encoding import encode
+from ._fingerprints import fingerprint, in_order
+from ._loop import Loop
+from ._objectives import as_model, starting_params, validator
+from ._run import Origin, Run, RunState
+
+_DEFAULT_EPOCHS = 10
+# Independent streams of a run's random numbers.
+_PARAMS, _BATCHES, _NOISE = range(3)
+
+
+def train(call: Call) -> Run:
+    """Check the call and carry it out."""
+    keeper, factor = _checkpoint(call), _checked_factor(call.divergence_factor)
+    call = call.placed()
+    loop, start = _prepared(call, keeper)
+    run = start
+    if keeper:
+        run = keeper.begin(start, functools.partial(_replay, loop, start))
+        # The default optimizer is now the file's, which another release may have chosen.
+        loop = replace(loop, rules=_rules(call, run))
+    try:
+        return call.returned(loop.run(Course(_leaves(start), run, factor)))
+    except DivergenceError as error:
+        error.run = call.returned(error.run)
+        raise
+
+
+def _prepared(call: Call, keeper: Checkpoint | None) -> tuple[Loop, Run]:
+    model, key = as_model(call.model, call.params), _key(call, keeper)
+    batches = _batches(call, model, model._checked_data(*call.data), key)
+    data = batches.data
+    template = starting_params(model, call.params, _keys.derive(key, _PARAMS), data)
+    leaves = model._checked_params(template)
+    first = next(iter(leaves.values()))
+    require_same_place({"params": first} | {f"data[{i}]": x for i, x in enumerate(data)})
+    origin = _origin(call, batches, leaves, is_thorough=keeper is not None)
+    if (optimizer := call.optimizer) is None:
+        rows = min(batches.size, batches.rows)
+        optimizer = default_optimizer(model, leaves, data, origin.last_step, rows)
+    state = call.state or RunState(optimizer.init(leaves), key)
+    start = Run(_tree.unflatten(template, leaves), state, optimizer, {}, origin)
+    _require_fitting_state(start, origin)
+    loop = Loop(
+        model=model,
+        rules=_rules(call, start),
+        batches=batches,
+        template=template,
+        noise_key=_keys.derive(key, _NOISE),
+        extras=call.extras,
+        validate=validator(model, call.validation, template),
+        callbacks=call.callbacks,
+        report_every=origin.report_every,
+        last_step=origin.last_step,
+        progress=call.progress,
+        checkpoint=keeper,
+    )
+    return loop, start
+
+
+def _origin(call: Call, batches: Batches, params: Leaves, is_thorough: bool) -> Origin:
+    first_step = call.state.step if call.state else 0
+    last_step = first_step + _checked_length(call.epochs, call.steps, batches)
+    report_every = batches.per_epoch if call.report_every is None else call.report_every
+    return Origin(
+        model=encode(call.model),
+        report_every=_checks.count("report_every", report_every),
+        data=fingerprint(batches.data, is_thorough),
+        start=None if call.params is None else fingerprint(in_order(params), is_thorough),
+        first_step=first_step,
+        last_step=last_step,
+        batch_size=None if batches.is_full else batches.size,
+        sampling=call.sampling,
+        has_default_optimizer=call.optimizer is None,
+        has_extras=call.extras is not None,
+        library=namespace(next(iter(params.values()))).__name__.rpartition(".")[2],
+    )
+
+
+def _replay(loop: Loop, start: Run, steps: int) -> Run:
+    """The first steps of a run, unseen."""
+    quiet = replace(loop, validate=lambda params: {}, callbacks=(), progress=False, checkpoint=None)
+    course = Course(_leaves(start), start, math.inf)
+    return replace(quiet, last_step=start.state.step + steps).run(course)
+
+
+def _leaves(run: Run) -> Leaves:
+    return _tree.flatten("params", run.params)
+
+
+def _checkpoint(call: Call) -> Checkpoint | None:
+    if call.checkpoint is None and call.checkpoint_every is not None:
+        raise TypeError("checkpoint_every= needs checkpoint=, the path to save to")
+    return None if call.checkpoint is None else Checkpoint(call.checkpoint, call.checkpoint_every)
+
+
+def _key(call: Call, checkpoint: Checkpoint | None) -> int:
+    state = call.state
+    if state is None and call.rng is None and checkpoint and checkpoint.saved:
+        state = checkpoint.saved.state
+    return _keys.key_of(call.rng) if state is None else state.key
+
+
+def _batches(call: Call, model: Model, data: tuple[Array, ...], key: int) -> Batches:
+    if isinstance(size := call.batch_size, str):
+        _checks.choice("batch_size", size, ["auto"])
+        size = default_batch_size(model, data)
+    return Batches(data, size, call.sampling, _keys.derive(key, _BATCHES))
+
+
+def _rules(call: Call, run: Run) -> Mapping[str, Rule]:
+    rules = run.optimizer.checked_rules(_leaves(run))
+    return _bridged(rules, call.bridge) if call.bridge else rules
+
+
+def _require_fitting_state(start: Run, origin: Origin) -> None:
+    params, step = _leaves(start), start.state.step
+    rules = start.optimizer.checked_rules(params)
+    require_state(rules, params, start.state.optimizer)
+    if step and not origin.has_extras and has_stopped(rules, step, origin.last_step - 1):
+        raise ValueError(
+            f"the optimizer's step size has fallen to 0 by step {step}, so nothing would "
+            "move; give one with a longer schedule, or none"
+        )
+
+
+def _checked_length(epochs: int | None, steps: int | None, batches: Batches) -> int:
+    if epochs is not None and steps is not None:
+        raise TypeError("give epochs or steps, not both")
+    if steps is not None:
+        return _checks.count("steps", steps)
+    if epochs is None and not batches.data:
+        raise TypeError("without data, fit needs steps=")
+    return batches.per_epoch * _checks.count(
+        "epochs", _DEFAULT_EPOCHS if epochs is None else epochs
+    )
+
+
+def _checked_factor(factor: float) -> float:
+    return (
+        math.inf if factor == math.inf else _checks.number("divergence_factor", factor, minimum=1)
+    )
