@@ -4,7 +4,7 @@ A chain is kept as its hidden state, which is drawn from a field that the gradie
 """
 
 from .. import _kernels, _keys
-from .._backend import Array, device_of, namespace, take_rows, zeros_like
+from .._backend import Array, namespace, zeros_like
 from .._tree import Leaves
 from ._gibbs import Machine
 
@@ -12,18 +12,23 @@ from ._gibbs import Machine
 _START, _FIRST_VISIBLE, _LAST_HIDDEN = -2, -3, -4
 
 
-def start_chains(machine: Machine, data: Array, count: int, key: int) -> Array:
-    """Hidden states drawn from the rows of ``data``, in turn."""
-    if count != data.shape[0]:
-        rows = namespace(data).arange(count, device=device_of(data)) % data.shape[0]
-        data = take_rows(data, rows)
+def start_chains(machine: Machine, data: Array, key: int) -> Array:
+    """Hidden states drawn from the rows of ``data``."""
     return machine.hidden.given(data, _keys.derive(key, _START))
 
 
+def _weighted_sum(weights: Array, rows: Array) -> Array:
+    # For a large batch, `@` would leave BLAS's threads spinning on the cores that the kernels need.
+    return _kernels.matmul(weights[None, :], rows)[0, :]
+
+
 def contrast(
-    machine: Machine, data: Array, chains: Array, sweeps: int, key: int
+    machine: Machine, data: Array, chains: Array, sweeps: int, key: int, totals: tuple[int, int]
 ) -> tuple[Leaves, Array]:
-    """The chains' mean statistics minus the data's, and the chains after their sweeps."""
+    """The chains' mean statistics minus the data's, and the chains after their sweeps.
+
+    The means are over ``totals`` of rows and of chains, of which these may be a part.
+    """
     xp, rows, count = namespace(data), data.shape[0], chains.shape[0]
     fantasy = machine.visible.given(chains, _keys.derive(key, _FIRST_VISIBLE))
     # Both phases go through each product together, as the rows of one matrix.
@@ -31,8 +36,8 @@ def contrast(
     field = machine.hidden.field(visible)
     chains = machine.hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN))
     hidden, shares = machine.hidden.activate(field), zeros_like(data, (rows + count,))
-    shares[:rows], shares[rows:] = -1 / rows, 1 / count
-    hidden_bias = shares @ hidden
+    shares[:rows], shares[rows:] = -1 / totals[0], 1 / totals[1]
+    visible_bias, hidden_bias = _weighted_sum(shares, visible), _weighted_sum(shares, hidden)
     hidden *= shares[:, None]
     weight = _kernels.matmul(hidden.T, visible, sparse="right")
-    return {"weight": weight, "visible_bias": shares @ visible, "hidden_bias": hidden_bias}, chains
+    return {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}, chains

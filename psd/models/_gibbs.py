@@ -18,6 +18,7 @@ class Layer:
     off: float  # the value of a unit that is not 1: 0 or -1
     beta: float
     factor: _kernels.Factor | None = None
+    first_row: int = 0  # the number of its first chain, which fixes the draws
 
     def prepared(self) -> "Layer":
         """The same layer, faster from its second `field` on."""
@@ -31,7 +32,8 @@ class Layer:
 
     def activate(self, field: Array, key: int | None = None) -> Array:
         """A draw of the units, or without a key their means."""
-        return _kernels.activate(field, self.bias, self.beta * (1 - self.off), self.off, key)
+        gain = self.beta * (1 - self.off)
+        return _kernels.activate(field, self.bias, gain, self.off, key, self.first_row)
 
     def given(self, other: Array, key: int | None = None) -> Array:
         """`activate` for the field of the other layer."""
@@ -75,12 +77,12 @@ class Machine:
         return self.hidden.log_sum(self.hidden.field(visible)) + cast(own, namespace(own).float64)
 
 
-def machine(params: dict[str, Array], off: float, beta: float = 1.0) -> Machine:
+def machine(params: dict[str, Array], off: float, beta: float = 1.0, first_row: int = 0) -> Machine:
     """Bind checked parameters."""
     weight = params["weight"]
     return Machine(
-        Layer(weight, params["visible_bias"], off, beta),
-        Layer(weight.T, params["hidden_bias"], off, beta),
+        Layer(weight, params["visible_bias"], off, beta, None, first_row),
+        Layer(weight.T, params["hidden_bias"], off, beta, None, first_row),
     )
 
 

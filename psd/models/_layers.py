@@ -8,6 +8,7 @@ from .. import _checks, _kernels
 from .._backend import Array, namespace, zeros_like
 from .._tree import Leaves
 from ._model import reshaped
+from ._shares import position
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -151,7 +152,8 @@ class Dropout(Layer):
             return x, 1.0
         field = zeros_like(x, (x.shape[0], math.prod(x.shape[1:])))
         log_odds = field[0, :] + math.log((1 - self.rate) / self.rate)
-        mask = namespace(x).reshape(_kernels.activate(field, log_odds, 1.0, 0.0, key), x.shape)
+        kept = _kernels.activate(field, log_odds, 1.0, 0.0, *position(key))
+        mask = namespace(x).reshape(kept, x.shape)
         mask /= 1 - self.rate
         return x * mask, mask
 

@@ -10,6 +10,7 @@ from .._backend import Array, cast, namespace, require_same_place, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
 from ._bridging import across_bridge
+from ._shares import Share, Term, key_from_row
 
 # Passes over a data set take this many entries at a time, so that none copies it whole.
 _CHUNK_ENTRIES = 2**20
@@ -44,6 +45,13 @@ class Model:
     ) -> tuple[Array | None, Leaves, Array | None]:
         """A batch's loss, if it comes cheaply, its gradients, and the chains for the next batch."""
         raise NotImplementedError
+
+    def _term(self, params: Leaves, share: Share, key: int, chains: Array | None) -> Term:
+        """A share of `_gradient`. The weights add up to 1, so a penalty counts once."""
+        if not (own := share.of(share.rows)):
+            return Term(0.0, None, {}, None)
+        result = self._gradient(params, share.take(own), key_from_row(key, own.start), chains)
+        return Term(len(own) / share.rows, *result)
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
         """``"loss"`` and any other means over a checked data set."""

@@ -15,6 +15,7 @@ from .._tree import Leaves
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
 from ._model import Model, as_input, host_sample, require_finite_rows, reshaped, row_slices
+from ._shares import layer_key
 from ._stages import Stage, is_pair, stages_of
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
@@ -185,7 +186,7 @@ class Network(Model):
         x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
         for number, stage in enumerate(self._stages):
             own = stage.own(params)
-            x, saved = stage.forward(own, x, key and _keys.derive(key, number))
+            x, saved = stage.forward(own, x, key and layer_key(key, number))
             if key is not None:
                 tape.append((own, saved))
         return x, tape
@@ -201,7 +202,8 @@ class Network(Model):
         gradient = reshaped(gradient / rows, outputs.shape)
         for stage in reversed(self._stages):
             is_first = bool(stage.shapes) and stage.prefix == "0."
-            gradient, own = stage.backward(*tape.pop(), gradient, not is_first)
+            own, saved = tape.pop()
+            gradient, own = stage.backward(own, saved, gradient, not is_first)
             for name in own:
                 grads[stage.prefix + name] = own[name]
             if is_first:

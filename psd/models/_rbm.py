@@ -16,6 +16,7 @@ from ._contrastive import contrast, start_chains
 from ._gibbs import Machine, independent_bias, machine
 from ._model import Model, as_input, finite_range, row_slices
 from ._partition import MAX_EXACT_UNITS, Estimate, exact_log_partition
+from ._shares import Share, Term, rows_in
 
 _OFF = {"binary": 0.0, "spin": -1.0}
 
@@ -266,19 +267,23 @@ class RBM(Model):
         value, lower, upper = self.log_partition(params, rng=rng, **{"data": x} | options)
         return Estimate(mean - value, mean - upper, mean - lower)
 
+    @property
+    def _off(self) -> float:
+        return _OFF[self.units]
+
     def _bind(self, params: Leaves, beta: float = 1.0) -> Machine:
-        return machine(self._checked_params(params), _OFF[self.units], _checks.number("beta", beta))
+        return machine(self._checked_params(params), self._off, _checks.number("beta", beta))
 
     def _bind_float64(self, params: Leaves) -> Machine:
         float64 = namespace(params["weight"]).float64
-        return machine({name: cast(p, float64) for name, p in params.items()}, _OFF[self.units])
+        return machine({name: cast(p, float64) for name, p in params.items()}, self._off)
 
     def _states(self, name: str, states: Any, size: int | None = None) -> Array:
         """Rows of one layer's units, checked but not copied."""
         states, size = _checks.numeric(name, states), size or self.n_visible
         if states.ndim < 2 or math.prod(states.shape[1:]) != size:
             raise ValueError(f"{name} must have shape (rows, {size}), not {states.shape}")
-        (low, high), off = finite_range(name, states), _OFF[self.units]
+        (low, high), off = finite_range(name, states), self._off
         if low < off or high > 1:
             advice = (
                 'for units of -1 and 1, use units="spin"'
@@ -298,24 +303,38 @@ class RBM(Model):
         generator = np.random.default_rng(_keys.key_of(rng))
         params["weight"] = 0.01 * generator.standard_normal(params["weight"].shape, np.float32)
         for x in data:
-            params["visible_bias"][:] = independent_bias(x, _OFF[self.units])
+            params["visible_bias"][:] = independent_bias(x, self._off)
         return params
 
     def _gradient(
         self, params: Leaves, batch: tuple[Array, ...], key: int, chains: Array | None
     ) -> tuple[None, Leaves, Array | None]:
-        bound, weight = machine(params, _OFF[self.units]), params["weight"]
-        data = as_input("x", batch[0], weight, (self.n_visible,))
+        whole = Share(0, 1, batch[0].shape[0], lambda span: (rows_in(batch[0], span),))
+        return None, *self._term(params, whole, key, chains)[2:]
+
+    def _count_chains(self, chains: Array | None, rows: int) -> int:
+        return (self.n_chains or rows) if chains is None else chains.shape[0]
+
+    def _term(self, params: Leaves, share: Share, key: int, chains: Array | None) -> Term:
+        """Rows and chains are split apart from each other, and a share may lack either."""
+        weight, count = params["weight"], self._count_chains(chains, share.rows)
+        rows, own = share.of(share.rows), share.of(count)
+
+        def visible(span: range) -> Array:
+            return as_input("x", share.take(span)[0], weight, (self.n_visible,))
+
+        bound, data = machine(params, self._off, first_row=own.start), visible(rows)
         if chains is None or self.gibbs_steps > 1:
             bound = bound.prepared()
         if chains is None:
-            chains = start_chains(bound, data, self.n_chains or data.shape[0], key)
-        chains = as_input("chains", chains, weight, (self.n_hidden,))
-        grads, chains = contrast(bound, data, chains, self.gibbs_steps, key)
-        return None, grads, chains if self.persistent else None
+            chains = start_chains(bound, data if own == rows else visible(own), key)
+        else:
+            chains = as_input("chains", rows_in(chains, own), weight, (self.n_hidden,))
+        grads, chains = contrast(bound, data, chains, self.gibbs_steps, key, (share.rows, count))
+        return Term(1.0, None, grads, chains if self.persistent else None)
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
-        bound, xp = machine(params, _OFF[self.units]), namespace(data[0])
+        bound, xp = machine(params, self._off), namespace(data[0])
 
         def squared_errors(v: Array) -> Array:
             difference = bound.visible.given(bound.hidden.given(v)) - v

@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import _checks, _keys
 from .._backend import Array, asarray_like, take_rows
+from ..models._shares import rows_in
 
 SAMPLINGS = ("shuffle", "replacement")
 # Row numbers reach a device this many at a time, at most, when they are drawn with replacement.
@@ -31,8 +32,22 @@ class Batches:
 
     def at(self, step: int) -> tuple[Array, ...]:
         """The batch of a step, counted from 0."""
+        return self.data if self.is_full else self._take(self._numbers(step))
+
+    def size_at(self, step: int) -> int:
+        """How many rows that batch has."""
+        return self.rows if self.is_full else self._numbers(step).shape[0]
+
+    def part(self, step: int, span: range) -> tuple[Array, ...]:
+        """`rows_in` each array of that batch, without reading the others."""
         if self.is_full:
-            return self.data
+            return tuple(rows_in(array, span) for array in self.data)
+        return self._take(rows_in(self._numbers(step), span))
+
+    def _take(self, numbers: Array) -> tuple[Array, ...]:
+        return tuple(take_rows(array, numbers) for array in self.data)
+
+    def _numbers(self, step: int) -> Array:
         period, position = divmod(step, self._period)
         if self._order[0] != period:
             generator = np.random.default_rng(_keys.derive(self.key, period))
@@ -43,5 +58,4 @@ class Batches:
             )
             self._order = period, asarray_like(order, self.data[0])
         order, start = self._order[1], position * self.size
-        rows = order[start : min(start + self.size, order.shape[0])]
-        return tuple(take_rows(array, rows) for array in self.data)
+        return order[start : min(start + self.size, order.shape[0])]

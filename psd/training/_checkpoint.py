@@ -2,9 +2,10 @@
 
 import itertools
 import time
+from dataclasses import replace
 from typing import Any
 
-from .. import _checks
+from .. import _checks, _tree
 from . import _resuming, _storage
 from ._files import checked_path
 from ._run import Run
@@ -28,16 +29,23 @@ class Checkpoint:
         self._written = self.saved and _place(self.saved)
         self._due = time.monotonic() + _LEAST_SECONDS
 
-    def begin(self, start: Run, replay: _resuming.Replay) -> Run:
+    def __getstate__(self) -> dict[str, Any]:
+        """For the other ranks, which may not see the file. Its named tuples would not pickle."""
+        saved = self.saved and replace(self.saved, params=_tree.named("params", self.saved.params))
+        return vars(self) | {"saved": saved}
+
+    def resume(self, start: Run, replay: _resuming.Replay) -> Run:
         """The run to go on from: the file's if it began as ``start`` does, or else ``start``."""
-        run, saved, self.saved = start, self.saved, None
-        if saved:
-            _storage.refuse(self.path, _resuming.changes(saved, start, replay))
-            run = _resuming.resumed(saved, start)
+        saved, self.saved = self.saved, None
+        if not saved:
+            return start
+        _storage.refuse(self.path, _resuming.changes(saved, start, replay))
+        return _resuming.resumed(saved, start)
+
+    def begin(self, run: Run) -> None:
+        """Show that the path can be written, before there is any work to lose."""
         if run.origin and run.state.step < run.origin.last_step:
-            # This shows that the path can be written, before there is any work to lose.
             self._write(run)
-        return run
 
     def is_due(self, step: int) -> bool:
         """Whether to save after this step."""

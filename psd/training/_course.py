@@ -8,7 +8,7 @@ from .._backend import Array
 from .._tree import Leaves
 from ._clock import Clock
 from ._divergence import Watch
-from ._run import Bookmark, Run
+from ._run import Bookmark, Run, RunState
 
 _COLUMNS = "step", "epoch", "seconds", "loss"
 
@@ -21,7 +21,7 @@ class Course:
     latest, sound : (parameters, RunState)
         After the last step, and after the last one that the watch has passed.
     batch : tuple of arrays
-        The last one that was drawn, if any.
+        The last step's, if all of it was drawn.
     answered : int or None
         The step at which the callbacks last let the run go on.
     """
@@ -65,6 +65,10 @@ class Course:
         """Take the latest step to be sound."""
         params, state = self.latest
         self.sound = self.latest = params, state._replace(seconds=self._clock.read())
+
+    def adopt(self, params: Leaves, state: RunState) -> None:
+        """Take another rank's version of the last sound step."""
+        self.sound = self.latest = params, state
 
     def losses(self) -> list[float]:
         """Those since the last regular report. A longer run will not report at this one's end."""

@@ -12,7 +12,7 @@ _MAX_UNREAD_ON_DEVICE = 500
 # The rise of the loss that shows large weights to be a fault. Noise alone doubles a batch's loss.
 _LOSS_RISE = 100
 # So many first steps are remembered, by which a checkpoint recognises a user's code.
-_OPENING_STEPS = 3
+OPENING_STEPS = 3
 
 
 class DivergenceError(ArithmeticError):
@@ -54,7 +54,7 @@ class Watch:
     def __init__(self, peaks: Leaves, factor: float, first_step: int, run: Run) -> None:
         """``peaks`` are from ``first_step``, and ``run`` is the way from there so far."""
         self.limits = {name: factor * max(float(peak), 1.0) for name, peak in peaks.items()}
-        self.factor, self._last_of_opening = factor, first_step + _OPENING_STEPS
+        self.factor, self._last_of_opening = factor, first_step + OPENING_STEPS
         self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
         opening, losses, _ = run.bookmark
         self.first_loss: float | None = opening[0][0] if opening else None

@@ -9,6 +9,7 @@ from .._tree import Tree
 from ..models import Model
 from ..optim import Optimizer
 from ._call import Call
+from ._ranks import joined
 from ._run import Run, RunState
 from ._setup import train
 
@@ -32,6 +33,7 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     device: str | None = None,
+    comm: Any = None,
     rng: Rng = 0,
 ) -> Run:
     """Train a model, or minimise a function that gives its own gradient.
@@ -81,6 +83,10 @@ def fit(
         Copy the data, ``validation``, ``params`` and ``state`` there first; the results stay
         there. With None the arrays choose. A GPU is waited for only at a report, or after 500
         steps without one, so a divergence is raised then, with the step at which it began.
+    comm : mpi4py.MPI.Intracomm or None
+        Split each batch, and an RBM's chains, over its ranks. All make the same call, with all of
+        the data, and get the same `Run` or the same error. Rank 0 alone validates, calls the
+        callbacks, shows progress and saves.
     rng : int, numpy.random.Generator or None
         One seed gives every optimizer the same initial parameters and batches.
 
@@ -107,4 +113,6 @@ def fit(
     >>> run.history["loss"][:3]
     [9.0, 2.25, 0.5625]
     """
-    return train(Call(**locals()))
+    arguments = {name: value for name, value in locals().items() if name != "comm"}
+    with joined(comm) as ranks:
+        return train(Call(**arguments), ranks)

@@ -15,11 +15,14 @@ from .._tree import Leaves, Tree
 from ..models import Model
 from ..models._progress import progress_bar
 from ..optim._optimizer import Rule, advance
+from ._agreement import Lockstep
 from ._batches import Batches
 from ._checkpoint import Checkpoint
 from ._course import Course
 from ._divergence import DivergenceError
+from ._ranks import Ranks
 from ._run import Run, RunState
+from ._splitting import Split
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Loop:
     last_step: int
     progress: bool | None
     checkpoint: Checkpoint | None
+    ranks: Ranks
+    split: Split | None = None
 
     def run(self, course: Course) -> Run:
         """Go on to the last step, or until a callback asks to stop."""
@@ -46,11 +51,13 @@ class Loop:
             with progress_bar(self.progress, total=total, initial=done, unit="step") as bar:
                 self._train(course, bar)
             self._save(course)
-        except DivergenceError:
+        except DivergenceError as error:
+            # One from another rank comes without a run.
+            error.run = error.run or course.snapshot()
             # The last sound weights may be large already, and must not displace better ones.
             raise
         except BaseException:
-            # No signal handler is needed: the course is consistent wherever an interrupt lands.
+            # The course is consistent wherever an interrupt lands, and none of this meets a rank.
             if self.checkpoint:
                 with contextlib.suppress(DivergenceError):
                     self._verify(course)
@@ -62,32 +69,39 @@ class Loop:
         # A resumed run may have stopped before its report, or in the middle of it.
         owes_report = course.step > course.first_step and self._reports_at(course.step)
         stops = (owes_report or course.awaits_callbacks) and self._report(course, bar)
+        lockstep = Lockstep(self.ranks, course.step) if self.ranks.count > 1 else None
         while not stops and course.step < self.last_step:
             self._step(course)
             reports = self._reports_at(course.step)
             saves = self.checkpoint is not None and self.checkpoint.is_due(course.step)
-            if reports or saves or course.watch.is_due:
+            if reports or saves or lockstep or course.watch.is_due:
                 self._verify(course)
+            if lockstep:
+                lockstep.follow(course, reports)
             bar.update()
             stops = reports and self._report(course, bar)
             if saves:
                 self._save(course)
+        if lockstep:
+            lockstep.finish(course)
 
     def _reports_at(self, step: int) -> bool:
         return step % self.report_every == 0 or step == self.last_step
 
     def _gradient(
-        self, params: Leaves, state: RunState, batch: tuple[Array, ...]
+        self, params: Leaves, state: RunState, batch: tuple[Array, ...], split: Split | None = None
     ) -> tuple[Array | None, Leaves, Array | None]:
         key = _keys.derive(self.noise_key, state.step)
         # The watch reports an overflow, with the step and the parameter.
         with np.errstate(over="ignore", invalid="ignore"):
+            if split:
+                return split.gradient(params, state, key)
             return self.model._gradient(params, batch, key, state.chains)
 
     def _step(self, course: Course) -> None:
         params, state = course.latest
-        batch = course.batch = self.batches.at(state.step)
-        loss, grads, chains = self._gradient(params, state, batch)
+        batch = course.batch = () if self.split and not self.extras else self.batches.at(state.step)
+        loss, grads, chains = self._gradient(params, state, batch, self.split)
         extras = self._extras(params, batch)
         params, optimizer_state, peaks = advance(
             self.rules, params, grads, state.optimizer, **extras
@@ -123,17 +137,20 @@ class Loop:
     def _report(self, course: Course, bar: tqdm) -> bool:
         """Add an entry to the history, and say whether a callback wants to stop."""
         if not course.has_reported:
-            scores = self._scores(course)
+            scores = self.ranks.from_first(lambda: self._scores(course))
             course.report({"epoch": course.step / self.batches.per_epoch} | scores)
             if not bar.disable:
                 bar.set_postfix(scores, refresh=False)
         if course.awaits_callbacks:
-            wishes = [callback(course.snapshot()) for callback in self.callbacks]
-            if any(isinstance(wish, bool | np.bool_) and wish for wish in wishes):
+            if self.ranks.from_first(lambda: self._wants_to_stop(course)):
                 return True
             course.answered = course.step
         course.restart_clock()
         return False
+
+    def _wants_to_stop(self, course: Course) -> bool:
+        wishes = [callback(course.snapshot()) for callback in self.callbacks]
+        return any(isinstance(wish, bool | np.bool_) and wish for wish in wishes)
 
     def _scores(self, course: Course) -> dict[str, float]:
         params = course.sound[0]

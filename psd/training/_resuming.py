@@ -10,13 +10,14 @@ from .. import _tree
 from .._backend import asarray_like, namespace
 from ..optim import State
 from ..optim._optimizer import require_state
-from ._divergence import DivergenceError
+from ._divergence import OPENING_STEPS, DivergenceError
 from ._encoding import encode, has_code
 from ._fingerprints import Fingerprint, fingerprint, in_order
 from ._run import Origin, Run
 from ._storage import changes_of_method
 
-Replay = Callable[[int], Run]
+# From a number of steps, and of the parts in which their batches were taken.
+Replay = Callable[[int, int], Run]
 
 _BY_HAND = "(to go on from it all the same, give fit the params and state of psd.load(path))"
 
@@ -94,14 +95,14 @@ def _opens_alike(saved: Run, start: Run, replay: Replay) -> bool:
     if not saved.bookmark.opening:
         return True
     try:
-        again = np.array(replay(len(saved.bookmark.opening)).bookmark.opening, float)
+        repeated = replay(len(saved.bookmark.opening), saved.origin.ranks)
     except DivergenceError:
         return False
     leaves = _tree.flatten("params", start.params).values()
     # Another processor may round differently, and another back end has other kernels too.
     power = 2 / 3 if saved.origin.library == start.origin.library else 1 / 3
     tolerance = max(float(namespace(x).finfo(x.dtype).eps) for x in leaves) ** power
-    before = np.array(saved.bookmark.opening, float)
+    again, before = (np.array(run.bookmark.opening, float) for run in (repeated, saved))
     # A loss may pass through 0, so each column has the scale of its largest entry.
     scale = np.nan_to_num(np.abs(before)).max(axis=0)
     return bool(np.isclose(again, before, rtol=0, atol=tolerance * scale, equal_nan=True).all())
@@ -116,6 +117,9 @@ def resumed(saved: Run, start: Run) -> Run:
     if _is_sequel(saved, start):
         bookmark = run.bookmark._replace(opening=(), awaits_callbacks=False)
         return replace(start, history=run.history, bookmark=bookmark)
+    if goes_on and saved.origin.ranks != start.origin.ranks and _is_in_opening(saved):
+        # A user's noise depends on the split, and the opening must have one, to be repeated.
+        return start
     like, leaves = _tree.flatten("params", start.params), _tree.flatten("params", run.params)
 
     def placed(array: Any) -> Any:
@@ -133,8 +137,12 @@ def resumed(saved: Run, start: Run) -> Run:
         params=_tree.unflatten(start.params, {name: placed(leaves[name]) for name in like}),
         state=state,
         optimizer=run.optimizer if start.origin.has_default_optimizer else start.optimizer,
-        origin=start.origin,
+        origin=start.origin._replace(ranks=saved.origin.ranks),
     )
+
+
+def _is_in_opening(run: Run) -> bool:
+    return len(run.bookmark.opening) < OPENING_STEPS
 
 
 def _without_last_report(run: Run, then: Origin) -> Run:

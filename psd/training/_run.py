@@ -40,6 +40,7 @@ class Origin(NamedTuple):
     has_default_optimizer: bool
     has_extras: bool
     library: str  # of the arrays
+    ranks: int = 1  # that took the first steps
 
 
 class Bookmark(NamedTuple):

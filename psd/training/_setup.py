@@ -11,6 +11,7 @@ from .._tree import Leaves
 from ..models import Model
 from ..optim._optimizer import Rule, _bridged, require_state
 from ..optim._steepest import has_stopped
+from ._agreement import common_params, require_same_call
 from ._batches import Batches
 from ._call import Call
 from ._checkpoint import Checkpoint
@@ -21,60 +22,91 @@ from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
 from ._loop import Loop
 from ._objectives import as_model, starting_params, validator
+from ._ranks import Ranks
 from ._run import Origin, Run, RunState
+from ._splitting import Split
+from ._threads import sharing_cores
 
 _DEFAULT_EPOCHS = 10
 # Independent streams of a run's random numbers.
 _PARAMS, _BATCHES, _NOISE = range(3)
 
 
-def train(call: Call) -> Run:
-    """Check the call and carry it out."""
-    keeper, factor = _checkpoint(call), _checked_factor(call.divergence_factor)
-    call = call.placed()
-    loop, start = _prepared(call, keeper)
-    run = start
+def train(call: Call, ranks: Ranks) -> Run:
+    """Check the call and carry it out, as one of these ranks."""
+    factor, call = _checked_factor(call.divergence_factor), call.placed()
+    keeper, model = ranks.from_first(lambda: _checkpoint(call)), as_model(call.model, call.params)
+    key = ranks.gather(_key(call, keeper))[0]
+    batches = _batches(call, model, model._checked_data(*call.data), key)
+    run = start = _start(call, model, batches, key, ranks, keeper is not None or ranks.count > 1)
+    loop = _loop(call, model, batches, start, ranks)
     if keeper:
-        run = keeper.begin(start, functools.partial(_replay, loop, start))
-        # The default optimizer is now the file's, which another release may have chosen.
-        loop = replace(loop, rules=_rules(call, run))
+        loop, run = _kept(call, loop, start, keeper)
+    loop = _in_parts(loop, run, ranks.count)
     try:
-        return call.returned(loop.run(Course(_leaves(start), run, factor)))
+        with sharing_cores(ranks):
+            return call.returned(loop.run(Course(_leaves(start), run, factor)))
     except DivergenceError as error:
         error.run = call.returned(error.run)
         raise
 
 
-def _prepared(call: Call, keeper: Checkpoint | None) -> tuple[Loop, Run]:
-    model, key = as_model(call.model, call.params), _key(call, keeper)
-    batches = _batches(call, model, model._checked_data(*call.data), key)
-    data = batches.data
+def _start(
+    call: Call, model: Model, batches: Batches, key: int, ranks: Ranks, is_thorough: bool
+) -> Run:
+    """The run before this call's first step, the same on every rank."""
+    data, optimizer = batches.data, call.optimizer
     template = starting_params(model, call.params, _keys.derive(key, _PARAMS), data)
     leaves = model._checked_params(template)
     first = next(iter(leaves.values()))
     require_same_place({"params": first} | {f"data[{i}]": x for i, x in enumerate(data)})
-    origin = _origin(call, batches, leaves, is_thorough=keeper is not None)
-    if (optimizer := call.optimizer) is None:
-        rows = min(batches.size, batches.rows)
-        optimizer = default_optimizer(model, leaves, data, origin.last_step, rows)
+    origin = _origin(call, batches, leaves, is_thorough)._replace(ranks=ranks.count)
+    if ranks.count > 1:
+        require_same_call(ranks, call, origin)
+        leaves = common_params(ranks, leaves)
+    if optimizer is None:
+        length = origin.last_step, min(batches.size, batches.rows)
+        optimizer = ranks.from_first(lambda: default_optimizer(model, leaves, data, *length))
     state = call.state or RunState(optimizer.init(leaves), key)
     start = Run(_tree.unflatten(template, leaves), state, optimizer, {}, origin)
     _require_fitting_state(start, origin)
-    loop = Loop(
+    return start
+
+
+def _loop(call: Call, model: Model, batches: Batches, start: Run, ranks: Ranks) -> Loop:
+    assert start.origin is not None
+    return Loop(
         model=model,
         rules=_rules(call, start),
         batches=batches,
-        template=template,
-        noise_key=_keys.derive(key, _NOISE),
+        template=start.params,
+        noise_key=_keys.derive(start.state.key, _NOISE),
         extras=call.extras,
-        validate=validator(model, call.validation, template),
+        validate=validator(model, call.validation, start.params),
         callbacks=call.callbacks,
-        report_every=origin.report_every,
-        last_step=origin.last_step,
-        progress=call.progress,
-        checkpoint=keeper,
+        report_every=start.origin.report_every,
+        last_step=start.origin.last_step,
+        progress=call.progress if ranks.number == 0 else False,
+        checkpoint=None,
+        ranks=ranks,
     )
-    return loop, start
+
+
+def _kept(call: Call, loop: Loop, start: Run, keeper: Checkpoint) -> tuple[Loop, Run]:
+    """The loop that saves, on rank 0, and the run that it goes on from."""
+    run = keeper.resume(start, functools.partial(_replay, loop, start))
+    if saves := loop.ranks.number == 0:
+        keeper.begin(run)
+    # The default optimizer is now the file's, which another release may have chosen.
+    return replace(loop, rules=_rules(call, run), checkpoint=keeper if saves else None), run
+
+
+def _in_parts(loop: Loop, run: Run, parts: int) -> Loop:
+    """The loop that goes on from a run with each batch in so many parts."""
+    if parts == loop.ranks.count == 1:
+        return loop
+    split = Split(loop.model, loop.batches, loop.ranks, parts, _leaves(run), run.state)
+    return replace(loop, split=split)
 
 
 def _origin(call: Call, batches: Batches, params: Leaves, is_thorough: bool) -> Origin:
@@ -96,9 +128,10 @@ def _origin(call: Call, batches: Batches, params: Leaves, is_thorough: bool) -> 
     )
 
 
-def _replay(loop: Loop, start: Run, steps: int) -> Run:
+def _replay(loop: Loop, start: Run, steps: int, parts: int) -> Run:
     """The first steps of a run, unseen."""
-    quiet = replace(loop, validate=lambda params: {}, callbacks=(), progress=False, checkpoint=None)
+    loop = _in_parts(loop, start, parts)
+    quiet = replace(loop, validate=lambda params: {}, callbacks=(), progress=False)
     course = Course(_leaves(start), start, math.inf)
     return replace(quiet, last_step=start.state.step + steps).run(course)
 

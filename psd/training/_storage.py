@@ -194,6 +194,7 @@ def _origin(fields: dict[str, Any]) -> Origin:
         raise _archive.UnknownError(f"its origin has {unknown}, which this one does not know")
     for name, minimum in ("first_step", 0), ("last_step", 1), ("report_every", 1):
         _checks.count(name, fields[name], minimum)
+    _checks.count("ranks", fields.get("ranks", 1))
     return Origin(**fields)._replace(data=Fingerprint(**fields["data"]), start=start)
 
 

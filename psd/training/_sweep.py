@@ -9,8 +9,10 @@ import numpy as np
 from .. import _checks, _keys
 from .._keys import Rng
 from ..optim import Optimizer
+from ._agreement import require_same
 from ._divergence import DivergenceError
 from ._fit import fit
+from ._ranks import joined
 from ._run import Run
 
 
@@ -82,29 +84,22 @@ def sweep(
     >>> result.step_size, result.losses
     (0.25, {0.0625: 0.421875, 0.125: 0.125, 0.25: 0.0, 0.5: 1.0})
     """
-    if not np.iterable(step_sizes):
-        raise TypeError(f"step_sizes must be a list of numbers, not {step_sizes!r}")
-    sizes = [_checks.number("step_sizes", size, minimum=1e-300) for size in step_sizes]
-    extend = _checks.count("extend", extend, minimum=0)
-    if not sizes:
-        raise ValueError("step_sizes is empty")
-    if not callable(optimizer):
-        raise TypeError(f"optimizer must be a function of the step size, not {optimizer!r}")
-    if validation is None:
-        raise TypeError("sweep needs validation: held-out data, or a function to a loss")
-    if options.get("checkpoint") is not None:
-        raise TypeError("sweep takes no checkpoint: a file holds one run. Use psd.save on the best")
-    # A generator would give each run another start.
-    seed = rng if isinstance(rng, int | np.integer) else _keys.key_of(rng)
+    comm = options.get("comm")
+    with joined(comm) as ranks:
+        sizes, extend = _checked_sizes(step_sizes), _checks.count("extend", extend, minimum=0)
+        _check_setting(optimizer, validation, options)
+        require_same(ranks, {"step_sizes": sorted(set(sizes)), "extend": extend})
+        # A generator would give each run another start.
+        seed = rng if isinstance(rng, int | np.integer) else ranks.gather(_keys.key_of(rng))[0]
     options = {"report_every": 2**62} | options
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []
 
     def loss_of(size: float) -> float:
+        with joined(comm):
+            chosen = optimizer(size)
         try:
-            run = fit(
-                model, *data, optimizer=optimizer(size), validation=validation, rng=seed, **options
-            )
+            run = fit(model, *data, optimizer=chosen, validation=validation, rng=seed, **options)
         except DivergenceError as error:
             failures[:] = [error]
             return math.inf
@@ -120,3 +115,21 @@ def sweep(
     if not best:
         raise failures[0]
     return Sweep(*best[0][1:], losses)
+
+
+def _checked_sizes(step_sizes: Iterable[float]) -> list[float]:
+    if not np.iterable(step_sizes):
+        raise TypeError(f"step_sizes must be a list of numbers, not {step_sizes!r}")
+    sizes = [_checks.number("step_sizes", size, minimum=1e-300) for size in step_sizes]
+    if not sizes:
+        raise ValueError("step_sizes is empty")
+    return sizes
+
+
+def _check_setting(optimizer: Any, validation: Any, options: dict[str, Any]) -> None:
+    if not callable(optimizer):
+        raise TypeError(f"optimizer must be a function of the step size, not {optimizer!r}")
+    if validation is None:
+        raise TypeError("sweep needs validation: held-out data, or a function to a loss")
+    if options.get("checkpoint") is not None:
+        raise TypeError("sweep takes no checkpoint: a file holds one run. Use psd.save on the best")
