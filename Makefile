@@ -14,7 +14,7 @@ test: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 	.venv-test/bin/$(BUILD_MANUAL)
-	.venv-test/bin/pytest
+	.venv-test/bin/pytest --numprocesses=2 --dist=worksteal
 
 docs: .venv-docs/installed
 	.venv-docs/bin/$(BUILD_MANUAL)

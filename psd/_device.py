@@ -12,7 +12,7 @@ from ._backend import Array, on_host, to_numpy
 DEVICES = ("cpu", "cuda")
 
 
-def _map_arrays(move: Callable[[Array], Array], tree: Any) -> Any:
+def map_arrays(move: Callable[[Array], Array], tree: Any) -> Any:
     """A part in which nothing moves is returned itself, so settings are never rebuilt."""
     if array_api_compat.is_array_api_obj(tree):
         return move(tree)
@@ -24,7 +24,7 @@ def _map_arrays(move: Callable[[Array], Array], tree: Any) -> Any:
         children = {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree) if f.init}
     else:
         return tree
-    moved = {key: _map_arrays(move, child) for key, child in children.items()}
+    moved = {key: map_arrays(move, child) for key, child in children.items()}
     if all(moved[key] is child for key, child in children.items()):
         return tree
     if isinstance(tree, list | tuple):
@@ -53,11 +53,11 @@ def to_device(arrays: Any, device: str) -> Any:
     {'weight': array([1., 1.])}
     """
     if _checks.choice("device", device, DEVICES) == "cpu":
-        return _map_arrays(to_numpy, arrays)
+        return map_arrays(to_numpy, arrays)
     cupy = _cupy.require_gpu()
 
     def upload(array: Array) -> Array:
         array = _checks.numeric("an array for the GPU", array, allow_complex=True)
         return cupy.asarray(to_numpy(array) if on_host(array) else array)
 
-    return _map_arrays(upload, arrays)
+    return map_arrays(upload, arrays)

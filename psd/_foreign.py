@@ -97,7 +97,7 @@ class _Torch(Bridge):
         return _map(self._give, tree)
 
 
-def _is_tracer(value: Any) -> bool:
+def is_tracer(value: Any) -> bool:
     return isinstance(value, sys.modules["jax"].core.Tracer)
 
 
@@ -110,7 +110,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
 
 class _Jax(Bridge):
     def _gpu_number(self, array: Array) -> int | None:
-        if _is_tracer(array):
+        if is_tracer(array):
             return None
         device, *others = array.devices()
         return device.local_hardware_id if device.platform == "gpu" and not others else None
@@ -123,7 +123,7 @@ class _Jax(Bridge):
         return rebuild(jax.device_put(arrays, self.device, may_alias=True))
 
     def call(self, function: Callable[..., Any], outline: Callable[..., Any], *args: Any) -> Any:
-        tracers, with_values = _split(args, _is_tracer)
+        tracers, with_values = _split(args, is_tracer)
         if not tracers:
             return super().call(function, outline, *args)
         # A callback runs on the host, wherever the rest of the program does.
@@ -144,7 +144,7 @@ class _Jax(Bridge):
     def restore(self, result: Array, like: Array) -> Array:
         """Also spread over several devices if ``like`` was."""
         result = super().restore(result, like)
-        if _is_tracer(like) or len(like.devices()) == 1 or result.shape != like.shape:
+        if is_tracer(like) or len(like.devices()) == 1 or result.shape != like.shape:
             return result
         return sys.modules["jax"].device_put(result, like.sharding)
 

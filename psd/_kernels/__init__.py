@@ -4,6 +4,7 @@ Each entry point owns its checks, shapes and allocation. It calls a compiled ker
 one, and otherwise runs its portable definition, which is also the tests' oracle.
 """
 
+from .allocation import aligned_empty
 from .compiling import at_first_miss, compile_seconds
 from .convolution import convolve, convolve_backward
 from .formulas import History, reciprocal, tainted

@@ -69,6 +69,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < _MIN_ALIGNED_BYTES:
         return np.empty(shape, dtype)
+    spare: Array
     if size < _MIN_RECYCLED_BYTES:
         spare, period, phase = np.empty(size + _CACHE_LINE, np.uint8), _CACHE_LINE, 0
     else:

@@ -80,10 +80,12 @@ def convolve_backward(
         shape = (*(pooling or window).output_shape(images)[:3], channels)
         arrays = *_checked(images, weight, window), contiguous_as(gradient, shape)
         out = empty_like(images, images.shape) if wants_images else None
-        if not is_sparse:
-            return out, *cpu.dense_backward(*arrays, window, out)
-        winners = contiguous_as(winners, shape) if pooling else None
-        return out, *cpu.sparse_backward(*arrays, window, pooling, winners, out)
+        if is_sparse:
+            winners = contiguous_as(winners, shape) if pooling else None
+            for_weight, for_bias = cpu.sparse_backward(*arrays, window, pooling, winners, out)
+        else:
+            for_weight, for_bias = cpu.dense_backward(*arrays, window, out)
+        return out, for_weight, for_bias
     for_bias = column_sums(_as_rows(gradient, channels))
     if pooling:
         gradient = unpool(gradient, pooling, winners)

@@ -6,7 +6,8 @@ from .._backend import Array, identity_like, is_numpy, namespace, on_host
 from .dispatch import as_flat, empty_flat, tuned_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
-_SMALL_PRODUCT = 2 * 64**3 - 1
+_SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
+_FEW_ROWS = 8
 _SMALL_MATRIX = 256**2
 
 
@@ -46,10 +47,13 @@ def matmul(
     """
     right, packed = right if isinstance(right, Factor) else (right, None)
     (rows, inner), columns = left.shape, right.shape[1]
-    small = rows * inner * columns <= _SMALL_PRODUCT
+    small = rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
     cpu = None if small else cpu_kernels(left)
     if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
         return left @ right
+    if rows <= _FEW_ROWS < columns and packed is None:
+        # So few rows would not repay the packing of the right factor.
+        return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)
     if sparse == "left" and cpu.is_sparse(left, columns):
         return cpu.sparse_product(left, right, packed)
     if sparse == "right" and cpu.is_sparse(right.T, rows):

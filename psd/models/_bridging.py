@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, foreign_library, require_same_place
-from .._device import _map_arrays
-from .._foreign import Bridge, _is_tracer, bridge_for
+from .._device import map_arrays
+from .._foreign import Bridge, bridge_for, is_tracer
 
 
 def _foreign_arrays(tree: Any) -> Iterator[Array]:
@@ -29,7 +29,7 @@ def bridge_among(*arguments: Any) -> Bridge | None:
     """The bridge for the arguments' arrays of PyTorch's or JAX's, if any. NumPy's may join them."""
     if not (arrays := list(_foreign_arrays(arguments))):
         return None
-    if any(foreign_library(x) == "jax" and _is_tracer(x) for x in arrays):
+    if any(foreign_library(x) == "jax" and is_tracer(x) for x in arrays):
         raise TypeError(
             "psd's models run outside XLA, so JAX cannot trace them: call them outside jit, grad "
             "and vmap. A network's loss_and_grad gives its gradients"
@@ -41,12 +41,12 @@ def bridge_among(*arguments: Any) -> Bridge | None:
 
 def taken(bridge: Bridge, tree: Any) -> Any:
     """`Bridge.take` for the arrays alone, in any structure that users may give."""
-    return _map_arrays(bridge.take, tree)
+    return map_arrays(bridge.take, tree)
 
 
 def given(bridge: Bridge, tree: Any) -> Any:
     """`Bridge.give`, likewise."""
-    return _map_arrays(bridge.give, tree)
+    return map_arrays(bridge.give, tree)
 
 
 def across_bridge(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -161,7 +161,8 @@ def _checked_move(
     return moved, slots
 
 
-def _bridged(rules: Mapping[str, Rule], bridge: Bridge) -> dict[str, Rule]:
+def bridged_rules(rules: Mapping[str, Rule], bridge: Bridge) -> dict[str, Rule]:
+    """The rules, with users' functions taken across a bridge."""
     # Parameters that shared a joint rule must still share one.
     by_identity = {id(rule): rule.bridged(bridge) for rule in rules.values()}
     return {name: by_identity[id(rule)] for name, rule in rules.items()}
@@ -178,7 +179,7 @@ def _moved_across(
         require_state(rules, params, state)
         return grads, {name: state.slots[name] for name in grads}
 
-    move = functools.partial(_checked_move, _bridged(rules, bridge), limits)
+    move = functools.partial(_checked_move, bridged_rules(rules, bridge), limits)
     moved, slots = bridge.call(move, outline, params, *arguments)
     return given | {name: bridge.restore(p, given[name]) for name, p in moved.items()}, slots
 
@@ -192,7 +193,7 @@ def advance(
     """
     if bridge := bridge_for(next(iter(params.values()))):
         arguments = bridge.take((params, grads, state, extras))
-        moved, slots, peaks = _move(_bridged(rules, bridge), *arguments)
+        moved, slots, peaks = _move(bridged_rules(rules, bridge), *arguments)
         moved, slots = bridge.give((moved, slots))
     else:
         moved, slots, peaks = _move(rules, params, grads, state, extras)

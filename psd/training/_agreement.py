@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import asarray_like
-from .._device import _map_arrays, to_device
+from .._device import map_arrays, to_device
 from .._tree import Leaves
 from ._call import Call
 from ._course import Course
@@ -71,7 +71,7 @@ def _firsts(ranks: Ranks, arrays: dict[str, Any], like: Leaves) -> dict[str, Any
     sent, place = ranks.from_first(lambda: to_device(arrays, "cpu")), next(iter(like.values()))
     if ranks.number == 0:
         return arrays
-    return {name: _map_arrays(lambda x: asarray_like(x, place), sent[name]) for name in arrays}
+    return {name: map_arrays(lambda x: asarray_like(x, place), sent[name]) for name in arrays}
 
 
 def common_params(ranks: Ranks, params: Leaves) -> Leaves:

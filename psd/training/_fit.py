@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 from .._keys import Rng
@@ -9,6 +10,7 @@ from .._tree import Tree
 from ..models import Model
 from ..optim import Optimizer
 from ._call import Call
+from ._head_start import head_start
 from ._ranks import joined
 from ._run import Run, RunState
 from ._setup import train
@@ -100,6 +102,7 @@ def fit(
     Raises
     ------
     DivergenceError
+        If the run blows up; see ``divergence_factor``.
     CheckpointError
         If ``checkpoint`` is a damaged or foreign file, or belongs to another run.
 
@@ -114,5 +117,6 @@ def fit(
     [9.0, 2.25, 0.5625]
     """
     arguments = {name: value for name, value in locals().items() if name != "comm"}
-    with joined(comm) as ranks:
+    # Some MPI libraries cannot bear a child process.
+    with joined(comm) as ranks, head_start(params) if comm is None else nullcontext():
         return train(Call(**arguments), ranks)

@@ -16,6 +16,8 @@ from threadpoolctl import threadpool_info
 from .. import _kernels, _tree, optim
 from .._tree import Tree
 
+_started: set[str] = set()
+
 
 def take_a_step(dtype: str) -> None:
     """The other process's work: one step that needs every kernel of the default optimizers."""
@@ -31,14 +33,18 @@ def _can_start() -> bool:
     return is_python and any(pool["num_threads"] > 1 for pool in threadpool_info())
 
 
-def _start(params: Tree) -> subprocess.Popen[bytes]:
+def _dtype_of(params: Tree) -> str:
     leaves = () if params is None else _tree.named("params", params).values()
     is_double = any(str(getattr(leaf, "dtype", "")).endswith("float64") for leaf in leaves)
-    call = f"take_a_step('float{64 if is_double else 32}')"
+    return "float64" if is_double else "float32"
+
+
+def _start(dtype: str) -> subprocess.Popen[bytes]:
+    _started.add(dtype)
     # It must import the very same package. One thread spares it the team's own kernel.
     settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import take_a_step; {call}"],
+        [sys.executable, "-P", "-c", f"from {__name__} import take_a_step; take_a_step({dtype!r})"],
         env=os.environ | settings,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -54,8 +60,8 @@ def head_start(params: Tree) -> Iterator[None]:
         def start() -> None:
             # Without it, this process compiles the same kernels a little later.
             with contextlib.suppress(OSError, ValueError):
-                if _can_start():
-                    stack.callback(stack.enter_context(_start(params)).kill)
+                if (dtype := _dtype_of(params)) not in _started and _can_start():
+                    stack.callback(stack.enter_context(_start(dtype)).kill)
 
         stack.enter_context(_kernels.at_first_miss(start))
         yield

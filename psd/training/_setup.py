@@ -9,7 +9,7 @@ from .. import _checks, _keys, _tree
 from .._backend import Array, namespace, require_same_place
 from .._tree import Leaves
 from ..models import Model
-from ..optim._optimizer import Rule, _bridged, require_state
+from ..optim._optimizer import Rule, bridged_rules, require_state
 from ..optim._steepest import has_stopped
 from ._agreement import common_params, require_same_call
 from ._batches import Batches
@@ -162,7 +162,7 @@ def _batches(call: Call, model: Model, data: tuple[Array, ...], key: int) -> Bat
 
 def _rules(call: Call, run: Run) -> Mapping[str, Rule]:
     rules = run.optimizer.checked_rules(_leaves(run))
-    return _bridged(rules, call.bridge) if call.bridge else rules
+    return bridged_rules(rules, call.bridge) if call.bridge else rules
 
 
 def _require_fitting_state(start: Run, origin: Origin) -> None:

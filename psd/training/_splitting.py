@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from .._backend import Array, asarray_like, cast, namespace, to_numpy
-from .._kernels.dispatch import aligned_empty
+from .._kernels import aligned_empty
 from .._tree import Leaves
 from ..models import RBM, Model
 from ..models._shares import Share, Term

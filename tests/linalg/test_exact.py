@@ -65,9 +65,10 @@ def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
 
 
 @pytest.mark.parametrize("outlier", [0, 1e-4, 1e-2, 0.2, 0.45, 1.1, 1.5, 3, 30, 1e3])
-def test_a_value_hidden_from_the_iterations_estimate(xp, dtype, rng, outlier):
+def test_a_value_hidden_from_the_iterations_estimate(xp, dtype, rng, outlier, monkeypatch):
+    monkeypatch.setattr(psd._kernels.stacks, "_MAX_SIDE", 0)
     # Its singular vector is orthogonal to the vector from which the range is estimated.
-    start = _polar.random_columns(np.zeros((80, 80)), 1, key=0)
+    start = _polar.random_vector(np.zeros((80, 80)), key=0)
     right = np.linalg.qr(np.c_[start, rng.standard_normal((80, 79))])[0]
     left = np.linalg.qr(rng.standard_normal((100, 80)))[0]
     x = (left * np.r_[np.linspace(1, 0.5, 79), outlier] @ right.T).astype(dtype)

@@ -84,6 +84,9 @@ def test_approx_sharp_is_algorithm_5_where_the_gaps_are_wide(xp, dtype):
         ((100, 150), np.geomspace(1, 1e-4, 20), 30),
         ((150, 100), np.repeat([1, 1e-4], 10), 30),
         ((150, 100), np.r_[1, np.full(19, 1e-4)], 20),
+        ((330, 100), np.geomspace(1, 1e-4, 20), 20),
+        ((330, 100), np.r_[1, np.full(19, 1e-4)], 20),
+        ((330, 100), np.geomspace(1, 1e-4, 30), 30),
         ((50, 60), [0], 5),
     ],
 )

@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 from numba.core import caching, config, types
+from numba.core.types.containers import BaseTuple
 from numba.extending import register_jitable
 
 from .. import formulas
@@ -73,9 +74,9 @@ class _Cache(caching.FunctionCache):
 def _writable(kind: Any) -> Any:
     if isinstance(kind, types.Array):
         return kind.copy(readonly=False)
-    if isinstance(kind, types.BaseTuple):
+    if isinstance(kind, BaseTuple):
         named = getattr(kind, "instance_class", None)
-        return types.BaseTuple.from_types([*map(_writable, kind)], named)
+        return BaseTuple.from_types([*map(_writable, kind)], named)
     return kind
 
 

@@ -149,8 +149,8 @@ def sparse_product(left: Array, right: Array, packed: Panels | None, flips: bool
     transposed = False
     if packed is None:
         stored, transposed = row_major(right)
-        strides = (inner, 1) if transposed else (1, columns)
-        packed = Panels(stored.ravel(), *strides, inner, columns)
+        across, down = (inner, 1) if transposed else (1, columns)
+        packed = Panels(stored.ravel(), across, down, inner, columns)
     spans, threads = ceil_div(columns * left.itemsize, _SPAN_BYTES), thread_count()
     groups = ceil_div(strips, _MAX_STRIPS)
     while groups * 2 < strips and groups * spans < 4 * threads and groups * spans % threads:
