@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _checks
-from .._backend import Array, cast, device_of, namespace, require_same_place
+from .._backend import Array, cast, namespace, require_same_place
 from .._tree import Leaves
 from ..models import Dense, Dropout, Layer, Logistic, Network, ReLU, Tanh
 from ..models._losses import LOSSES
@@ -82,28 +82,46 @@ def _blocks(net: Network) -> list[_Block]:
     return blocks
 
 
+def _row_sizes(jacobian: Array) -> tuple[Array, Array, Array]:
+    """The largest over the logits of a gradient's 1-norm, squared 2-norm and max norm."""
+    xp = namespace(jacobian)
+    sizes = xp.abs(jacobian)
+    sums, squares = (xp.max(xp.sum(terms, axis=2), axis=1) for terms in (sizes, sizes**2))
+    return sums, squares, xp.max(sizes, axis=(1, 2))
+
+
+def _pulled_back(
+    jacobian: Array | None, activation: Layer | None, outputs: Array, weight: Array
+) -> Array:
+    """The logits' gradients for a block's input, from those for its output."""
+    xp = namespace(weight)
+    slopes = xp.ones_like(outputs[:1, :])
+    if activation:
+        slopes, _ = activation.backward({}, outputs, xp.ones_like(outputs), True)
+    if jacobian is None:
+        return slopes[:, :, None] * weight
+    return xp.tensordot(jacobian * slopes[:, None, :], weight, axes=1)
+
+
 def _row_estimates(blocks: list[_Block], params: Leaves, x: Array) -> Iterator[tuple[str, Array]]:
     """Each parameter's smoothness for each row, from the last layer to the first."""
     xp, values = namespace(x), [x]
     for i, (dense, activation) in enumerate(blocks):
         x, _ = dense.forward({name: params[f"{i}.{name}"] for name in ("weight", "bias")}, x, None)
         values.append(x := activation.forward({}, x, None)[0] if activation else x)
-    # The gradient of every logit for the block's output, as (rows or 1, classes, units).
-    jacobian = xp.eye(x.shape[1], dtype=x.dtype, device=device_of(x))[None, ...]
+    # The gradient of every logit for the block's output, as (rows or 1, classes, units). For the
+    # last block it is the identity, which is never formed: there may be very many classes.
+    jacobian = None
     for i, (_, activation) in reversed(list(enumerate(blocks))):
         inputs, outputs = values[i : i + 2]
         slope, second = _DERIVATIVES[type(activation) if activation else ReLU]
-        bend, sizes = xp.max(xp.abs(second(outputs)), axis=1), xp.abs(jacobian)
-        squares, largest = xp.max(xp.sum(sizes**2, axis=2), axis=1), xp.max(sizes, axis=(1, 2))
+        bend = xp.max(xp.abs(second(outputs)), axis=1)
+        sums, squares, largest = (1.0, 1.0, 1.0) if jacobian is None else _row_sizes(jacobian)
         yield f"{i}.weight", xp.sum(inputs**2, axis=1) * (squares * slope**2 + 2 * largest * bend)
         # A bias moves in the max norm, whose dual is the sum of magnitudes.
-        sums = xp.max(xp.sum(sizes, axis=2), axis=1)
         yield f"{i}.bias", (sums * slope) ** 2 + 2 * sums * bend
         if i > 0:
-            if activation:
-                slopes, _ = activation.backward({}, outputs, xp.ones_like(outputs), True)
-                jacobian = jacobian * xp.expand_dims(slopes, axis=1)
-            jacobian = xp.tensordot(jacobian, params[f"{i}.weight"], axes=1)
+            jacobian = _pulled_back(jacobian, activation, outputs, params[f"{i}.weight"])
 
 
 def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
@@ -134,7 +152,7 @@ def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
     params, x = net._checked_params(params), net._checked_rows(x)
     xp, columns, totals = namespace(x), math.prod(net.input_shape), dict.fromkeys(params, 0.0)
     widths = [block.dense.units for block in blocks]
-    for rows in row_slices(x.shape[0], max(widths[-1] * max(widths), columns)):
+    for rows in row_slices(x.shape[0], max(widths[-1] * max(widths[:-1], default=1), columns)):
         chunk = as_input("x", x[rows, ...], params["0.weight"], (columns,))
         for name, estimates in _row_estimates(blocks, params, chunk):
             totals[name] += float(xp.sum(cast(estimates, xp.float64))) / x.shape[0]
