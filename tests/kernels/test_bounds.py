@@ -1,0 +1,20 @@
+"""A bounds-checked run of the kernels, which `make check-kernels` starts, is able to fail."""
+
+import numpy as np
+import pytest
+from numba.core import config
+from threadpoolctl import threadpool_limits
+
+from psd._kernels import cpu
+
+pytestmark = pytest.mark.skipif(not config.BOUNDSCHECK, reason="needs NUMBA_BOUNDSCHECK=1")
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("size", [3, 2**17], ids=["part_of_a_vector", "whole_vectors"])
+@pytest.mark.parametrize("short", [1, 2], ids=["load", "store"])
+def test_one_entry_too_far_is_caught(dtype, threads, size, short):
+    arrays = [*np.ones((3, size), dtype)]
+    arrays[short] = arrays[short][:-1]
+    with threadpool_limits(threads), pytest.raises(IndexError, match="out of bounds"):
+        cpu.gate(*arrays)

@@ -1,0 +1,128 @@
+"""The passes over entries and over rows, against their portable definitions."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from psd import _kernels
+from psd._kernels import Direction, History, Moments
+from tests.helpers import assert_identical
+from tests.properties.drawing import dtypes, eps, for_all, keys, normal, rngs, sizes
+from tests.properties.twins import assert_twins, compiled, layout_lists, portable
+
+# From less than a vector to several tasks, and past the runs in which long rows are summed.
+shapes = st.tuples(sizes(1, 130), sizes(1, 260)) | st.tuples(sizes(1, 17), sizes(900, 2100))
+anything = {"rng": rngs, "dtype": dtypes, "layouts": layout_lists(), "shape": shapes}
+histories = st.builds(
+    History, *[st.sampled_from([0.5, 0.9, 1.0])] * 6, *[st.sampled_from([0.0, 0.1])] * 2
+)
+SPECIAL = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-40, -1e-40]
+
+
+def with_specials(rng, x, specials=SPECIAL):
+    x.flat[rng.integers(x.size, size=len(specials))] = specials
+    return x
+
+
+def moments(rng, dtype, shape, kept):
+    momentum, root = normal(rng, dtype, 2, *shape)
+    return Moments(momentum if "m" in kept else None, 0.1 + root**2 if "s" in kept else None)
+
+
+@for_all(special=st.sampled_from(SPECIAL), **anything)
+def test_largest_magnitude(rng, dtype, layouts, shape, special):
+    x = with_specials(rng, normal(rng, dtype, *shape), [special])
+    found = compiled("largest_magnitude", _kernels.largest_magnitude, [x], layouts)
+    assert_identical(found, np.abs(x).max())
+
+
+@for_all(history=histories, kept=st.sampled_from(["", "m", "s", "ms"]), **anything)
+def test_diagonal_step(rng, dtype, layouts, shape, history, kept):
+    param, gradient = normal(rng, dtype, 2, *shape)
+    arguments = 9 + param, gradient, moments(rng, dtype, shape, kept), history, 0.9, 0.1
+    assert_twins("diagonal_step", _kernels.diagonal_step, arguments, layouts, 50 * eps(dtype))
+
+
+@for_all(history=histories, kept=st.sampled_from(["m", "s", "ms"]), **anything)
+def test_precondition(rng, dtype, layouts, shape, history, kept):
+    history = history if "s" in kept else history._replace(relative_damping=0.0)
+    arguments = 9 + normal(rng, dtype, *shape), moments(rng, dtype, shape, kept), history
+    assert_twins("precondition", _kernels.precondition, arguments, layouts, 50 * eps(dtype))
+
+
+@for_all(
+    rank=sizes(0, 33), spare=sizes(0, 3), is_scaled=st.booleans(),
+    rms=st.sampled_from([None, 0.2]), **anything,
+)  # fmt: skip
+def test_descend_and_form(rng, dtype, layouts, shape, rank, spare, is_scaled, rms):
+    param, dense, scale = 3 + normal(rng, dtype, 3, *shape)
+    sides = [rng.random((n, rank + spare)).astype(dtype) if rank else None for n in shape]
+
+    def both(param, direction, scale):
+        # The result may take the place of the scale.
+        scale = 1 * scale if is_scaled else None
+        return _kernels.form(direction), _kernels.descend(param, direction, scale, 0.9, -0.1, rms)
+
+    arguments = param, Direction(dense, 0.5, *sides, rank), scale
+    assert_twins("descend", both, arguments, layouts, 200 * eps(dtype))
+
+
+@for_all(**anything)
+def test_gate(rng, dtype, layouts, shape):
+    arrays = [with_specials(rng, normal(rng, dtype, *shape)) for _ in range(2)]
+    found = compiled("gate", _kernels.gate, arrays, layouts)
+    assert_identical(found, portable(_kernels.gate, arrays))
+    assert_identical(found, np.where((arrays[1] > 0) | np.isnan(arrays[1]), arrays[0], 0))
+
+
+@pytest.mark.parametrize("low", [0.0, -1.0], ids=["logistic", "tanh"])
+@for_all(**anything)
+def test_through_sigmoid(low, rng, dtype, layouts, shape):
+    arguments = normal(rng, dtype, *shape), rng.uniform(low, 1, shape).astype(dtype), low
+    assert_twins("through_sigmoid", _kernels.through_sigmoid, arguments, layouts, 4 * eps(dtype))
+
+
+@for_all(spread=st.sampled_from([1, 50, 1e30]), shift=st.sampled_from([0, -1e4, 1e4]), **anything)
+def test_cross_entropy(rng, dtype, layouts, shape, spread, shift):
+    arrays = spread * normal(rng, dtype, *shape) + shift, rng.integers(shape[1], size=shape[0])
+    loss, gradient = compiled("cross_entropy", _kernels.cross_entropy, arrays, layouts)
+    expected_loss, expected = portable(_kernels.cross_entropy, arrays)
+    assert loss.dtype == gradient.dtype == dtype
+    assert loss == pytest.approx(expected_loss, rel=50 * eps(dtype), abs=50 * eps(dtype))
+    np.testing.assert_allclose(gradient, expected, rtol=0, atol=50 * eps(dtype))
+
+
+@for_all(bad=st.sampled_from([np.nan, np.inf]), **anything)
+def test_cross_entropy_hides_no_logit_that_is_not_finite(rng, dtype, layouts, shape, bad):
+    logits = with_specials(rng, normal(rng, dtype, *shape), [bad])
+    arrays = logits, np.zeros(shape[0], np.int64)
+    loss, gradient = compiled("cross_entropy", _kernels.cross_entropy, arrays, layouts)
+    assert np.isnan(loss)
+    assert_identical(np.isnan(gradient).any(axis=1), ~np.isfinite(logits).all(axis=1))
+
+
+@for_all(gain=st.sampled_from([0.0, 1.0, 30.0, 1e30]), off=st.sampled_from([0.0, -1.0]), **anything)
+def test_means_and_softplus(rng, dtype, layouts, shape, gain, off):
+    arguments = normal(rng, dtype, *shape), normal(rng, dtype, shape[1]), gain
+    means = compiled("activate", _kernels.activate, (*arguments, off), layouts)
+    expected = portable(_kernels.activate, (*arguments, off))
+    np.testing.assert_allclose(means, expected, rtol=0, atol=8 * eps(dtype), strict=True)
+    sums = compiled("softplus_sums", _kernels.softplus_sums, arguments, layouts)
+    expected = portable(_kernels.softplus_sums, arguments)
+    np.testing.assert_allclose(sums, expected, rtol=20 * eps(dtype), atol=shape[1] * eps(dtype))
+
+
+@for_all(key=keys, first_row=st.integers(0, 2**31), **anything)
+def test_draws(rng, dtype, layouts, shape, key, first_row):
+    field = normal(rng, dtype, *shape)
+    arguments = field, field[0], 2.0, -1.0, key, first_row
+    draws = compiled("activate", _kernels.activate, arguments, layouts)
+    # In float32, one draw in millions is within rounding of its threshold.
+    assert np.sum(draws != portable(_kernels.activate, arguments)) <= (dtype == np.float32)
+    assert_twins("add_noise", _kernels.add_noise, (9 + field, 0.5, key), layouts, 4 * eps(dtype))
+
+
+@for_all(power=st.integers(-30, 30), **anything)
+def test_weighted_signs(rng, dtype, layouts, shape, power):
+    x = with_specials(rng, 10.0**power * normal(rng, dtype, *shape), [0.0, -0.0])
+    assert_twins("weighted_signs", _kernels.weighted_signs, [x], layouts, 50 * eps(dtype))
