@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Afresh each time, since Sphinx warns only about the pages that it reads.
 BUILD_MANUAL = sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
 
-.PHONY: demo test docs bench gpu-check clean
+.PHONY: demo test check-kernels docs bench gpu-check clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -14,7 +14,12 @@ test: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 	.venv-test/bin/$(BUILD_MANUAL)
-	.venv-test/bin/pytest --numprocesses=2 --dist=worksteal
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses=2 --dist=worksteal
+
+# Every load and store is checked. With NUMBA_CPU_NAME=generic it runs the narrowest vectors.
+check-kernels: .venv-test/installed
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels PSD_EXAMPLES=100 \
+		.venv-test/bin/pytest tests/kernels tests/properties tests/linalg/test_stacks.py
 
 docs: .venv-docs/installed
 	.venv-docs/bin/$(BUILD_MANUAL)

@@ -39,7 +39,9 @@ def levelled(x: Array, rank: int, weighs: bool) -> tuple[Array, Array]:
     ratios to the next. Those that are rounding noise become 0.
     """
     out = empty_flat(x)
-    values = cpu_kernels(x).level(_as_stack(x), rank, weighs, noise_levels(x)[0], out)
+    # Equal terms round the same way, so the Gram matrix's error can grow as fast as its sums.
+    noise = max(noise_levels(x)[0], (2.0**-53 * max(x.shape[-2:])) ** 0.5)
+    values = cpu_kernels(x).level(_as_stack(x), rank, weighs, noise, out)
     return out.reshape(x.shape), values.reshape(*x.shape[:-2], -1)
 
 

@@ -16,6 +16,15 @@ POLYNOMIALS = ("minimax", "muon")
 _MUON: Quintic = (3.4445, -4.7750, 2.0315)
 # The minimax quintics cover singular values from this multiple of the Frobenius norm.
 _LOWEST = 1e-3
+# By then even the rounding noise of float64 has grown to 1.
+_MAX_STEPS = 100
+
+
+def checked_steps(steps: Any) -> int:
+    """A number of steps that is of use."""
+    if (steps := _checks.count("steps", steps)) > _MAX_STEPS:
+        raise ValueError(f"steps must be at most {_MAX_STEPS}, not {steps}")
+    return steps
 
 
 def quintics(polynomial: str, steps: int) -> list[Quintic]:
@@ -68,7 +77,7 @@ def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Arr
     >>> np.diag(psd.newton_schulz(np.diag([30.0, -1.0]), steps=8)).round(6)
     array([ 1., -1.])
     """
-    x, steps = checked_matrices(x), _checks.count("steps", steps)
+    x, steps = checked_matrices(x), checked_steps(steps)
     polynomials = quintics(_checks.choice("polynomial", polynomial, POLYNOMIALS), steps)
     if 0 in x.shape:
         return namespace(x).zeros_like(x)

@@ -49,7 +49,8 @@ def by_svd(matrices: Array, reshape: Callable[[Array], Array] | None = None) -> 
     xp = namespace(matrices)
     precise = cast(matrices, xp.result_type(matrices.dtype, xp.float64))
     left, values, right = xp.linalg.svd(precise, full_matrices=False)
-    values = xp.where(above_noise(values, matrices), values, 0.0)
+    # A value that has overflowed stays, to spoil the result: it is not noise.
+    values = xp.where(above_noise(values, matrices) | xp.isinf(values), values, 0.0)
     result = (left * (reshape or xp.sign)(values)[..., None, :]) @ right
     return cast(result, matrices.dtype), xp.sum(values, axis=-1)
 

@@ -28,6 +28,10 @@ def _levelled_values(rank: int, weighs: bool, values: Array) -> Array:
 
 
 def _by_svd(x: Array, rank: int, weighs: bool) -> Array:
+    if not weighs:
+        xp = namespace(x)
+        # Singular values can overflow where the entries do not.
+        x = xp.where(xp.max(xp.abs(x), axis=(-2, -1), keepdims=True) > 1e30, x * 2.0**-64, x)
     with np.errstate(over="ignore", invalid="ignore"):
         return by_svd(x, functools.partial(_levelled_values, rank, weighs))[0]
 

@@ -62,6 +62,10 @@ def main():
         print(f"gpu-check: {missing}", file=sys.stderr)
         return 2
     tests = ["-m", "pytest", "-q", "-p", "tests.cuda.no_skips", "-k", "cupy or cuda", "tests"]
+    # These have no CuPy cases, and import packages that the machine need not have.
+    tests += [
+        f"--ignore=tests/{name}" for name in ("cli", "estimators", "frameworks", "properties")
+    ]
     if importlib.util.find_spec("xdist"):
         # With an empty cache, most of the time goes to compiling CuPy's own kernels.
         tests += ["-n", str(min(os.cpu_count() or 1, 8))]

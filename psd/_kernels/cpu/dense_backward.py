@@ -18,6 +18,8 @@ from .tiles import TILE_ROWS, clear, dense_tile, put, put_tile, row_starts, zero
 
 # Each sums its own part of the gradient for the filters. Their number depends on the shapes alone.
 _TASKS = 16
+# Rows are summed in bands, which stay in the first-level cache and keep rounding errors small.
+_BAND_PIXELS = 384
 
 
 @inline
@@ -57,7 +59,7 @@ def _summed_tile(
     own_registers()
     sums, vector, o = zero_tile(padded), lanes(padded), offsets[k:]
     starts = item(o, 0), item(o, 1), item(o, 2), item(o, 3), item(o, 4), item(o, 5)
-    # One loop over the whole image: its rows are too short to keep the multipliers busy.
+    # One loop over the whole band: its rows are too short to keep the multipliers busy.
     at = x = 0
     for pixel in range(height * width):
         sums = dense_tile(sums, padded, starts, 1, panel, pixel * vector, 0, (at,))
@@ -85,22 +87,24 @@ def _for_filters(
         partials[task // panels, task % panels],
     )
     vector, channel = lanes(images), task % panels * lanes(images)
+    band = max(_BAND_PIXELS // width, 1)
     clear(padded, 0, padded.size)
     clear(sums, 0, sums.size)
     first, last = share(task // panels, blocks, len(images), 1)
     for image in range(first, last):
         copy_padded(images, image, padded, padding)
-        total = full(images, 0)
-        for pixel in range(height * width):
-            at = (image * height * width + pixel) * channels + channel
-            entries = load(gradient, at, channels - channel)
-            store(panel, pixel * vector, vector, entries)
-            total += entries
-        # The last row is the bias's.
-        put(sums, (size - 1) * vector, vector, total, True)
-        for k in range(0, size - 1, TILE_ROWS):
-            tile = _summed_tile(padded, offsets, k, steps, panel, height, width)
-            put_tile(sums, k * vector, vector, size - 1 - k, vector, tile, True)
+        for top in range(0, height, band):
+            rows, total = min(band, height - top), full(images, 0)
+            for pixel in range(rows * width):
+                at = ((image * height + top) * width + pixel) * channels + channel
+                entries = load(gradient, at, channels - channel)
+                store(panel, pixel * vector, vector, entries)
+                total += entries
+            # The last row is the bias's.
+            put(sums, (size - 1) * vector, vector, total, True)
+            for k in range(0, size - 1, TILE_ROWS):
+                tile = _summed_tile(padded[top * steps[0] :], offsets, k, steps, panel, rows, width)
+                put_tile(sums, k * vector, vector, size - 1 - k, vector, tile, True)
 
 
 @functools.lru_cache(maxsize=64)
@@ -124,7 +128,7 @@ def dense_backward(
     padding, vector = padding_of(window, depth), small.padded(1, dtype.itemsize)
     panels = ceil_div(channels, vector)
     blocks = min(ceil_div(_TASKS, panels), len(images))
-    room = max(window.rows.padded * padding[1], gradient[0].size // channels * vector)
+    room = max(window.rows.padded * padding[1], max(_BAND_PIXELS, gradient.shape[2]) * vector)
     buffers = aligned_empty((blocks * panels, 2, small.padded(room, dtype.itemsize)), dtype)
     partials = aligned_empty((blocks, panels, size + 1, vector), dtype)
     steps = window.rows.stride * padding[1], window.columns.stride * depth

@@ -107,10 +107,10 @@ def _iterate(
             _multiply(tall, 1, pitch, tall, side, gram)
             _multiply(gram, pitch, 1, gram, side, factor)
             # The first step also divides by the Frobenius norm.
-            squared_norm = 1.0 if step else 1e-30
+            squared_norm = 1.0 if step else 0.0
             for i in range(0 if step else side):
                 squared_norm += gram[i, i]
-            scale = 1 / np.sqrt(squared_norm)
+            scale = 1 / np.sqrt(squared_norm) if squared_norm else 1.0
             b, c = quintics[step, 1] * scale, quintics[step, 2] * scale
             for at in range(0, gram.size, width):
                 inner = c * (scale * scale * load(factor, at, width)) + b * load(gram, at, width)
