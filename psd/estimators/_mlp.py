@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from .. import _checks
-from ._objective import LINKS
+from ._objective import LINKS, log_softmax
 from ._perceptron import Perceptron, is_stochastic
 
 _REGRESSION_LINKS = {"squared_error": "identity", "poisson": "exp"}
@@ -27,7 +27,7 @@ class _Parameters:
     activation: str = "relu"
     _: KW_ONLY
     solver: str = "spectral"
-    alpha: float = 1e-4
+    alpha: float | Literal["auto"] = "auto"
     batch_size: int | Literal["auto"] = "auto"
     learning_rate: str = "auto"
     learning_rate_init: float | Literal["auto"] = "auto"
@@ -35,7 +35,7 @@ class _Parameters:
     max_iter: int | Literal["auto"] = "auto"
     shuffle: bool = True
     random_state: Any = None
-    tol: float = 1e-4
+    tol: float | Literal["auto"] = "auto"
     verbose: int = False
     warm_start: bool = False
     momentum: float = 0.9
@@ -72,8 +72,9 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
     solver : {"spectral", "adam", "sgd", "lbfgs"}
         "spectral" is `psd.optim.adamspectral`, and needs no scaling of the data. The others are
         scikit-learn's. A parameter that the solver would not use is an error.
-    alpha : float
+    alpha : float or "auto"
         The strength of the L2 penalty. For "spectral", on the weights for standardised data.
+        "auto" is 0.0001, and up to 1 for a shallow spectral classifier on up to 200 rows.
     batch_size : int or "auto"
         "auto" is 200 rows, and for "spectral" up to 500 on large data.
     learning_rate : {"auto", "constant", "invscaling", "adaptive"}
@@ -82,9 +83,11 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
         "auto" suits each layer for "spectral", and is otherwise 0.001.
     max_iter : int or "auto"
         The most epochs. "auto" is 200, or down to 6 on large data if the step sizes are "auto".
+    tol : float or "auto"
+        "auto" is 0.0001, and for "spectral" that of the loss on standardised targets.
     weight_decay : float or "auto"
         That of "spectral", beside ``alpha``. "auto" grows with the features per row, up to 0.8.
-    power_t, shuffle, random_state, tol, verbose, warm_start, momentum, nesterovs_momentum
+    power_t, shuffle, random_state, verbose, warm_start, momentum, nesterovs_momentum
         As in scikit-learn.
     early_stopping, validation_fraction, beta_1, beta_2, epsilon, n_iter_no_change, max_fun
         As in scikit-learn.
@@ -124,8 +127,7 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, finite even where that rounds to 0."""
         z = self._class_logits(X)
-        is_softmax = self.out_activation_ == "softmax"
-        return special.log_softmax(z, axis=1) if is_softmax else special.log_expit(z)
+        return log_softmax(z) if self.out_activation_ == "softmax" else special.log_expit(z)
 
     def _class_logits(self, X: Any) -> np.ndarray:
         z = self._logits(X)

@@ -26,14 +26,18 @@ class Link(NamedTuple):
     losses: Callable[[np.ndarray, np.ndarray], np.ndarray]  # to be summed over the outputs
 
 
+def log_softmax(z: np.ndarray) -> np.ndarray:
+    """Of each row. On a small batch, SciPy's spends most of its time on dispatch."""
+    z = z - z.max(axis=1, keepdims=True)
+    return z - np.log(np.exp(z).sum(axis=1, keepdims=True))
+
+
 # By `out_activation_`. scikit-learn reports the squared error's mean over the outputs, but follows
 # the gradient of its sum.
 LINKS = {
     "identity": Link(lambda z: z, lambda z, y: (z - y) ** 2 / (2 * z.shape[1])),
     "logistic": Link(special.expit, lambda z, y: np.logaddexp(0, np.where(y, -z, z))),
-    "softmax": Link(
-        lambda z: special.softmax(z, axis=1), lambda z, y: -special.log_softmax(z, axis=1) * y
-    ),
+    "softmax": Link(lambda z: np.exp(log_softmax(z)), lambda z, y: -log_softmax(z) * y),
     "exp": Link(np.exp, lambda z, y: special.xlogy(y, y) - y * z - y + np.exp(z)),
 }
 
@@ -63,9 +67,8 @@ def _forward(layers: list[Leaves], activation: str, x: Matrix) -> tuple[np.ndarr
         stages: list[tuple[Layer, Leaves]] = []
         if tape and activation != "identity":
             stages.append((ACTIVATIONS[activation](), {}))
-        stages.append(
-            ((_SparseDense if sparse.issparse(x) else Dense)(params["bias"].size), params)
-        )
+        kind = _SparseDense if sparse.issparse(x) else Dense
+        stages.append((kind(params["bias"].size), params))
         for layer, own in stages:
             x, saved = layer.forward(own, x, None)
             tape.append((layer, own, saved))

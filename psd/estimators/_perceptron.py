@@ -16,7 +16,7 @@ from ._inputs import Matrix, checked_weights, dense, undone_on_error, working_dt
 from ._objective import Objective, as_layers, logits
 from ._plan import Plan
 from ._progress import Progress
-from ._scaling import Columns, Scaling
+from ._scaling import Columns, Scaling, without_guesses
 from ._settings import check_settings, hidden_sizes
 from ._solvers import Descent, Memory, run_lbfgs
 
@@ -26,6 +26,13 @@ def is_stochastic(mlp: Any) -> bool:
     if mlp.solver == "lbfgs":
         raise AttributeError("partial_fit needs a stochastic solver, and lbfgs is not one")
     return True
+
+
+def _only(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weights, with 0 for all other rows."""
+    kept = np.zeros_like(weights)
+    kept[rows] = weights[rows]
+    return kept
 
 
 class Perceptron(BaseEstimator):
@@ -66,9 +73,8 @@ class Perceptron(BaseEstimator):
         with undone_on_error(self):
             x, y = validate_data(self, X, y, accept_sparse="csr", multi_output=True, reset=is_new)
             weights = checked_weights(sample_weight, x.shape[0])
-            self._train(
-                x, self._targets(dense(y), is_new, classes, streams), weights, is_new, streams
-            )
+            targets = self._targets(dense(y), is_new, classes, streams)
+            self._train(x, targets, weights, is_new, streams)
         return self
 
     def _train(
@@ -81,8 +87,9 @@ class Perceptron(BaseEstimator):
             self.loss_curve_, self._memory = list(self.loss_curve_), None
         layers = self._fresh_layers(sizes, working_dtype(x)) if is_new else self._last_layers(sizes)
         rows, validate = self._split(x, y, weights)
-        scaling = self._scaling(x, y, weights, rows, layers[0]["weight"].dtype, streams)
-        layers = scaling.to_raw(layers) if scaling and is_new else layers
+        scaling = None
+        if self.solver == "spectral":
+            layers, scaling = self._scaled(layers, x, y, _only(rows, weights), is_new)
         progress = Progress(self, layers, validate, scaling.loss_unit if scaling else 1.0)
         plan = Plan(self, sizes, weights[rows], streams)
         objective = Objective(
@@ -145,23 +152,16 @@ class Perceptron(BaseEstimator):
             logits(layers, self.activation, x), y, weights
         )
 
-    def _scaling(
-        self,
-        x: Matrix,
-        y: np.ndarray,
-        weights: np.ndarray,
-        rows: np.ndarray,
-        dtype: np.dtype,
-        streams: bool,
-    ) -> Scaling | None:
-        """From the training rows, and in a stream from all the earlier ones too."""
-        if self.solver != "spectral":
-            return None
-        counted = np.zeros_like(weights)
-        counted[rows] = weights[rows]
-        inputs, targets = self._columns if streams else (Columns(), Columns())
-        self._columns = inputs.including(x, counted), targets.including(y, counted)
-        return Scaling.of(*self._columns, self.out_activation_, dtype)
+    def _scaled(
+        self, layers: list[Leaves], x: Matrix, y: np.ndarray, weights: np.ndarray, is_new: bool
+    ) -> tuple[list[Leaves], Scaling]:
+        """The scaling for all the rows since the weights were drawn, and layers that suit it."""
+        inputs, targets = before = self._columns
+        self._columns = inputs.including(x, weights), targets.including(y, weights)
+        scaling = Scaling.of(*self._columns, self.out_activation_, layers[0]["weight"].dtype)
+        if is_new:
+            return scaling.to_raw(layers), scaling
+        return without_guesses(layers, before, self._columns, self.out_activation_), scaling
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coefs_")

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_classifier
 
 from .. import optim
 from ..optim._geometries import ADAM_RMS
@@ -12,10 +13,12 @@ from ..optim._schedules import Schedule
 from ._inputs import is_auto
 
 # scikit-learn's defaults.
-_USUAL_BATCH, _USUAL_ITERATIONS, _USUAL_RATE = 200, 200, 1e-3
+_USUAL_BATCH, _USUAL_ITERATIONS, _USUAL_RATE, _USUAL_ALPHA = 200, 200, 1e-3, 1e-4
 # The spectral solver takes about this many steps for this many weights, and more for fewer.
 _STEPS, _WEIGHTS, _MOST_STEPS = 720, 80_000, 5000
 _FEWEST_EPOCHS, _LARGEST_BATCH = 6, 500
+# On a single batch, further steps only teach a classifier the noise.
+_SINGLE_BATCH_EPOCHS = 100
 # Its peak step size at a batch of 200, times the root of a unit's inputs.
 _RATE = 0.2
 # Its weight decay, over the root of the features per row, and its limit.
@@ -33,6 +36,10 @@ class Plan:
         self.mlp, self.sizes, self.rows, self.streams = mlp, sizes, len(weights), streams
         # A row of weight 2 counts as two rows, but weights that add up to 1 are not one row.
         self._evidence = max(float(weights.sum()), self.rows) + (mlp.t_ if streams else 0)
+        self._earlier_epochs = len(mlp.loss_curve_)
+        self._weight_size = _WEIGHT_SIZES.get(mlp.activation, 1)
+        # With few features there is little of it, and curves need large weights.
+        self._room_for_noise = min(sizes[0] / _FEW_FEATURES, 1)
         self.is_spectral = mlp.solver == "spectral"
         self.anneals = self.is_spectral and is_auto(mlp.learning_rate)
         self.batch_size = min(self._batch_size(), self.rows)
@@ -55,6 +62,8 @@ class Plan:
         return self._enough_epochs() if is_all_ours else _USUAL_ITERATIONS
 
     def _enough_epochs(self) -> int:
+        if self.per_epoch == 1 and is_classifier(self.mlp):
+            return _SINGLE_BATCH_EPOCHS
         weights = sum(inputs * outputs for inputs, outputs in pairwise(self.sizes))
         steps = min(_STEPS * math.sqrt(max(_WEIGHTS / weights, 1)), _MOST_STEPS)
         return min(max(round(steps / self.per_epoch), _FEWEST_EPOCHS), _USUAL_ITERATIONS)
@@ -62,8 +71,18 @@ class Plan:
     @property
     def alpha(self) -> float:
         """The penalty is divided by a batch's rows, so our larger batches must not weaken it."""
+        alpha = self._own_alpha() if is_auto(self.mlp.alpha) else float(self.mlp.alpha)
         is_ours = is_auto(self.mlp.batch_size)
-        return float(self.mlp.alpha) * (max(self.batch_size / _USUAL_BATCH, 1) if is_ours else 1)
+        return alpha * (max(self.batch_size / _USUAL_BATCH, 1) if is_ours else 1)
+
+    def _own_alpha(self) -> float:
+        """A few rows are soon told apart by their noise, unless the weights have a unit prior."""
+        is_few = self.rows <= _USUAL_BATCH and not self.streams
+        # Such a prior can pull a deep network to 0.
+        is_shallow = len(self.sizes) <= 3
+        if self.is_spectral and is_few and is_shallow and is_classifier(self.mlp):
+            return (self._room_for_noise / self._weight_size) ** 2
+        return _USUAL_ALPHA
 
     def peak(self, inputs: int) -> float:
         """The first step size of a layer with this many inputs."""
@@ -71,17 +90,15 @@ class Plan:
             return float(self.mlp.learning_rate_init)
         if not self.is_spectral:
             return _USUAL_RATE
-        size, batch = (
-            _WEIGHT_SIZES.get(self.mlp.activation, 1),
-            min(self.batch_size, _LARGEST_BATCH),
-        )
-        if self.per_epoch == 1 and not self.streams:
-            # However few the rows, all of them together give a gradient without noise.
-            batch = _USUAL_BATCH
-        rate = _RATE * math.sqrt(size * batch / _USUAL_BATCH / inputs)
-        return (
-            rate if self.streams else rate * min(_STEPS / self.epochs / self.per_epoch, 1) ** 0.25
-        )
+        # However few the rows, all of them together give a gradient without noise.
+        is_exact = self.per_epoch == 1 and not self.streams
+        batch = _USUAL_BATCH if is_exact else min(self.batch_size, _LARGEST_BATCH)
+        rate = _RATE * math.sqrt(self._weight_size * batch / _USUAL_BATCH / inputs)
+        if self.streams:
+            return rate
+        # A loop of short warm starts must cool down too, though no call knows of the next.
+        share = self.epochs / (self.epochs + self._earlier_epochs)
+        return rate * (share * min(_STEPS / self.epochs / self.per_epoch, 1)) ** 0.25
 
     def _weight_decay(self, peak: float) -> float:
         """Spectral steps learn noise as readily as signal, and this holds them back.
@@ -91,12 +108,9 @@ class Plan:
         if not is_auto(self.mlp.weight_decay):
             return float(self.mlp.weight_decay)
         decay = min(_DECAY * math.sqrt(self.sizes[0] / self._evidence), _MOST_DECAY)
-        # With few features there is little room to fit noise, and curves need large weights.
-        decay *= min(self.sizes[0] / _FEW_FEATURES, 1)
+        decay *= self._room_for_noise
         narrowness = min(min(self.sizes[1:-1], default=0) / 100, 1)
-        return min(
-            decay * narrowness / _WEIGHT_SIZES.get(self.mlp.activation, 1), _MOST_LOST / peak
-        )
+        return min(decay * narrowness / self._weight_size, _MOST_LOST / peak)
 
     def _schedule(self, peak: float) -> Schedule:
         if not self.anneals:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._tree import Leaves
+from ._inputs import is_auto
+
+_USUAL_TOLERANCE = 1e-4
 
 
 class Progress:
@@ -18,7 +21,8 @@ class Progress:
         loss_unit: float,
     ) -> None:
         self.mlp, self.layers, self.validate = mlp, layers, validate
-        self._tolerance = mlp.tol * (1.0 if validate else loss_unit)
+        unit = 1.0 if validate else loss_unit
+        self.tolerance = _USUAL_TOLERANCE * unit if is_auto(mlp.tol) else mlp.tol
         # A warm start may bring other data, so the old records are not the ones to beat.
         self.best, self.stalled, mlp.n_iter_ = -math.inf, 0, 0
         mlp.validation_scores_ = list(mlp.validation_scores_ or ()) if validate else None
@@ -36,7 +40,7 @@ class Progress:
         mlp.loss_curve_.append(loss)
         self.say(f"Iteration {mlp.n_iter_}, loss = {loss:.8f}")
         score = self.validate(layers) if self.validate else -loss
-        self.stalled = self.stalled + 1 if score < self.best + self._tolerance else 0
+        self.stalled = self.stalled + 1 if score < self.best + self.tolerance else 0
         # A small validation set has many ties, and the later weights have learnt more.
         if score >= self.best or not self.validate:
             self.layers = layers
@@ -57,6 +61,6 @@ class Progress:
         """Explain what a stall leads to."""
         measure = "Validation score" if self.validate else "Training loss"
         self.say(
-            f"{measure} did not improve more than tol={self.mlp.tol:f} for "
+            f"{measure} did not improve more than tol={self.tolerance:f} for "
             f"{self.mlp.n_iter_no_change} consecutive epochs. {consequence}"
         )

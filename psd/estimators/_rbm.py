@@ -92,6 +92,9 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     (4, 2)
     """
 
+    _state: RunState | None
+    _was_auto: bool
+
     def __init__(
         self,
         n_components: int = 256,
@@ -129,6 +132,8 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             x = self._training_data(X, is_new)
             if is_new:
                 self._start(x, self._batch_size(x.shape[0]))
+            elif self._was_auto != is_auto(self.learning_rate):
+                self._state = None  # that of another optimizer
             self._train(x, self._sgd() or self._for_stream(x), steps=1, batch_size=None)
         return self
 
@@ -200,8 +205,8 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         means = (np.ravel(x.sum(axis=0, dtype=float)) + 1) / (x.shape[0] + 2)
         self.intercept_visible_ = special.logit(means).astype(dtype)
         self.h_samples_: Any = np.zeros((chains, shape[0]), dtype)
-        self._state: RunState | None = None
-        self._rows_seen = 0
+        self._state = None
+        self._rows_seen, self._was_auto = 0, is_auto(self.learning_rate)
 
     def _train(self, x: Matrix, optimizer: optim.Optimizer | None, **options: Any) -> None:
         hidden, visible = self.components_.shape
@@ -218,6 +223,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         )
         self._adopt(run)
         self._rows_seen += x.shape[0]
+        self._was_auto = is_auto(self.learning_rate)
 
     def _adopt(self, run: Run) -> None:
         self.components_, self._state = run.params["weight"], run.state

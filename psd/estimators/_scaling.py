@@ -5,7 +5,7 @@ stay zeros.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,13 +35,19 @@ class Columns(NamedTuple):
         squares = self.squares + other.squares + gap * gap * self.total * share
         return Columns(total, self.mean + gap * share, squares, self.nonzero + other.nonzero)
 
+    def _deviation(self) -> np.ndarray:
+        return np.sqrt(self.squares / np.where(self.nonzero > 0, self.nonzero, 1))
+
+    def varies(self) -> np.ndarray:
+        """Whether each column has held more than one value, beyond rounding."""
+        return self._deviation() > 1e-7 * np.abs(self.mean)
+
     def spread(self) -> np.ndarray:
         """The standard deviation, but for a column of mostly zeros the size of the other entries.
 
         The deviation of a rare word or a rim pixel is tiny, and dividing by it would magnify noise.
         """
-        spread = np.sqrt(self.squares / np.where(self.nonzero > 0, self.nonzero, 1))
-        varies = spread > 1e-7 * np.abs(self.mean)
+        spread, varies = self._deviation(), self.varies()
         usual = np.median(spread[varies]) if varies.any() else 1.0
         return np.where(varies, spread, np.maximum(np.abs(self.mean), usual))
 
@@ -114,3 +120,18 @@ class Scaling:
         last["bias"] *= self.spread
         first["weight"] -= first["bias"][:, None] * self.shift
         first["weight"] *= self.gain
+
+
+def without_guesses(
+    layers: list[Leaves], before: tuple[Columns, Columns], after: tuple[Columns, Columns], link: str
+) -> list[Leaves]:
+    """Raw layers, resized for the inputs and targets that have just begun to vary in a stream.
+
+    Until then their units were a guess, which may be out by any factor.
+    """
+    inputs, targets = (new.varies() & ~old.varies() for old, new in zip(before, after, strict=True))
+    if not (before[0].total and (inputs.any() or targets.any())):
+        return layers
+    old, new = (Scaling.of(*own, link, layers[0]["weight"].dtype) for own in (before, after))
+    gain, spread = np.where(inputs, new.gain, old.gain), np.where(targets, new.spread, old.spread)
+    return replace(old, gain=gain, spread=spread).to_raw(old.from_raw(layers))

@@ -1,4 +1,4 @@
-"""A perceptron's parameters: their checks, which solver takes which, and what "auto" stands for."""
+"""A perceptron's parameters: their checks, and which solver takes which."""
 
 import math
 from typing import Any
@@ -71,8 +71,7 @@ def _check_values(mlp: Any) -> None:
     )
     _checks.count("max_fun", mlp.max_fun)
     positive("epsilon", mlp.epsilon)
-    for name in "alpha", "power_t", "tol":
-        _checks.number(name, getattr(mlp, name))
+    _checks.number("power_t", mlp.power_t)
     for name in "momentum", "validation_fraction", "beta_1", "beta_2":
         _checks.number(name, getattr(mlp, name), below=1)
     for name in "shuffle", "warm_start", "nesterovs_momentum", "early_stopping":
@@ -82,7 +81,8 @@ def _check_values(mlp: Any) -> None:
             _checks.count(name, getattr(mlp, name))
     if not is_auto(mlp.learning_rate_init):
         positive("learning_rate_init", mlp.learning_rate_init)
-    if not is_auto(mlp.weight_decay):
-        _checks.number("weight_decay", mlp.weight_decay)
+    for name in "alpha", "tol", "weight_decay":
+        if not is_auto(getattr(mlp, name)):
+            _checks.number(name, getattr(mlp, name))
     if mlp.n_iter_no_change != math.inf:
         _checks.count("n_iter_no_change", mlp.n_iter_no_change)

@@ -20,7 +20,7 @@ from ._progress import Progress
 class Memory(NamedTuple):
     """What the next ``partial_fit`` goes on from."""
 
-    solver: str
+    kind: tuple[Any, ...]  # all that the form of the state depends on
     state: RunState | None
     brake: float
     best: float
@@ -42,8 +42,9 @@ class Descent:
 
     def run(self, memory: Memory | None) -> Memory:
         """Train, and leave the weights in ``progress``."""
-        plan, progress = self.plan, self.progress
-        if plan.streams and memory and memory.solver == plan.mlp.solver:
+        plan, progress, mlp = self.plan, self.progress, self.plan.mlp
+        kind = mlp.solver, mlp.momentum == 0, mlp.beta_1 == 0, progress.layers[0]["weight"].dtype
+        if plan.streams and memory and memory.kind == kind:
             _, self._state, plan.brake, progress.best, progress.stalled = memory
         self._batches = self._endless_batches()
         self._set_inverse_scaling()
@@ -56,7 +57,7 @@ class Descent:
         else:
             if not (plan.streams or plan.anneals or progress.has_stalled):
                 _warn_unfinished(f"Maximum iterations ({plan.epochs}) reached")
-        return Memory(plan.mlp.solver, self._state, plan.brake, progress.best, progress.stalled)
+        return Memory(kind, self._state, plan.brake, progress.best, progress.stalled)
 
     def _fit(self) -> None:
         plan, layers, scaling = self.plan, self.progress.layers, self.objective.scaling
@@ -145,7 +146,7 @@ def run_lbfgs(objective: Objective, rows: np.ndarray, limit: int, progress: Prog
             method="L-BFGS-B",
             jac=True,
             callback=end_iteration,
-            options={"maxfun": mlp.max_fun, "maxiter": limit, "gtol": mlp.tol},
+            options={"maxfun": mlp.max_fun, "maxiter": limit, "gtol": progress.tolerance},
         )
     mlp.loss_ = float(result.fun)
     if not np.isfinite(mlp.loss_):

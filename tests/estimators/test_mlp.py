@@ -38,6 +38,18 @@ def test_the_defaults_suit_small_unscaled_tables(kind, name, least):
     assert kind(random_state=0).fit(x, y).score(x_test, y_test) > least
 
 
+def test_the_defaults_do_not_learn_the_noise_of_a_few_rows():
+    x, y = datasets.make_classification(100, random_state=1)
+    x, x_test, y, y_test = train_test_split(x, y, stratify=y, random_state=1)
+    assert MLPClassifier(random_state=1, max_iter=300).fit(x, y).score(x_test, y_test) >= 0.8
+
+
+def test_the_defaults_train_a_deep_logistic_network_on_a_few_rows():
+    x, y = datasets.load_wine(return_X_y=True)
+    model = MLPClassifier((10, 10, 10), "logistic", random_state=0).fit(x[::2], y[::2])
+    assert model.score(x[1::2], y[1::2]) > 0.9
+
+
 def test_the_defaults_reach_scikit_learns_score_on_mnist(data_dir):
     x, y, x_test, y_test = psd.datasets.load_mnist(data_dir)
     model = MLPClassifier(random_state=0).fit(x.reshape(-1, 784), y)
@@ -154,6 +166,42 @@ def test_a_stream_learns_from_a_first_batch_of_one_row_and_survives_pickling(rng
     assert model.score(x, y) > 0.95
     twin = pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(*(m.partial_fit(x, y).predict_proba(x) for m in (model, twin)))
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e4, 0), (1, 1e4)], ids=["feature", "target"])
+def test_a_stream_learns_the_units_that_its_first_row_did_not_show(rng, unit, offset):
+    x = rng.normal(size=(200, 3))
+    x[0, 1] = 0
+
+    def score(x, y):
+        model = MLPRegressor(random_state=0)
+        for rows in np.split(np.arange(200), range(1, 200, 10)):
+            model.partial_fit(x[rows], y[rows])
+        return model.score(x, y)
+
+    y = x @ [1, 2, -1]
+    assert 0.3 < score(x, y) == pytest.approx(score(x * [1, unit, 1], y + offset))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"solver": "sgd", "momentum": 0}, {"momentum": 0.9}), ({"beta_1": 0}, {"beta_1": 0.9})],
+)
+def test_a_stream_goes_on_with_other_settings(before, after):
+    model = quick(**before).partial_fit(X, Y, classes=[0, 1, 2])
+    first, second, third = model.set_params(**after).partial_fit(X, Y).partial_fit(X, Y).loss_curve_
+    assert first > second > third
+
+
+def test_a_loop_of_warm_starts_settles():
+    model, x, y = MLPRegressor(max_iter=1, warm_start=True, random_state=1), X[:, :3], X[:, 3]
+    assert min([model.fit(x, y).score(x, y) for _ in range(50)][-5:]) > 0.92
+
+
+def test_a_given_tol_is_in_the_units_of_the_loss():
+    data = datasets.make_regression(200, 20, random_state=1)
+    x, x_test, y, y_test = train_test_split(*data, random_state=1)
+    assert MLPRegressor(random_state=1, tol=0.1).fit(x, y).score(x_test, y_test) > 0.95
 
 
 def test_ctrl_c_keeps_the_finished_epochs(monkeypatch):

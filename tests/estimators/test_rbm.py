@@ -58,6 +58,16 @@ def test_a_stream_learns_and_survives_pickling(rng):
     assert model.h_samples_.shape == (20, 8)
 
 
+def test_a_stream_can_change_to_a_plain_step():
+    start = quick().partial_fit(X).components_
+    small, large = (
+        quick().partial_fit(X).set_params(learning_rate=rate).partial_fit(X).components_
+        for rate in (0.1, 0.3)
+    )
+    np.testing.assert_allclose(large - start, 3 * (small - start), atol=1e-12)
+    assert np.abs(small - start).max() > 1e-3
+
+
 @pytest.mark.parametrize("x", [sparse.csc_array(X), X.astype(bool), pd.DataFrame(X.astype("u1"))])
 def test_every_form_of_the_data_gives_one_result(x):
     np.testing.assert_allclose(quick().fit(x).components_, quick().fit(X).components_, atol=1e-10)
