@@ -14,6 +14,11 @@ _FILES = [
     for part in ("train", "t10k")
     for kind, ndim in (("images", 3), ("labels", 1))
 ]
+# The first training labels. Neither the names nor the headers tell the two apart.
+_OPENINGS = {
+    (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "mnist",
+    (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion-mnist",
+}
 
 
 def load_mnist(path: PathLike | None = None) -> Dataset:
@@ -40,26 +45,16 @@ def load_mnist(path: PathLike | None = None) -> Dataset:
 def load_fashion_mnist(path: PathLike | None = None) -> Dataset:
     """Read Fashion-MNIST (Xiao, Rasul and Vollgraf), which has the sizes of MNIST.
 
-    Parameters
-    ----------
-    path : str, path or None
-        The folder of the four IDX files, plain or gzipped, or the folder above ``fashion-mnist``.
-        With None they are downloaded, once.
-
-    Returns
-    -------
-    Dataset
-
-    Raises
-    ------
-    FileNotFoundError, ValueError, OSError
-        If a file is missing; if it is truncated or of another kind; if a download fails.
+    It works as `load_mnist` does, with the folder ``fashion-mnist``.
     """
     return _load(path, ("fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw"))
 
 
 def _load(path: PathLike | None, folders: Sequence[str]) -> Dataset:
-    files = locate(path, folders[0], lambda root: find_files(root, folders, _FILES))
+    name = folders[0]
+    files = locate(path, name, lambda root: find_files(root, folders, _FILES))
+    if (found := _OPENINGS.get(tuple(read_idx(files[1], 1)[:10].tolist()), name)) != name:
+        raise ValueError(f"{files[1]} holds the labels of {found}, not of {name}")
     return Dataset(*_read_part(*files[:2]), *_read_part(*files[2:]))
 
 

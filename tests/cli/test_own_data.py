@@ -111,6 +111,11 @@ REFUSED = {
         "--label kind",
     ),
     "could be names or data": (SAME["years"][0], ""),
+    "'1', '2', '3'.* could be names": ("1,2,3\n" + saved_text(X, delimiter=","), ""),
+    "'0.4', '0.5'.* could be names": (
+        ".4 .5 .7 1 2 4\n".replace(".", "0.") + saved_text(np.c_[X, X]),
+        "",
+    ),
     "'5.1x'.* could be names or data": (changed(2, 1, "5.1x").partition("\n")[2], ""),
     "labels could be in column 4": (SAME["savetxt"][0], ""),
     "labels could be in column 'kind', 'remark'": (SAME["remarks"][0], ""),
@@ -164,6 +169,11 @@ def test_a_binary_matrix_loses_no_row_and_no_column(load, rng, write):
     assert (len(data.rows.x_train), data.model) == (16, "rbm")
 
 
+def test_labels_saved_as_bytes_stay_apart(load):
+    data = load({"x": X, "y": np.char.encode(np.array(list("Åàb"))[Y], "utf-8")})
+    assert "3 classes ('b', 'Å', 'à')" in data.note
+
+
 def test_labels_in_a_second_npy_file(load):
     np.save("labels.npy", NAMES)
     check_rows(load(X, "--label labels.npy").rows)
@@ -184,7 +194,9 @@ def test_validation_holds_every_class_and_no_test_row(load):
     assert not (np.rint(100 * np.r_[rows.x_train, rows.x_test]) // 5 % 5 == 4).any()
 
 
-@pytest.mark.parametrize("flags", ["", "--model rbm", "--model cnn --channels 8 --image 4 4"])
+@pytest.mark.parametrize(
+    "flags", ["", "--model rbm --hidden 4", "--model cnn --channels 8 --image 4 4"]
+)
 def test_a_file_is_trained_on_and_its_name_stays_text(run, tmp_path, rng, flags):
     y = np.arange(100) % 2
     x = rng.random((100, 16)) + y[:, None]

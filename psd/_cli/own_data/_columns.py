@@ -94,10 +94,8 @@ def _odd_ends(columns: list[Column]) -> list[Column]:
 
 
 def _could_be_classes(column: Column) -> bool:
-    distinct = np.unique(column.values)
-    return 1 < len(distinct) <= min(_MOST_GUESSED_CLASSES, len(column.values) / 2) and _is_whole(
-        column
-    )
+    most = min(_MOST_GUESSED_CLASSES, len(column.values) / 2)
+    return 1 < len(np.unique(column.values)) <= most and _is_whole(column)
 
 
 def _is_whole(column: Column) -> bool:

@@ -32,7 +32,9 @@ def listed(items: Iterable[object]) -> str:
 def checked_labels(labels: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
     """Whole numbers or strings, none of them missing. ``place`` names a row for a message."""
     if labels.dtype.kind in "SU":
-        labels = np.char.strip(labels if labels.dtype.kind == "U" else np.char.decode(labels, "l1"))
+        if labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8", "backslashreplace")
+        labels = np.char.strip(labels)
         faults, cause = np.isin(np.char.lower(labels), list(GAPS)), "stands for a missing label"
     elif labels.dtype.kind == "f":
         faults = ~np.isfinite(labels) | (labels != np.round(labels))

@@ -18,6 +18,8 @@ from ._contents import GAPS, listed
 _DELIMITERS = "\t;|, "
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# So many numbers are rarely in order by chance.
+_FEWEST_IN_ORDER = 6
 TRUTHS = {"false": 0.0, "true": 1.0}
 
 
@@ -108,11 +110,20 @@ def _has_names(path: Path, first: list[str], rest: list[list[str]]) -> bool:
 
 def _is_scale(tops: np.ndarray, columns: list[list[str]]) -> bool:
     """Whether numbers look like years or wavelengths: in order, and unlike those below them."""
-    if len(tops) < 2 or not ((np.diff(tops) > 0).all() or (np.diff(tops) < 0).all()):
+    if len(tops) < 2 or not _is_ordered(tops):
         return False
-    below = ([_number(cell) for cell in column if _NUMBER.fullmatch(cell)] for column in columns)
+    below = [[_number(cell) for cell in column if _NUMBER.fullmatch(cell)] for column in columns]
     inside = sum(min(c) <= top <= max(c) for top, c in zip(tops, below, strict=True) if c)
-    return 2 * inside < len(tops)
+    # Wavelengths may well lie in the range of the counts, and then only their order tells.
+    is_even = len(tops) > 2 and np.allclose(np.diff(tops, 2), 0, atol=1e-6 * np.ptp(tops))
+    ordered = [_is_ordered(row) for row in zip(*below, strict=False)]
+    stands_out = (is_even or len(tops) >= _FEWEST_IN_ORDER) and 2 * sum(ordered) < len(ordered)
+    return stands_out or 2 * inside < len(tops)
+
+
+def _is_ordered(numbers: Sequence[float] | np.ndarray) -> bool:
+    steps = np.diff(numbers)
+    return bool((steps > 0).all() or (steps < 0).all())
 
 
 def _decimal_sign(path: Path, delimiter: str, rows: list[list[str]]) -> str:
