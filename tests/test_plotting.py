@@ -151,3 +151,11 @@ def test_without_matplotlib_the_error_has_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ModuleNotFoundError, match=r"install .matplotlib>="):
         plotting.samples([[1]])
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("draw", [psd.plotting.filters, psd.plotting.samples])
+def test_square_images_in_pytorchs_order_give_the_same_picture(rng, draw, channels):
+    x = rng.random((6, 5, 5, channels))
+    ours, theirs = (draw(a, ax=Figure().subplots()) for a in (x, np.moveaxis(x, -1, 1)))
+    np.testing.assert_array_equal(theirs.images[0].get_array(), ours.images[0].get_array())

@@ -31,7 +31,8 @@ def filters(
         Of parameters, the first layer's weight is drawn. Three channels are drawn as colour. With
         any other number, a filter is a row of grey images, one for each channel.
     shape : (height, width), (height, width, channels) or None
-        The image that a flat row stands for. By default a grey square.
+        The image that a row stands for. By default a flat row is a grey square, and one of
+        shape (channels, k, k) is in PyTorch's order.
     limit : int
         Draw the first so many; the title says how many there are.
     columns : int or None
@@ -103,8 +104,15 @@ def _first_images(name: str, rows: Any, shape: Any, limit: int) -> tuple[np.ndar
     image = _image_shape(name, tuple(rows.shape[1:]), shape)
     shown = min(_checks.count("limit", limit), rows.shape[0])
     images = to_numpy(rows[:shown, ...]).astype(np.float64).reshape(shown, *image[:2], -1)
+    if shape is None and _has_channels_first(image):
+        images = np.moveaxis(images, 1, -1)
     _checks.require_finite(name, np.abs(images).max())
     return images, rows.shape[0]
+
+
+def _has_channels_first(image: tuple[int, ...]) -> bool:
+    """Whether it is square only in PyTorch's order, ``(C, H, W)``."""
+    return len(image) == 3 and image[0] != image[1] == image[2] > 1
 
 
 def _image_shape(name: str, row: tuple[int, ...], shape: Any) -> tuple[int, ...]:
