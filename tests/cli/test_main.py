@@ -4,14 +4,17 @@ import sys
 
 import pytest
 
-from psd._cli import _main
+from psd._cli import _experiment, _main, _scoring
 
 
 def rows(output):
     return [line.split() for line in output.split("\n\n")[1].splitlines()[1:]]
 
 
-def test_the_demo(run, tmp_path):
+def test_the_demo(run, tmp_path, monkeypatch):
+    # Each point of a curve is an exact likelihood, and only the last is printed.
+    large, small = _experiment._DEFAULTS["rbm"]
+    monkeypatch.setitem(_experiment._DEFAULTS, "rbm", (large, small._replace(points=2)))
     status, output, errors = run("")
     assert (status, errors) == (0, "")
     scores = {row[0]: float(row[-1]) for row in rows(output)}
@@ -33,16 +36,17 @@ def test_networks_learn(run, tmp_path, model):
     assert "test accuracy" in (tmp_path / "net.svg").read_text()
 
 
-def test_a_large_rbm_says_that_its_score_is_not_the_likelihood(run, data_dir):
-    flags = f"--data mnist --folder {data_dir} --hidden 500 --steps 2 --optimizers default"
-    status, output, _ = run(flags)
+def test_a_large_rbm_says_that_its_score_is_not_the_likelihood(run, monkeypatch):
+    monkeypatch.setattr(_scoring, "_TEMPERATURES", 100)
+    status, output, _ = run("--hidden 30 --steps 2 --optimizers default")
     assert status == 0
     assert "The exact likelihood is too" in output
     assert "test reconstruction error" in output
+    assert re.search(r"log p -[\d.]+ to -[\d.]+", output)
 
 
 def test_the_others_go_on_after_a_divergence(run):
-    status, output, _ = run("--steps 5 --optimizers sgd=1e38 rmsprop")
+    status, output, _ = run("--steps 5 --hidden 8 --optimizers sgd=1e38 rmsprop")
     assert status == 0
     assert [row[4] == "diverged" for row in rows(output)] == [True, False]
     assert "Best: rmsprop." in output
@@ -98,7 +102,7 @@ def no_extras(monkeypatch):
 
 
 def test_with_no_extras_the_demo_runs_and_says_what_would_add_to_it(run, no_extras, tmp_path):
-    status, output, errors = run("--steps 100 --optimizers sgd rmsspectral")
+    status, output, errors = run("--steps 100 --hidden 12 --optimizers sgd rmsspectral")
     assert (status, errors) == (0, "")
     assert "on generated 8x8 bars" in output
     assert float(rows(output)[1][-1]) > -30  # independent pixels give -39.6
