@@ -19,6 +19,7 @@ from psd import estimators
 from .racing import Race, Result, load
 
 SEEDS = range(3)
+TABLES = ["iris", "wine", "breast_cancer", "digits", "diabetes"]
 
 
 class _ToScikitLearnsScore(Race):
@@ -29,7 +30,8 @@ class _ToScikitLearnsScore(Race):
 
     params = (["float32", "float64"],)
     param_names = ("dtype",)
-    time_psd = None
+    time_psd = track_peak_memory = None
+    against = "scikit-learn"
     timeout = 900
 
     def score(self, model, x, y):
@@ -59,7 +61,7 @@ class _ToScikitLearnsScore(Race):
 
 
 class ClassifierFit(_ToScikitLearnsScore):
-    estimator = "MLPClassifier"
+    estimator, headline = "MLPClassifier", "MLPClassifier on MNIST"
 
 
 class RegressorFit(_ToScikitLearnsScore):
@@ -88,7 +90,16 @@ def table_scores(name):
         return [cross_val_score(model, x, y, cv=splits).mean() for model in models]
 
 
+class TableScores:
+    params, param_names = (TABLES,), ("table",)
+
+    def track_score(self, name):
+        return table_scores(name)[0]
+
+    track_score.unit = "accuracy or R²"
+
+
 if __name__ == "__main__":
     print("| table | psd | scikit-learn |\n|---|---|---|")
-    for table in "iris", "wine", "breast_cancer", "digits", "diabetes":
+    for table in TABLES:
         print("| {} | {:.3f} | {:.3f} |".format(table, *table_scores(table)), flush=True)

@@ -1,37 +1,33 @@
 """``python -m asv_benchmarks.gpu``: the races with both sides on one GPU."""
 
-import importlib.util
-import sys
-
 import numpy as np
 import torch
 
 import psd
 
 from . import networks, operators, optimizers, peers, racing
+from .floors import Work, rbm_flops
 
 SHAPES = [(500, 784), (1024, 1024), (4096, 4096), (8192, 8192)]
 
 
-class _OnGpu(racing.Race):
-    device, rounds = "cuda", 3
+class OnGpu(racing.Race):
+    device, rounds, headline = "cuda", 3, None
 
     def setup(self, *params):
-        if not (torch.cuda.is_available() and importlib.util.find_spec("cupy")):
-            raise NotImplementedError("needs a GPU, CuPy and a PyTorch for CUDA")
         torch.backends.cudnn.benchmark = True
         super().setup(*params)
 
 
-class GpuApproxSharp(_OnGpu, operators.ApproxSharp):
+class GpuApproxSharp(OnGpu, operators.ApproxSharp):
     params = (operators.ApproxSharp.params[0], SHAPES)
 
 
-class GpuRmsSpectralStep(_OnGpu, optimizers.RmsSpectralStep):
+class GpuRmsSpectralStep(OnGpu, optimizers.RmsSpectralStep):
     params = (SHAPES,)
 
 
-class GpuSharp(_OnGpu, operators.Sharp):
+class GpuSharp(OnGpu, operators.Sharp):
     params = (operators.Sharp.params[0], [(1024, 1024), (3072, 768), (4096, 4096)])
 
     def contestants(self, *params):
@@ -39,8 +35,11 @@ class GpuSharp(_OnGpu, operators.Sharp):
         return super().contestants(*params)[:2]
 
 
-class GpuPcd25(_OnGpu):
+class GpuPcd25(OnGpu):
     """Twenty steps of SGD, 784 x 500, with 1000 chains. On a GPU any pixels cost the same."""
+
+    def work(self):
+        return Work(rbm_flops(784, 500, 20_000, products=53), 784 * 20_000)
 
     def contestants(self):
         rbm, sgd = psd.models.RBM(784, 500, gibbs_steps=25), psd.optim.sgd(0.01)
@@ -58,11 +57,11 @@ class GpuPcd25(_OnGpu):
         return lambda: psd.fit(rbm, x, params=params, **settings), peer
 
 
-class GpuCifarTo72Percent(_OnGpu, networks.CifarTo72Percent):
+class GpuCifarTo72Percent(OnGpu, networks.CifarTo72Percent):
     pass
 
 
 if __name__ == "__main__":
-    from .__main__ import print_table, races
+    from .__main__ import main
 
-    print_table(races([sys.modules[__name__]]))
+    main(["gpu", "--full"])

@@ -10,6 +10,8 @@ import torch
 import psd
 
 from . import peers
+from .floors import Work, counted_flops
+from .measuring import synchronize
 from .racing import Race, Result, load
 
 CNNS = {
@@ -39,6 +41,10 @@ def tensors(*arrays):
 class CnnGradient(Race):
     params = (list(CNNS),)
     param_names = ("data",)
+    headline = "a CNN's gradient"
+
+    def work(self, name):
+        return Work(counted_flops(*self.peers), dataset(name).x_train[:100].size)
 
     def contestants(self, name):
         x, y = (array[:100] for array in dataset(name)[:2])
@@ -48,6 +54,11 @@ class CnnGradient(Race):
 
 
 class AdamEpoch(Race):
+    headline = "an Adam epoch of a small MLP"
+
+    def work(self):
+        return Work(counted_flops(*self.peers), dataset("mnist").x_train.size)
+
     def contestants(self):
         (x, y), net, adam = dataset("mnist")[:2], psd.models.MLP(MLP), psd.optim.adam(1e-3)
         data = tensors(x, y)
@@ -65,6 +76,7 @@ class _TimeToQuality(Race):
     """
 
     time_psd = None
+    against = "PyTorch with Adam"
 
     @abc.abstractmethod
     def target(self, peer_quality):
@@ -85,7 +97,7 @@ class _TimeToQuality(Race):
             schedule = psd.optim.LinearDecay(self.peer_rate, steps, hold=0.5)
             start = time.perf_counter()
             peers.train_with_adam(module, *tensors(*training), schedule, steps, 100, seed)
-            self.synchronize()
+            synchronize(self.device)
             seconds = time.perf_counter() - start
             return seconds, self.quality(peers.evaluate(module, *tensors(*scored)))
 
@@ -115,6 +127,7 @@ def _climb(name, train, ladder, runs, target):
 
 
 class CifarTo72Percent(_TimeToQuality):
+    headline = "a CNN to 72% on CIFAR-10"
     data, scored, net = "cifar10", slice(2, 4), psd.models.CNN(*CNNS["cifar10"])
     ladder, peer_ladder, peer_rate = (450, 500, 600), (1500, 1750, 2000, 2500), 1e-3
 
@@ -131,6 +144,7 @@ class CifarTo72Percent(_TimeToQuality):
 class MnistToAdamsLoss(_TimeToQuality):
     """To the training loss that Adam has after 10 epochs."""
 
+    headline = "an MLP to Adam's loss on MNIST"
     data, scored, net = "mnist", slice(0, 2), psd.models.MLP(MLP)
     ladder, peer_ladder, peer_rate = (600, 720, 840, 960, 1200), (6000,), 6e-3
 

@@ -1,9 +1,12 @@
+import math
+
 import scipy.linalg
 import torch
 
 import psd
 
 from . import peers
+from .floors import Work, polar_flops, sketch_flops
 from .racing import Race, matrix
 
 SHAPES = [(100, 784), (500, 784), (1024, 1024), (3072, 768), (4096, 256)]
@@ -14,6 +17,10 @@ class Sharp(Race):
 
     params = (["gaussian", "power law"], SHAPES)
     param_names = ("spectrum", "shape")
+    against, headline = "the faster SVD", "sharp"
+
+    def work(self, spectrum, shape):
+        return Work(polar_flops(shape), 2 * math.prod(shape))
 
     def contestants(self, spectrum, shape):
         x = matrix(shape, spectrum, device=self.device)
@@ -28,12 +35,12 @@ class Sharp(Race):
 class ApproxSharp(Race):
     params = Sharp.params
     param_names = Sharp.param_names
+    headline = "approx_sharp"
+
+    def work(self, spectrum, shape):
+        return Work(sketch_flops(shape, passes=5), 2 * math.prod(shape))
 
     def contestants(self, spectrum, shape):
         x = matrix(shape, spectrum, device=self.device)
         tensor = torch.from_dlpack(x)
         return lambda: psd.approx_sharp(x, rank=30), lambda: peers.approx_sharp(tensor, rank=30)
-
-
-def timeraw_import():
-    return "import psd"

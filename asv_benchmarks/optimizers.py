@@ -1,5 +1,6 @@
 import abc
 import itertools
+import math
 import tracemalloc
 
 import torch
@@ -7,6 +8,7 @@ import torch
 import psd
 
 from . import peers
+from .floors import Work, newton_schulz_flops, sketch_flops
 from .operators import SHAPES
 from .racing import Race, matrix
 
@@ -24,6 +26,7 @@ def stepper(optimizer, weight, gradients):
 class _Step(Race):
     params = (SHAPES[1:],)
     param_names = ("shape",)
+    against = "Muon's iterations in PyTorch"
 
     @abc.abstractmethod
     def optimizer(self): ...
@@ -39,6 +42,11 @@ class _Step(Race):
 
 
 class RmsSpectralStep(_Step):
+    against, headline = "PyTorch", "an rmsspectral step"
+
+    def work(self, shape):
+        return Work(sketch_flops(shape, passes=3), 5 * math.prod(shape))
+
     def optimizer(self):
         return psd.optim.rmsspectral()
 
@@ -50,12 +58,22 @@ class RmsSpectralStep(_Step):
 class AdamSpectralStep(_Step):
     """Our whole step, against the peer's five iterations alone."""
 
+    headline = "an adamspectral step"
+
+    def work(self, shape):
+        return Work(sketch_flops(shape, passes=3), 7 * math.prod(shape))
+
     def optimizer(self):
         return psd.optim.adamspectral()
 
 
 class MuonStep(_Step):
     """Our whole step, against the peer's five iterations alone."""
+
+    headline = "a muon step"
+
+    def work(self, shape):
+        return Work(newton_schulz_flops(shape), 5 * math.prod(shape))
 
     def optimizer(self):
         return psd.optim.muon()

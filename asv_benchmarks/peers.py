@@ -11,7 +11,7 @@ def approx_sharp(x, rank=30):
     """Algorithm 5, with one power iteration in the SVD and five for the norm."""
     left, values, right = torch.svd_lowrank(x, q=rank, niter=1)
     residual = torch.addmm(x, left * values, right.T, alpha=-1)
-    vector = torch.randn(x.shape[1], device=x.device)
+    vector = torch.randn(x.shape[1], dtype=x.dtype, device=x.device)
     for _ in range(5):
         vector = (residual @ vector) @ residual
         square = vector.norm()
@@ -70,7 +70,7 @@ def mlp(sizes):
     return nn.Sequential(*layers[:-1])
 
 
-class _ChannelsLast(nn.Module):
+class ChannelsLast(nn.Module):
     """Views that let convolutions work on (N, H, W, C) memory, with no copy on either side."""
 
     def __init__(self, layers):
@@ -87,7 +87,7 @@ def cnn(input_shape, channels, dense, kernel_size=5):
         convolution = nn.Conv2d(depth, count, kernel_size, padding=kernel_size // 2)
         layers += [convolution, nn.MaxPool2d(2), nn.ReLU(inplace=True)]
         height, width, depth = height // 2, width // 2, count
-    return nn.Sequential(_ChannelsLast(layers), *mlp([height * width * depth, *dense]))
+    return nn.Sequential(ChannelsLast(layers), *mlp([height * width * depth, *dense]))
 
 
 def backpropagate(module, x, y):

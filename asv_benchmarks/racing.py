@@ -2,18 +2,14 @@
 
 import abc
 import os
-import statistics
-import time
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from array_api_compat import array_namespace
 
 import psd
 
-# Idle threads of OpenBLAS and OpenMP spin for a while, and would slow the next contestant.
-_SETTLE_SECONDS = 0.15
+from .measuring import peak_bytes, require, synchronize, typical_seconds
 
 
 class Result(NamedTuple):
@@ -22,29 +18,22 @@ class Result(NamedTuple):
     ratio: float
 
 
-def _typical_seconds(function, budget, synchronize):
-    time.sleep(_SETTLE_SECONDS)
-    times = []
-    while sum(times) < budget:
-        start = time.perf_counter()
-        function()
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def race(ours, *peers, rounds=5, budget=0.12, warm_up=True, synchronize=lambda: None):
+def race(ours, *peers, rounds=5, budget=0.12, warm_up=True, device="cpu"):
     """Medians over rounds in which all take turns, so that a noisy spell hits each alike."""
     contestants = ours, *peers
     for function in contestants if warm_up else ():
         function()
-    synchronize()
     table = np.array(
-        [[_typical_seconds(f, budget, synchronize) for f in contestants] for _ in range(rounds)]
+        [[typical_seconds(f, budget, device) for f in contestants] for _ in range(rounds)]
     )
     best = 1 + np.median(table[:, 1:], axis=0).argmin()
     columns = table[:, 0], table[:, best], table[:, best] / table[:, 0]
     return Result(*(float(np.median(column)) for column in columns))
+
+
+def label(*params):
+    words = (" x ".join(map(str, p)) if isinstance(p, tuple) else str(p) for p in params)
+    return ", ".join(words)
 
 
 class Race(abc.ABC):
@@ -53,31 +42,51 @@ class Race(abc.ABC):
     params = ()
     rounds = 5
     device = "cpu"
+    against = "PyTorch"
+    # What the README's plot calls this race, if it shows it.
+    headline = None
+    _ready_for = None
 
     @abc.abstractmethod
     def contestants(self, *params):
         """Functions that do the same work: ours first, then the peers'."""
 
-    def synchronize(self):
-        if self.device == "cuda":
-            # This waits for the whole device, and so for CuPy's work too.
-            torch.cuda.synchronize()
+    def work(self, *params):
+        """What the floor is made of, or None where the sides may take different ways."""
+        return None
+
+    def names(self, *params):
+        """The row's work and its case."""
+        return type(self).__name__, label(*params)
 
     def setup(self, *params):
-        self.ours, *self.peers = self.contestants(*params)
+        require(self.device)
+        # asv calls this again before every timed call.
+        if params != self._ready_for:
+            self.ours, *self.peers = self.contestants(*params)
+            self.warm_up()
+            self._ready_for = params
+
+    def warm_up(self):
         self.ours()
+        synchronize(self.device)
 
     def result(self):
-        return race(self.ours, *self.peers, rounds=self.rounds, synchronize=self.synchronize)
+        return race(self.ours, *self.peers, rounds=self.rounds, device=self.device)
 
     def time_psd(self, *params):
         self.ours()
-        self.synchronize()
+        synchronize(self.device)
 
     def track_speedup(self, *params):
         return self.result().ratio
 
     track_speedup.unit = "times the peer's speed"
+
+    def track_peak_memory(self, *params):
+        return peak_bytes(self.ours, self.device)
+
+    track_peak_memory.unit = "bytes"
 
 
 def load(name):

@@ -9,6 +9,7 @@ from sklearn.neural_network import BernoulliRBM
 import psd
 
 from . import peers
+from .floors import Work, rbm_flops
 from .racing import Race, load
 
 
@@ -25,6 +26,11 @@ def _trained(hidden):
 
 
 class PcdEpoch(Race):
+    against, headline = "scikit-learn", "an RBM epoch on MNIST"
+
+    def work(self):
+        return Work(rbm_flops(784, 500, len(_images()), products=5), _images().size)
+
     def contestants(self):
         x, rbm, sgd = _images(), psd.models.RBM(784, 500, gibbs_steps=1), psd.optim.sgd(0.1)
         peer = BernoulliRBM(500, learning_rate=0.1, batch_size=100, n_iter=1, random_state=0)
@@ -39,6 +45,13 @@ class GibbsSweeps(Race):
 
     params = ([25, 100, 500], [50, 1000])
     param_names = ("hidden", "chains")
+    headline = "Gibbs sweeps"
+
+    def work(self, hidden, chains):
+        return Work(rbm_flops(784, hidden, chains, products=20), 784 * (hidden + 2 * chains))
+
+    def names(self, hidden, chains):
+        return type(self).__name__, f"{hidden} hidden, {chains} chains"
 
     def contestants(self, hidden, chains):
         rbm, params = _trained(hidden)

@@ -1,0 +1,144 @@
+"""Whole runs: through ``fit``, the estimators and the command line."""
+
+import functools
+import warnings
+
+import torch
+from sklearn import neural_network
+from sklearn.exceptions import ConvergenceWarning
+
+import psd
+from psd import estimators
+
+from .. import peers
+from ..floors import Work, rbm_flops
+from ..measuring import run_python
+from . import model_peers, models
+from .cases import Case, Survey
+
+_STEPS = 20
+
+
+class NetworkFit(models.Networks):
+    """Twenty steps of Adam, which make one epoch."""
+
+    params = (
+        ["fit, a network"],
+        [
+            Case("MLP 10-10-3"),
+            Case("MLP 77-131-7, logistic", tensors=True),
+            Case("MLP 300-500-10", "float64"),
+            Case("MLP 300-500-10", threads=1),
+            Case("tiny CNN"),
+            Case("3x3 filters, stride 2"),
+        ],
+    )
+
+    def contestants(self, function, case):
+        net, rows = models.NETWORKS[case.size]
+        (params, tensors), (ours, theirs) = self.initial(net), self.examples(net, _STEPS * rows)
+        self.entries = theirs[0].numel() + 7 * _STEPS * sum(map(torch.numel, tensors.values()))
+        options = {"optimizer": psd.optim.adam(), "epochs": 1, "batch_size": rows}
+
+        def peer():
+            # From the start each time: a network that knows its data has subnormal gradients.
+            module.load_state_dict(start)
+            peers.train_with_adam(module, *theirs, lambda _: 1e-3, _STEPS, rows, seed=0)
+
+        module = model_peers.module_like(net, tensors)
+        start = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+        return lambda: psd.fit(net, *ours, params=params, progress=False, **options), peer
+
+
+class RbmFitting(Survey):
+    """Twenty steps of PCD-1 with SGD, which make one epoch."""
+
+    params = (["fit, an RBM"], models.RBM_CASES[:3])
+
+    def work(self, function, case):
+        visible, hidden, rows = case.size
+        flops = rbm_flops(*case.size, products=5)
+        return Work(_STEPS * flops, _STEPS * visible * (rows + 2 * hidden), case.dtype)
+
+    def contestants(self, function, case):
+        visible, hidden, rows = case.size
+        rbm = psd.models.RBM(visible, hidden, gibbs_steps=1)
+        params, tensors = self.initial(rbm)
+        x, data = self.placed(self.generator.random((_STEPS * rows, visible)) < 0.5)
+        options = {"optimizer": psd.optim.sgd(0.01), "epochs": 1, "batch_size": rows}
+
+        def peer():
+            chains = data[:rows]
+            for batch in torch.randperm(len(data), device=data.device).split(rows):
+                chains = peers.pcd_step(tensors, data.index_select(0, batch), chains, 1, rate=0.01)
+
+        return lambda: psd.fit(rbm, x, params=params, progress=False, **options), peer
+
+
+_HIDDEN, _EPOCHS = 100, 2
+# Both sides get the same solver and budget. The races on MNIST compare the defaults.
+_MLP = {"solver": "adam", "max_iter": _EPOCHS, "batch_size": 50, "learning_rate_init": 1e-3}
+_RBM = {"n_components": _HIDDEN, "n_iter": _EPOCHS, "batch_size": 50, "learning_rate": 0.1}
+# Each method's products with the first layer's weights, for one row.
+_PRODUCTS = {
+    "MLPClassifier.fit": 2 * _EPOCHS,
+    "MLPClassifier.predict_proba": 1,
+    "MLPRegressor.fit": 2 * _EPOCHS,
+    "MLPRegressor.predict": 1,
+    "BernoulliRBM.fit": 5 * _EPOCHS,
+    "BernoulliRBM.transform": 1,
+    "BernoulliRBM.score_samples": 1,
+}
+
+
+class Estimators(Survey):
+    params = (list(_PRODUCTS), [Case((50, 10), "float64"), Case((3001, 131))])
+    against = "scikit-learn"
+
+    def work(self, function, case):
+        rows, columns = case.size
+        flops = rbm_flops(columns, _HIDDEN, rows, _PRODUCTS[function])
+        return Work(flops, columns * (rows + _HIDDEN), case.dtype)
+
+    def contestants(self, function, case):
+        name, method = function.split(".")
+        x, _ = self.placed(self.generator.random(case.size) < 0.5)
+        y, settings = x[:, :4].sum(axis=1), _RBM if name == "BernoulliRBM" else _MLP
+
+        def contestant(module):
+            model = getattr(module, name)(random_state=0, **settings)
+            if method == "fit":
+                return functools.partial(_fit_quietly, model, x, y)
+            return functools.partial(getattr(_fit_quietly(model, x, y), method), x)
+
+        return contestant(estimators), contestant(neural_network)
+
+
+def _fit_quietly(model, x, y):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return model.fit(x, y)
+
+
+_FLAGS = "--model mlp --optimizers adam --epochs 50 --batch-size 100 --output run.png"
+# The same job: train on the digits, score, and draw the curve beside the filters.
+_SCRIPT = """
+import matplotlib.pyplot as plt
+from sklearn import datasets, neural_network
+
+x, y = datasets.load_digits(return_X_y=True)
+x = (x / 16).astype("float32")
+model = neural_network.MLPClassifier(batch_size=100, max_iter=50).fit(x[:1442], y[:1442])
+print(model.score(x[1442:], y[1442:]))
+figure, (curve, filters) = plt.subplots(1, 2)
+curve.plot(model.loss_curve_)
+filters.imshow(model.coefs_[0].T[:64].reshape(8, 8, 8, 8).swapaxes(1, 2).reshape(64, 64))
+figure.savefig("run.png")
+"""
+
+
+class CommandLine(Survey):
+    params = (["python -m psd"], [Case("an MLP on the digits")])
+    against, track_peak_memory = "a scikit-learn script", None
+
+    def contestants(self, function, case):
+        return lambda: run_python("-m", "psd", *_FLAGS.split()), lambda: run_python("-c", _SCRIPT)

@@ -1,0 +1,108 @@
+"""A race is fair only if the peers compute what we do, and its table must not hide a loss."""
+
+import json
+
+import numpy as np
+import pytest
+
+import psd
+
+torch = pytest.importorskip("torch")
+
+from asv_benchmarks import __main__ as command  # noqa: E402
+from asv_benchmarks import floors, measuring  # noqa: E402
+from asv_benchmarks.survey import matrices, matrix_peers, models  # noqa: E402
+from asv_benchmarks.survey.cases import Case  # noqa: E402
+
+
+def contestants(kind, function, case):
+    survey = kind()
+    survey.setup(function, case)
+    survey.teardown(function, case)
+    return survey
+
+
+def assert_agree(survey, tolerance=1e-4):
+    ours = np.asarray(survey.ours())
+    for peer in survey.peers:
+        np.testing.assert_allclose(np.asarray(peer()), ours, atol=tolerance * abs(ours).max())
+
+
+@pytest.mark.parametrize("function", ["sharp", "polar", "flat", "spectral_norm"])
+@pytest.mark.parametrize("shape", [(13, 7), (5, 4, 6)])
+def test_operators_agree_with_their_peers(function, shape):
+    assert_agree(contestants(matrices.Operators, function, Case(shape)))
+
+
+def test_the_iterative_norm_is_as_accurate_as_ours():
+    assert_agree(contestants(matrices.Operators, "spectral_norm", Case((333, 777))), 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(13, 7), (5, 4, 6)])
+def test_approximations_agree_with_their_peers(shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    iterated = matrix_peers.newton_schulz(torch.from_numpy(x)).numpy()
+    np.testing.assert_allclose(iterated, psd.newton_schulz(x, polynomial="muon"), atol=1e-3)
+    np.testing.assert_allclose(matrix_peers.levelled(x, 2), psd.approx_sharp(x, 2), atol=1e-3)
+
+
+@pytest.mark.parametrize("function", ["ssd", "muon", "adaspectral", "rmsspectral"])
+def test_steps_agree_with_their_peers(function):
+    gradient = np.random.default_rng(0).standard_normal((6, 2, 4), np.float32)
+    optimizer = psd.optim.ssd(1e-3) if function == "ssd" else getattr(psd.optim, function)()
+    ours, _ = optimizer.step(0 * gradient, gradient, optimizer.init(gradient))
+    (step,) = matrix_peers.STEPS[function](weight := torch.zeros(6, 2, 4), torch.tensor(gradient))
+    step()
+    np.testing.assert_allclose(weight.numpy(), ours, atol=1e-3 * abs(ours).max())
+
+
+@pytest.mark.parametrize("name", ["MLP 77-131-7, logistic", "tiny CNN", "3x3 filters, odd, tanh"])
+def test_networks_agree_with_their_peers(name):
+    assert_agree(contestants(models.Networks, "apply", Case(name)))
+
+
+@pytest.mark.parametrize("function", ["hidden_means", "free_energy", "reconstruction_error"])
+def test_rbms_agree_with_their_peers(function):
+    assert_agree(contestants(models.Rbms, function, Case((13, 7, 5))))
+
+
+def test_the_exact_partition_function_agrees_with_its_peer():
+    survey = contestants(models.ExactPartition, "RBM.log_partition", Case((13, 7)))
+    assert survey.ours().value == pytest.approx(survey.peers[0](), rel=1e-9)
+
+
+def test_a_floor_is_the_longer_of_products_and_traffic(monkeypatch):
+    monkeypatch.setattr(floors, "_gemm_rate", lambda *_: 100)
+    monkeypatch.setattr(floors, "_copy_rate", lambda *_: 8)
+    assert floors.Work(flops=500, entries=2).floor("cpu") == 5
+    assert floors.Work(flops=500, entries=20, dtype="float64").floor("cpu") == 20
+
+
+def test_peak_memory_counts_what_was_freed(monkeypatch):
+    monkeypatch.setattr(measuring, "_RECYCLING_SECONDS", 0)
+    assert measuring.peak_bytes(lambda: np.ones(10**6).sum()) == pytest.approx(8e6, rel=0.05)
+
+
+def test_the_summary_lists_losses_and_missed_targets(tmp_path, capsys):
+    common = {"peer": 1.0, "floor": 2e-6, "against": "PyTorch", "headline": "a headline"}
+    rows = [
+        {"work": "sharp", "case": "wide", "psd": 0.125, "ratio": 8.0, **common},
+        {"work": "sharp", "case": "tall", "psd": 2.0, "ratio": 0.5, **common},
+        {"work": "Training", "case": "", "psd": None, "ratio": None, **common},
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    command.main(["--load", str(tmp_path / "rows.json"), "--plot", str(tmp_path / "plot.svg")])
+    summary, losses = capsys.readouterr().out.split("psd loses 2 of 3 cases:")
+    assert "| sharp | PyTorch | 2 | 2.00 (0.50 to 8.00) | tall | 2 s | 1 s | 2 µs |" in summary
+    assert losses.splitlines()[-2:] == [
+        "| sharp | tall | 2 s | 1 s | 2 µs | 0.50 |",
+        "| Training |  |  | 1 s | 2 µs | missed |",
+    ]
+    assert "2.0x PyTorch" in (tmp_path / "plot.svg").read_text()
+
+
+def test_names_and_cases_select():
+    chosen = command.selected(["sharp", "Operators"], case="1000 x 3 x 3")
+    assert [function for _, (function, _) in chosen] == list(matrices.OPERATORS)
+    with pytest.raises(ValueError, match="unknown: sharq"):
+        command.selected(["sharq"])
