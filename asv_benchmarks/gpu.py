@@ -12,7 +12,7 @@ SHAPES = [(500, 784), (1024, 1024), (4096, 4096), (8192, 8192)]
 
 
 class OnGpu(racing.Race):
-    device, rounds, headline = "cuda", 3, None
+    device, turns, headline = "cuda", 3, None
 
     def setup(self, *params):
         torch.backends.cudnn.benchmark = True

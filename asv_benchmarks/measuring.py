@@ -89,9 +89,9 @@ def run_python(*arguments, **options):
 
 @contextlib.contextmanager
 def limited_threads(count):
-    """For BLAS, and so for psd, and for PyTorch. None leaves them as they are."""
+    """For BLAS, and so for psd, and for PyTorch."""
     before = torch.get_num_threads()
     with threadpool_limits(count):
-        torch.set_num_threads(count or before)
+        torch.set_num_threads(count)
         yield
     torch.set_num_threads(before)

@@ -40,7 +40,8 @@ class Race(abc.ABC):
     """One row of the table of ratios, for each combination of ``params``."""
 
     params = ()
-    rounds = 5
+    # Not "rounds", which asv would take as the number of processes to start.
+    turns = 5
     device = "cpu"
     against = "PyTorch"
     # What the README's plot calls this race, if it shows it.
@@ -72,7 +73,7 @@ class Race(abc.ABC):
         synchronize(self.device)
 
     def result(self):
-        return race(self.ours, *self.peers, rounds=self.rounds, device=self.device)
+        return race(self.ours, *self.peers, rounds=self.turns, device=self.device)
 
     def time_psd(self, *params):
         self.ours()

@@ -63,7 +63,7 @@ def test_networks_agree_with_their_peers(name):
 
 @pytest.mark.parametrize("function", ["hidden_means", "free_energy", "reconstruction_error"])
 def test_rbms_agree_with_their_peers(function):
-    assert_agree(contestants(models.Rbms, function, Case((13, 7, 5))))
+    assert_agree(contestants(models.Rbms, function, Case((13, 7), rows=5)))
 
 
 def test_the_exact_partition_function_agrees_with_its_peer():

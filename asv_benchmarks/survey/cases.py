@@ -20,11 +20,13 @@ _LONG_SECONDS = 0.5
 class Case:
     size: tuple | str
     dtype: str = "float32"
+    rows: int | None = None
     tensors: bool = False  # whether psd is given PyTorch's arrays
     threads: int | None = None  # None is all the machine's
 
     def __repr__(self):
         notes = {
+            f"{self.rows} rows": self.rows,
             self.dtype: self.dtype != "float32",
             "tensors": self.tensors,
             f"{self.threads} thread": self.threads,
@@ -36,7 +38,7 @@ class Survey(Race):
     """Each function of a table, on each of some cases, against its fastest peer."""
 
     param_names = ("function", "case")
-    rounds = 3
+    turns = 3
 
     def names(self, function, case):
         return function if self.device == "cpu" else f"{function} on a GPU", str(case)
@@ -44,7 +46,8 @@ class Survey(Race):
     def setup(self, function, case):
         self.case, self.generator = case, np.random.default_rng(0)
         self.limits = contextlib.ExitStack()
-        self.limits.enter_context(limited_threads(case.threads))
+        if case.threads:
+            self.limits.enter_context(limited_threads(case.threads))
         super().setup(function, case)
 
     def teardown(self, function, case):
@@ -73,6 +76,6 @@ class Survey(Race):
         peer = min(first, key=first.get)
         if first[peer] < _LONG_SECONDS and len(first) > 1:
             peer = min(first, key=lambda f: typical_seconds(f, _BUDGET, self.device))
-        rounds = self.rounds if first[peer] < _LONG_SECONDS else 1
+        rounds = self.turns if first[peer] < _LONG_SECONDS else 1
         options = {"budget": _BUDGET, "warm_up": False, "device": self.device}
         return race(self.ours, peer, rounds=rounds, **options)

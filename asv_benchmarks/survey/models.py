@@ -37,12 +37,12 @@ NETWORK_CASES = [
     Case("3x3 filters, stride 2", "float64"),
     Case("3x3 filters", threads=1),
 ]
-# Visible units, hidden units and rows.
+# The sizes are the visible and the hidden units.
 RBM_CASES = [
-    Case((10, 10, 10)),
-    Case((131, 77, 33), threads=1),
-    Case((400, 200, 200), "float64"),
-    Case((784, 500, 2000)),
+    Case((10, 10), rows=10),
+    Case((131, 77), rows=33, threads=1),
+    Case((400, 200), "float64", rows=200),
+    Case((784, 500), rows=2000),
 ]
 _SWEEPS = 5
 # Each method's products with the weights, our call, and the peer's.
@@ -62,7 +62,9 @@ RBM_METHODS = {
     ),
     "sample": (
         2 * _SWEEPS,
-        lambda rbm, params, v: rbm.sample(params, len(v), 0, burn_in=_SWEEPS, n_chains=len(v)),
+        lambda rbm, params, v: rbm.sample(
+            params, len(v), 0, burn_in=_SWEEPS - 1, thin=1, n_chains=len(v)
+        ),
         lambda params, v: model_peers.sample(params, len(v), _SWEEPS),
     ),
 }
@@ -102,15 +104,15 @@ class Rbms(Survey):
         return super().names(f"RBM.{function}", case)
 
     def work(self, function, case):
-        visible, hidden, rows = case.size
-        flops = rbm_flops(*case.size, products=RBM_METHODS[function][0])
+        (visible, hidden), rows = case.size, case.rows
+        flops = rbm_flops(visible, hidden, rows, products=RBM_METHODS[function][0])
         return Work(flops, visible * (hidden + rows), case.dtype)
 
     def contestants(self, function, case):
-        (visible, hidden, rows), (_, method, peer) = case.size, RBM_METHODS[function]
+        (visible, hidden), (_, method, peer) = case.size, RBM_METHODS[function]
         rbm = RBM(visible, hidden, gibbs_steps=_SWEEPS)
         params, tensors = self.initial(rbm)
-        v, tensor = self.placed(self.generator.random((rows, visible)) < 0.5)
+        v, tensor = self.placed(self.generator.random((case.rows, visible)) < 0.5)
         return lambda: method(rbm, params, v), lambda: peer(tensors, tensor)
 
 

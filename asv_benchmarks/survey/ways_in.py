@@ -56,12 +56,12 @@ class RbmFitting(Survey):
     params = (["fit, an RBM"], models.RBM_CASES[:3])
 
     def work(self, function, case):
-        visible, hidden, rows = case.size
-        flops = rbm_flops(*case.size, products=5)
+        (visible, hidden), rows = case.size, case.rows
+        flops = rbm_flops(visible, hidden, rows, products=5)
         return Work(_STEPS * flops, _STEPS * visible * (rows + 2 * hidden), case.dtype)
 
     def contestants(self, function, case):
-        visible, hidden, rows = case.size
+        (visible, hidden), rows = case.size, case.rows
         rbm = psd.models.RBM(visible, hidden, gibbs_steps=1)
         params, tensors = self.initial(rbm)
         x, data = self.placed(self.generator.random((_STEPS * rows, visible)) < 0.5)
