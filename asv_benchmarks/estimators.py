@@ -90,15 +90,6 @@ def table_scores(name):
         return [cross_val_score(model, x, y, cv=splits).mean() for model in models]
 
 
-class TableScores:
-    params, param_names = (TABLES,), ("table",)
-
-    def track_score(self, name):
-        return table_scores(name)[0]
-
-    track_score.unit = "accuracy or R²"
-
-
 if __name__ == "__main__":
     print("| table | psd | scikit-learn |\n|---|---|---|")
     for table in TABLES:

@@ -129,10 +129,10 @@ def _climb(name, train, ladder, runs, target):
 class CifarTo72Percent(_TimeToQuality):
     headline = "a CNN to 72% on CIFAR-10"
     data, scored, net = "cifar10", slice(2, 4), psd.models.CNN(*CNNS["cifar10"])
-    ladder, peer_ladder, peer_rate = (450, 500, 600), (1500, 1750, 2000, 2500), 1e-3
+    ladder, peer_ladder, peer_rate = (450, 500, 600), (1700, 1850, 2000, 2500), 2e-3
 
     def module(self):
-        return peers.cnn(*CNNS["cifar10"])
+        return peers.with_unit_gain(peers.cnn(*CNNS["cifar10"]))
 
     def quality(self, scores):
         return scores["accuracy"]

@@ -90,6 +90,13 @@ def cnn(input_shape, channels, dense, kernel_size=5):
     return nn.Sequential(ChannelsLast(layers), *mlp([height * width * depth, *dense]))
 
 
+def with_unit_gain(module):
+    """Weights of variance 1 / inputs, and zero biases."""
+    for param in module.parameters():
+        nn.init.normal_(param, std=param[0].numel() ** -0.5 if param.ndim > 1 else 0)
+    return module
+
+
 def backpropagate(module, x, y):
     module.zero_grad(set_to_none=True)
     functional.cross_entropy(module(x), y).backward()

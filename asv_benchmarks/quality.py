@@ -3,7 +3,7 @@
 import psd
 from psd.models import CNN, MLP, RBM
 
-from . import networks
+from . import estimators, networks
 from .measuring import DEVICES, require
 from .racing import matrix
 
@@ -67,3 +67,12 @@ class DirectionQuality:
         return 100 * slope / psd.theory.dual_norm(self.gradient)
 
     track_slope.unit = "%"
+
+
+class TableScores:
+    params, param_names = (estimators.TABLES,), ("table",)
+
+    def track_score(self, name):
+        return estimators.table_scores(name)[0]
+
+    track_score.unit = "accuracy or R²"

@@ -10,7 +10,7 @@ import psd
 torch = pytest.importorskip("torch")
 
 from asv_benchmarks import __main__ as command  # noqa: E402
-from asv_benchmarks import floors, measuring  # noqa: E402
+from asv_benchmarks import floors, measuring, running  # noqa: E402
 from asv_benchmarks.survey import matrices, matrix_peers, models  # noqa: E402
 from asv_benchmarks.survey.cases import Case  # noqa: E402
 
@@ -102,7 +102,7 @@ def test_the_summary_lists_losses_and_missed_targets(tmp_path, capsys):
 
 
 def test_names_and_cases_select():
-    chosen = command.selected(["sharp", "Operators"], case="1000 x 3 x 3")
+    chosen = running.selected(["sharp", "Operators"], case="1000 x 3 x 3")
     assert [function for _, (function, _) in chosen] == list(matrices.OPERATORS)
     with pytest.raises(ValueError, match="unknown: sharq"):
-        command.selected(["sharq"])
+        running.selected(["sharq"])

@@ -1,0 +1,99 @@
+"""Choosing benchmarks by name, and measuring them in this process, without asv."""
+
+import inspect
+import itertools
+import math
+import sys
+
+from . import (
+    calls,
+    estimators,
+    gpu,
+    growth,
+    networks,
+    operators,
+    optimizers,
+    quality,
+    rbm,
+    startup,
+)
+from .measuring import typical_seconds
+from .racing import Race, label
+from .survey import matrices, models, on_gpu, slow, ways_in
+
+GROUPS = {
+    "races": [operators, optimizers, rbm, networks, estimators],
+    "survey": [matrices, models, ways_in],
+    "startup": [startup],
+    "growth": [growth],
+    "quality": [quality],
+    "calls": [calls],
+    "slow": [slow],
+    "gpu": [gpu],
+    "gpu-survey": [on_gpu],
+}
+USUAL = ["races", "survey", "startup"]
+
+
+def benchmarks(group):
+    """The group's classes, each with every combination of its parameters."""
+    for module in GROUPS[group]:
+        for name, kind in vars(module).items():
+            is_own = inspect.isclass(kind) and kind.__module__ == module.__name__
+            if is_own and not name.startswith("_") and not inspect.isabstract(kind):
+                cases = itertools.product(*getattr(kind, "params", ()))
+                yield from ((kind, params) for params in cases)
+
+
+def _names(kind, params):
+    return kind().names(*params) if issubclass(kind, Race) else (kind.__name__, label(*params))
+
+
+def selected(names, case=""):
+    """By the name of a group, a class or a work. Only its group's name selects a slow one."""
+    known = {}
+    for group in GROUPS:
+        for kind, params in benchmarks(group):
+            work, its_case = _names(kind, params)
+            for name in {group, kind.__name__} | ({work} if group != "slow" else set()):
+                known.setdefault(name, []).extend([(kind, params)] if case in its_case else [])
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"unknown: {'; '.join(unknown)}. Choose from {'; '.join(sorted(known))}")
+    if not (chosen := [*dict.fromkeys(entry for name in names for entry in known[name])]):
+        raise ValueError(f"no case has {case!r} in its name")
+    return chosen
+
+
+def _race_row(race, params):
+    ours, peer, ratio = (None if math.isnan(value) else value for value in race.result())
+    work = race.work(*params)
+    row = {"psd": ours, "peer": peer, "floor": work and work.floor(race.device), "ratio": ratio}
+    return row | {"against": race.against, "headline": race.headline}
+
+
+def _figures_row(benchmark, params):
+    figures = {}
+    for name, method in inspect.getmembers(benchmark, inspect.ismethod):
+        kind, _, subject = name.replace("_", " ").partition(" ")
+        if kind == "time":
+            figures[kind] = typical_seconds(lambda m=method: m(*params), budget=0.1), "seconds"
+        elif kind == "track":
+            figures[subject] = method(*params), method.unit
+    return {"figures": figures}
+
+
+def _nothing(*params):
+    pass
+
+
+def measured(kind, params):
+    """One row, or None if this machine lacks what it needs."""
+    benchmark, (work, case) = kind(), _names(kind, params)
+    try:
+        getattr(benchmark, "setup", _nothing)(*params)
+        measure = _race_row if isinstance(benchmark, Race) else _figures_row
+        return {"work": work, "case": case} | measure(benchmark, params)
+    except NotImplementedError as reason:
+        print(f"skipped {label(work, case)}: {reason}", file=sys.stderr)
+    finally:
+        getattr(benchmark, "teardown", _nothing)(*params)
