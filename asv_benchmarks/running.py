@@ -94,6 +94,6 @@ def measured(kind, params):
         measure = _race_row if isinstance(benchmark, Race) else _figures_row
         return {"work": work, "case": case} | measure(benchmark, params)
     except NotImplementedError as reason:
-        print(f"skipped {label(work, case)}: {reason}", file=sys.stderr)
+        print(f"skipped {label(*filter(None, (work, case)))}: {reason}", file=sys.stderr)
     finally:
         getattr(benchmark, "teardown", _nothing)(*params)
