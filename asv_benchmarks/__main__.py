@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import report
 from .racing import Race
-from .running import GROUPS, USUAL, measured, selected
+from .running import GROUPS, USUAL, measured, rehearse, selected
 
 
 def _parser():
@@ -25,6 +25,7 @@ def _parser():
     )
     parser.add_argument("--save", type=Path, metavar="JSON", help="write the figures as they come")
     parser.add_argument("--plot", type=Path, metavar="IMAGE", help="draw the headline ratios")
+    parser.add_argument("--quick", action="store_true", help="only see that the survey runs")
     return parser
 
 
@@ -45,9 +46,22 @@ def _save(rows, path):
         path.write_text(f"[\n{lines}\n]\n")
 
 
+def _present(rows, options, is_streamed):
+    races = [row for row in rows if "ratio" in row]
+    if races and not is_streamed:
+        print(report.every_case(races) if options.full else report.summary(races))
+    for table in report.figure_tables(row for row in rows if "figures" in row):
+        print(f"\n{table}")
+    if options.plot:
+        report.draw(races, options.plot)
+
+
 def main(arguments=None):
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.quick:
+        print(f"{rehearse()} functions and their peers ran")
+        return
     try:
         saved = json.loads(options.load.read_text()) if options.load else []
         names = options.names or ([] if options.load else USUAL)
@@ -62,13 +76,7 @@ def main(arguments=None):
     is_streamed = options.full and not saved
     if chosen:
         _run(chosen, rows, options.save, sys.stdout if is_streamed else sys.stderr)
-    races = [row for row in rows.values() if "ratio" in row]
-    if races and not is_streamed:
-        print(report.every_case(races) if options.full else report.summary(races))
-    for table in report.figure_tables(row for row in rows.values() if "figures" in row):
-        print(f"\n{table}")
-    if options.plot:
-        report.draw(races, options.plot)
+    _present(rows.values(), options, is_streamed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The time of the matrix products, or of the memory traffic, that a job cannot avoid.
 
-Products count as dense, so a kernel that skips zeros or padding can go below its floor.
+Products count as dense, so a kernel that skips zeros or padding can go below its floor. So can
+a peer that works in place, since a copy must also fetch the memory that it overwrites.
 """
 
 import functools

@@ -72,7 +72,10 @@ class DirectionQuality:
 class TableScores:
     params, param_names = (estimators.TABLES,), ("table",)
 
+    def setup(self, name):
+        self.score, _ = estimators.table_scores(name)
+
     def track_score(self, name):
-        return estimators.table_scores(name)[0]
+        return self.score
 
     track_score.unit = "accuracy or R²"

@@ -82,18 +82,38 @@ def _figures_row(benchmark, params):
     return {"figures": figures}
 
 
-def _nothing(*params):
-    pass
+def _using(kind, params, action):
+    """``action``'s result on a benchmark that is set up, or None if the machine cannot run it."""
+    benchmark = kind()
+    try:
+        benchmark.setup(*params)
+    except NotImplementedError as reason:
+        print(f"skipped {label(*filter(None, _names(kind, params)))}: {reason}", file=sys.stderr)
+        return None
+    result = action(benchmark, params)
+    if hasattr(benchmark, "teardown"):
+        benchmark.teardown(*params)
+    return result
 
 
 def measured(kind, params):
-    """One row, or None if this machine lacks what it needs."""
-    benchmark, (work, case) = kind(), _names(kind, params)
-    try:
-        getattr(benchmark, "setup", _nothing)(*params)
-        measure = _race_row if isinstance(benchmark, Race) else _figures_row
-        return {"work": work, "case": case} | measure(benchmark, params)
-    except NotImplementedError as reason:
-        print(f"skipped {label(*filter(None, (work, case)))}: {reason}", file=sys.stderr)
-    finally:
-        getattr(benchmark, "teardown", _nothing)(*params)
+    row = _using(kind, params, _race_row if issubclass(kind, Race) else _figures_row)
+    return row and dict(zip(("work", "case"), _names(kind, params), strict=True)) | row
+
+
+def _call_peers(survey, params):
+    for peer in survey.peers:
+        peer()
+    survey.work(*params)
+
+
+def rehearse():
+    """Call every side of the survey once, on each function's first case, and count them."""
+    firsts = {}
+    for kind, params in benchmarks("survey"):
+        # Two new processes would take as long as all the rest.
+        if kind is not ways_in.CommandLine:
+            firsts.setdefault(_names(kind, params)[0], (kind, params))
+    for kind, params in firsts.values():
+        _using(kind, params, _call_peers)
+    return len(firsts)
