@@ -1,42 +1,83 @@
-"""``python -m asv_benchmarks [NAME ...]``: run the races here and print their table."""
+"""Run benchmarks here, and print their tables as Markdown."""
 
-import inspect
+import argparse
 import itertools
+import json
 import sys
+from pathlib import Path
 
-from . import networks, operators, optimizers, rbm
-from .racing import Race, Result
-
-
-def races(modules):
-    for module in modules:
-        for race in vars(module).values():
-            is_race = inspect.isclass(race) and issubclass(race, Race)
-            if is_race and race.__module__ == module.__name__ and not inspect.isabstract(race):
-                yield race
+from . import report
+from .racing import Race
+from .running import GROUPS, USUAL, measured, rehearse, selected
 
 
-def print_table(race_types):
-    print("| work | case | psd | peer | ratio |\n|---|---|---|---|---|")
-    for race_type in race_types:
-        for params in itertools.product(*race_type.params):
-            race = race_type()
-            try:
-                race.setup(*params)
-            except NotImplementedError as reason:
-                cells = f"skipped: {reason} | |"
-            else:
-                cells = _cells(race.result())
-            print(f"| {race_type.__name__} | {', '.join(map(str, params))} | {cells} |", flush=True)
+def _parser():
+    parser = argparse.ArgumentParser("python -m asv_benchmarks", description=__doc__)
+    groups = f"the groups are {', '.join(GROUPS)} (default: {' '.join(USUAL)})"
+    parser.add_argument("names", nargs="*", help=f"a group, a class or a work; {groups}")
+    parser.add_argument("--case", default="", metavar="TEXT", help="only cases that have this text")
+    parser.add_argument("--full", action="store_true", help="print every case, not a summary")
+    parser.add_argument(
+        "--load",
+        type=Path,
+        metavar="JSON",
+        help="start from saved figures, and run only what is named",
+    )
+    parser.add_argument("--save", type=Path, metavar="JSON", help="write the figures as they come")
+    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="draw the headline ratios")
+    parser.add_argument("--quick", action="store_true", help="only see that the survey runs")
+    return parser
 
 
-def _cells(result: Result):
-    times = (f"{t:.3g} s" if t >= 1 else f"{1000 * t:.3g} ms" for t in result[:2])
-    return " | ".join([*times, f"{result.ratio:.2f}x"])
+def _run(chosen, rows, path, stream):
+    """Measure into ``rows``, where a new row takes the place of an old one."""
+    if any(issubclass(kind, Race) for kind, _ in chosen):
+        print(report.header(*report.RACE_COLUMNS), file=stream)
+    for row in filter(None, itertools.starmap(measured, chosen)):
+        rows[row["work"], row["case"]] = row
+        if "ratio" in row:
+            print(report.race_line(row), file=stream, flush=True)
+        _save(rows, path)
+
+
+def _save(rows, path):
+    if path:
+        lines = ",\n".join(json.dumps(row) for row in rows.values())
+        path.write_text(f"[\n{lines}\n]\n")
+
+
+def _present(rows, options, is_streamed):
+    races = [row for row in rows if "ratio" in row]
+    if races and not is_streamed:
+        print(report.every_case(races) if options.full else report.summary(races))
+    for table in report.figure_tables(row for row in rows if "figures" in row):
+        print(f"\n{table}")
+    if options.plot:
+        report.draw(races, options.plot)
+
+
+def main(arguments=None):
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.quick:
+        print(f"{rehearse()} functions and their peers ran")
+        return
+    try:
+        saved = json.loads(options.load.read_text()) if options.load else []
+        names = options.names or ([] if options.load else USUAL)
+        chosen = selected(names, options.case) if names else []
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    for path in filter(None, (options.save, options.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    rows = {(row["work"], row["case"]): row for row in saved}
+    # With nothing to merge, the full table is printed as it grows: a run may be cut short.
+    is_streamed = options.full and not saved
+    if chosen:
+        _run(chosen, rows, options.save, sys.stdout if is_streamed else sys.stderr)
+    _present(rows.values(), options, is_streamed)
 
 
 if __name__ == "__main__":
-    known = {race.__name__: race for race in races([operators, optimizers, rbm, networks])}
-    if unknown := set(sys.argv[1:]) - set(known):
-        sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
-    print_table(known[name] for name in sys.argv[1:] or known)
+    main()
