@@ -16,7 +16,7 @@ _CACHE_LINE, _PAGE = 64, 4096
 _MIN_ALIGNED_BYTES = 2**15
 # From this size on, the C library returns every freed block to the system.
 _MIN_RECYCLED_BYTES = 31 * 2**20
-_IDLE_SECONDS = 1.0
+_IDLE_SECONDS = 3.0
 
 
 class _Recycler:

@@ -7,7 +7,7 @@ from .dispatch import as_flat, empty_flat, tuned_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
-_FEW_ROWS = 8
+_FEW_ROWS, _FEW_FOR_HALF = 8, 64
 _SMALL_MATRIX = 256**2
 
 
@@ -58,7 +58,8 @@ def matmul(
         return cpu.sparse_product(left, right, packed)
     if sparse == "right" and cpu.is_sparse(right.T, rows):
         return cpu.sparse_product(right.T, left.T, None, flips=True)
-    if not symmetric and cpu.is_thin(left, right):
+    # A thin product does all of a symmetric one, but it copies less and splits a long sum.
+    if cpu.is_thin(left, right) and (not symmetric or (inner > 8 * rows and rows <= _FEW_FOR_HALF)):
         return cpu.thin_product(left, right, packed)
     return cpu.multiply(left, packed or cpu.pack(right), symmetric)
 

@@ -46,9 +46,10 @@ def levelled(x: Array, rank: int, weighs: bool) -> tuple[Array, Array]:
 
 
 def largest_singular_values(x: Array) -> Array:
-    """In float64."""
-    values = cpu_kernels(x).level(_as_stack(x), 0, False, 0.0, np.empty(0, x.dtype))
-    return values[:, 0].reshape(x.shape[:-2])
+    """Infinite where one overflows."""
+    out = np.empty(x.shape[:-2], x.dtype)
+    cpu_kernels(x).norms(_as_stack(x), out.reshape(-1))
+    return out
 
 
 def iterated(x: Array, quintics: Sequence[tuple[float, float, float]]) -> Array:

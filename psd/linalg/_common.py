@@ -11,6 +11,8 @@ from .._backend import Array, namespace
 
 # Inside this range of magnitudes, sums of fourth powers neither overflow nor vanish in float32.
 _SAFE_EXPONENT = 14
+# No result exceeds the sum of the magnitudes, so below this sum none needs a check for overflow.
+SURELY_FINITE = 1e37
 
 
 def checked_matrices(x: Any, allow_complex: bool = False) -> Array:
@@ -19,6 +21,11 @@ def checked_matrices(x: Any, allow_complex: bool = False) -> Array:
     if x.ndim < 2:
         raise ValueError(f"x must be a matrix or a stack of them, not of shape {x.shape}")
     return x
+
+
+def tall(matrix: Array) -> Array:
+    """The matrix or its transpose, whichever has no more columns than rows."""
+    return matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
 
 
 def normalized(x: Array) -> tuple[Array, float]:

@@ -1,5 +1,6 @@
 """The power method with Lanczos's acceleration: the best estimate that its iterates span."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,12 +9,20 @@ import numpy as np
 from .. import _checks, _kernels, _keys
 from .._backend import Array, asarray_like, namespace, zeros_like
 from .._foreign import any_library
-from ._common import checked_matrices, each_matrix, normalized, rescaled
+from ._common import (
+    SURELY_FINITE,
+    checked_matrices,
+    each_matrix,
+    normalized,
+    representable,
+    rescaled,
+    tall,
+)
 
 _MAX_STEPS = 300
 _STEPS_PER_CHECK = 4
-# Up to this side, all the eigenvalues of the Gram matrix cost less than the steps.
-_MAX_DIRECT_SIDE = 100
+# Up to this side, the Gram matrix of a long matrix costs less than the steps on all of it.
+_MAX_GRAM_SIDE = 400
 
 
 def random_columns(matrix: Array, count: int, key: int) -> Array:
@@ -75,29 +84,38 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
     >>> print(psd.linalg.spectral_norm([[3, 0], [0, -4]]).round(9))
     4.0
     """
-    x, key = checked_matrices(x), _keys.key_of(rng)
-    if _kernels.runs_whole(x) and min(x.shape[-2:]) <= _MAX_DIRECT_SIDE:
+    norms = _norms(checked_matrices(x), _keys.key_of(rng))
+    return norms if norms.ndim else norms[()]
+
+
+def _norms(x: Array, key: int) -> Array:
+    if _kernels.runs_whole(x):
         peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
         norms = _kernels.largest_singular_values(x)
-        if peak * x.size < 1e37:
-            return norms.astype(x.dtype)[()]
-    tolerance = 4 * float(namespace(x).finfo(x.dtype).eps)
+        return norms if peak * x.size < SURELY_FINITE else representable(norms)
+    return each_matrix(lambda matrix: (_norm(matrix, key),), x)[0]
 
-    def norm(matrix: Array) -> tuple[Array]:
-        matrix, unit = normalized(_kernels.contiguous(matrix))
+
+def _norm(matrix: Array, key: int) -> Array:
+    (matrix, unit), side = normalized(matrix), min(matrix.shape)
+    if side == 0:
         square = 0.0
-        if 0 not in matrix.shape:
-            start = random_vector(matrix, key)
-            estimates = ritz_values(
-                lambda v: _kernels.there_and_back(matrix, v)[1], start, _STEPS_PER_CHECK
-            )
-            for _, (_, greatest) in zip(
-                range(_MAX_STEPS // _STEPS_PER_CHECK), estimates, strict=False
-            ):
-                gain, square = greatest - square, greatest
-                if gain <= tolerance * square:
-                    break
-        return (rescaled(asarray_like(square**0.5, x, x.dtype), unit),)
+    elif side <= _MAX_GRAM_SIDE and max(matrix.shape) >= 2 * side:
+        square = float(_norms(_kernels.gram(tall(matrix)), key))
+    else:
+        square = _greatest_square(_kernels.contiguous(matrix), key)
+    return rescaled(asarray_like(square**0.5, matrix, matrix.dtype), unit)
 
-    norms = each_matrix(norm, x)[0]
-    return norms if norms.ndim else norms[()]
+
+def _greatest_square(matrix: Array, key: int) -> float:
+    tolerance, square = 4 * float(namespace(matrix).finfo(matrix.dtype).eps), 0.0
+    estimates = ritz_values(
+        lambda v: _kernels.there_and_back(matrix, v)[1],
+        random_vector(matrix, key),
+        _STEPS_PER_CHECK,
+    )
+    for _, greatest in itertools.islice(estimates, _MAX_STEPS // _STEPS_PER_CHECK):
+        gain, square = greatest - square, greatest
+        if gain <= tolerance * square:
+            break
+    return square

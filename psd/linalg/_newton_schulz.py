@@ -7,8 +7,8 @@ from typing import Any
 from .. import _checks, _kernels
 from .._backend import Array, namespace
 from .._foreign import any_library
-from ._common import checked_matrices, each_matrix, normalized
-from ._polar import tall, times_on_short_side
+from ._common import checked_matrices, each_matrix, normalized, tall
+from ._polar import times_on_short_side
 from ._polynomials import Quintic, composed_multiplier, minimax_quintics
 
 POLYNOMIALS = ("minimax", "muon")

@@ -18,6 +18,7 @@ from .. import _kernels
 from .._backend import Array, cast, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
+from ._common import tall
 from ._lanczos import random_vector, ritz_values
 
 # Below these sides the overhead of a cleverer method outweighs its saving.
@@ -37,11 +38,6 @@ def times_on_short_side(
     """Multiply by a symmetric matrix on the shorter side."""
     wide = matrix.shape[0] < matrix.shape[1]
     return product(square, matrix) if wide else product(matrix, square)
-
-
-def tall(matrix: Array) -> Array:
-    """The matrix or its transpose, whichever has no more columns than rows."""
-    return matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
 
 
 def by_svd(matrices: Array, reshape: Callable[[Array], Array] | None = None) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from .. import _checks, _kernels, _keys
 from .._backend import Array, namespace
 from .._foreign import any_library
 from .._kernels import Direction, matmul
-from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
+from ._common import checked_matrices, each_matrix, normalized, representable, rescaled, tall
 from ._exact import sharp
 from ._lanczos import random_columns, random_vector
 from ._stacks import is_stack_of_small, levelled
@@ -19,6 +19,8 @@ _COLD_NORM_STEPS, _WARM_NORM_STEPS = 5, 2
 _MAX_REFINEMENTS = 6
 # An exact SVD beats the sketch up to this many entries, if a side is this close to the rank.
 _EXACT_ENTRIES, _EXACT_MARGIN = 2**14, 48
+# The same for `randomized_svd`: by the library, and by a thin SVD of a side near the sketch's.
+_TINY_ENTRIES, _THIN_SIDE = 400, 128
 # The estimated share of the decrease that an inexact SVD may cost.
 _TOLERATED_LOSS = 0.09
 
@@ -165,6 +167,17 @@ def _completed(columns: Array) -> Array:
     return xp.where(xp.linalg.diagonal(triangle) < 0, -basis, basis)
 
 
+def _leading_svd(matrix: Array, width: int, power_steps: int, key: int) -> tuple[Array, ...]:
+    """``U, s, V`` with at least ``width`` columns."""
+    if min(matrix.shape) <= min(1.5 * width, _THIN_SIDE):
+        factors = _kernels.thin_svd(tall(matrix))
+        return factors if matrix.shape[0] >= matrix.shape[1] else factors[::-1]
+    sketch = random_columns(matrix, width, key)
+    for _ in range(power_steps):
+        sketch = _kernels.orthonormalize(power_step(matrix, sketch))
+    return _sketched_svd(matrix, sketch)
+
+
 def _truncated_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
     _checks.require_finite("x", _kernels.largest_magnitude(stack))
     with np.errstate(over="ignore"):
@@ -208,16 +221,13 @@ def randomized_svd(
     power_steps = _checks.count("power_steps", power_steps, minimum=0)
     if 0 in x.shape:
         raise ValueError(f"x is empty, of shape {x.shape}")
-    if is_stack_of_small(x):
+    if is_stack_of_small(x) or math.prod(x.shape[-2:]) <= _TINY_ENTRIES:
         return _truncated_svd(x, rank)
 
     def factorize(matrix: Array) -> tuple[Array, Array, Array]:
         matrix, unit = normalized(matrix)
         width = sketch_width(matrix.shape, rank, oversampling)
-        sketch = random_columns(matrix, width, key)
-        for _ in range(power_steps):
-            sketch = _kernels.orthonormalize(power_step(matrix, sketch))
-        left, values, right = _sketched_svd(matrix, sketch)
+        left, values, right = _leading_svd(matrix, width, power_steps, key)
         keep = min(rank, width)
         left, values, right = left[:, :keep], values[:keep], right[:, :keep]
         if values[-1] <= 1e-3 * values[0]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace
-from ._common import representable
+from ._common import SURELY_FINITE, representable
 from ._polar import FLOAT64_GRAM_CONDITION, MIN_GRAM_SIDE, by_svd
 
 
@@ -48,4 +48,4 @@ def levelled(x: Array, rank: int, weighs: bool = True) -> Array:
         is_hard = ~(values[..., 0] / FLOAT64_GRAM_CONDITION < values[..., -1])
         if is_hard.any():
             result[is_hard] = _by_svd(x[is_hard], rank, weighs)
-    return result if peak * x.size < 1e37 else representable(result)
+    return result if peak * x.size < SURELY_FINITE else representable(result)

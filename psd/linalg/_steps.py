@@ -5,8 +5,8 @@ import math
 from .. import _kernels
 from .._backend import Array, namespace, on_host
 from .._kernels import Direction
-from ._common import normalized
-from ._polar import polar_and_nuclear_norm, tall
+from ._common import normalized, tall
+from ._polar import polar_and_nuclear_norm
 from ._randomized import power_step, recombined, split
 
 # Up to this side, one thin SVD is the fastest exact method, and it never waits for a device.

@@ -135,7 +135,7 @@ def test_randomized_svd_is_orthonormal_and_never_overstates(x, rank, seed):
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [("level", "sharp"), ("level", "polar"), ("level", "approx_sharp"), ("level", "spectral_norm"),
+    [("level", "sharp"), ("level", "polar"), ("level", "approx_sharp"), ("norms", "spectral_norm"),
      ("iterate", "newton_schulz")],
 )  # fmt: skip
 @for_all(x=matrices(small_shapes), rng=rngs, count=sizes(1, 14), layouts=layout_lists())

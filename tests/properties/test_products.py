@@ -1,5 +1,7 @@
 """Every way through a matrix product, and the factorisations of thin matrices."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -67,7 +69,8 @@ def test_sparse(side, rng, dtype, layouts, is_packed, inner, columns, more):
 @for_all(side=sizes(5, 300), more=sizes(0, 300), **anything)
 def test_gram(rng, dtype, layouts, side, more):
     tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
-    assert_twins("multiply", _kernels.gram, tall, layouts, 0)
+    is_long = side <= 64 and len(tall[0]) > 8 * side
+    assert_twins("thin_product" if is_long else "multiply", _kernels.gram, tall, layouts, 0)
 
 
 @for_all(columns=sizes(1, 2100), more=sizes(1, 9), **anything)
@@ -107,8 +110,9 @@ def test_thin_factorisations(rng, dtype, layouts, columns, more, power):
         return values, left @ right.T
 
     kernel, tolerance = ("gram_svd", 1e-4) if dtype == np.float32 else ("cholesky_qr", 1e-11)
-    assert_twins("cholesky_qr", projection, [tall], layouts, tolerance)
-    assert_twins(kernel, factorised, [tall], layouts, tolerance)
+    with mock.patch.object(_kernels.thin, "_LAPACK_ENTRIES", 0):
+        assert_twins("cholesky_qr", projection, [tall], layouts, tolerance)
+        assert_twins(kernel, factorised, [tall], layouts, tolerance)
 
 
 @for_all(rows=sizes(9, 300), columns=sizes(9, 130), steps=st.integers(1, 5), **anything)

@@ -11,7 +11,7 @@ from .products import contiguous, multiply, pack
 from .sketching import is_thin, thin_product
 from .sparse import is_sparse, sparse_product
 from .sparse_backward import sparse_backward
-from .stacks import iterate, level
+from .stacks import iterate, level, norms
 from .steps import diagonal_step, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd
 from .units import activate, add_noise, softplus_sums, weighted_signs

@@ -72,10 +72,10 @@ def inverse_cholesky(gram: Array, size: int, shift: float, inverse: Array) -> No
 
 @subroutine
 def _tridiagonalize(matrix: Array, size: int, basis: Array, work: Array) -> None:
-    """Householder's reduction, in place. ``basis`` turns from zeros into the change of basis."""
+    """Householder's reduction, in place. ``basis``, unless empty, turns from zeros into its own."""
     side = matrix.shape[1]
     normal, image, blend = 0, 1, 2  # rows of `work`
-    for i in range(size):
+    for i in range(min(size, len(basis))):
         basis[i, i] = 1.0
     for k in range(size - 2):
         for j in range(side):
@@ -89,12 +89,14 @@ def _tridiagonalize(matrix: Array, size: int, basis: Array, work: Array) -> None
         mix_rows(work, blend, 0.0, work, normal, 0.0)
         for i in range(k + 1, size):
             mix_rows(work, image, 1.0, matrix, i, item(work, i))
-            mix_rows(work, blend, 1.0, basis, i, item(work, i))
+            if len(basis):
+                mix_rows(work, blend, 1.0, basis, i, item(work, i))
         mix_rows(work, image, 1.0, work, normal, -0.5 * dot_rows(work, image, work, normal))
         for i in range(k, size):
             mix_rows(matrix, i, 1.0, work, image, -item(work, i))
             mix_rows(matrix, i, 1.0, work, normal, -item(work, side + i))
-            mix_rows(basis, i, 1.0, work, blend, -item(work, i))
+            if len(basis):
+                mix_rows(basis, i, 1.0, work, blend, -item(work, i))
 
 
 @inline
@@ -139,6 +141,25 @@ def _diagonalize(diagonal: Array, couplings: Array, size: int, basis: Array) -> 
                     bulge = sine * item(couplings, i + 1)
                     couplings[i + 1] *= cosine
                 _rotate_rows(basis, i, cosine, sine)
+
+
+@subroutine
+def greatest_eigenvalue(gram: Array, size: int, work: Array) -> float:
+    """Of a Gram matrix, which is lost, by bisection. ``work`` is a matrix of zeros."""
+    side, low, high = len(gram), 0.0, 0.0
+    _tridiagonalize(gram, size, gram[:0], work)
+    for i in range(size):
+        low, high = max(low, item(gram, i * side + i)), high + item(gram, i * side + i)
+    while high - low > 1e-15 * high:
+        middle, pivot, coupling = (low + high) / 2, 1.0, 0.0
+        # It is above every eigenvalue just if `middle * I - gram` has only positive pivots.
+        for i in range(size):
+            pivot = middle - item(gram, i * side + i) - coupling * coupling / pivot
+            coupling = item(gram, i * side + min(i + 1, size - 1))
+            if pivot <= 0:
+                break
+        low, high = (low, middle) if pivot > 0 else (middle, high)
+    return low
 
 
 @compiled

@@ -79,18 +79,28 @@ def _level(
             if own[k] <= of_entries * np.sqrt(frobenius):
                 own[k] = 0.0
             total += own[k] if k < rank else 0.0
-        if out.size:
-            floor = own[rank] if rank < side else 0.0
-            for k in range(side):
-                gain = 1 / max(own[k], floor) if own[k] > 0 else 0.0
-                for j in range(side):
-                    factor[k, j] = gain * item(gram, j * pitch + k)
-            _multiply(gram, pitch, 1, factor[:side], side, squares[task, 2])
-            _multiply(tall, pitch, 1, squares[task, 2, :side], len(tall), result)
-            scale = total * peak if weighs else 1.0
-            _copy_out(result, scale, out, number * matrix.size, _strides(matrix), side)
+        floor = own[rank] if rank < side else 0.0
+        for k in range(side):
+            gain = 1 / max(own[k], floor) if own[k] > 0 else 0.0
+            for j in range(side):
+                factor[k, j] = gain * item(gram, j * pitch + k)
+        _multiply(gram, pitch, 1, factor[:side], side, squares[task, 2])
+        _multiply(tall, pitch, 1, squares[task, 2, :side], len(tall), result)
+        scale = total * peak if weighs else 1.0
+        _copy_out(result, scale, out, number * matrix.size, _strides(matrix), side)
         for k in range(side):
             own[k] *= peak
+
+
+@parallel
+def _norms(task: int, stack: Array, talls: Array, squares: Array, out: Array) -> None:
+    tall, gram, side, pitch = talls[task, 0], squares[task, 0], min(stack[0].shape), talls.shape[3]
+    first, last = share(task, len(talls), len(stack), 1)
+    for number in range(first, last):
+        peak = _copy_in(stack[number], tall)
+        clear(squares[task], 0, 2 * pitch * pitch)
+        _multiply(tall, 1, pitch, tall, side, gram)
+        out[number] = peak * np.sqrt(small.greatest_eigenvalue(gram, side, squares[task, 1]))
 
 
 @parallel
@@ -131,12 +141,19 @@ def _plan(stack: Array, dtype: np.dtype) -> tuple[int, int, Array]:
 
 
 def level(stack: Array, rank: int, weighs: bool, of_entries: float, out: Array) -> Array:
-    """Fill the flat ``out``, unless it is empty, and return the singular values in float64."""
+    """Fill the flat ``out``, and return the singular values in float64."""
     tasks, work, talls = _plan(stack, np.dtype(float))
     squares = aligned_empty((tasks, 3, talls.shape[3], talls.shape[3]), talls.dtype)
     values = np.empty((len(stack), min(stack.shape[1:])))
     _level(tasks, work, stack, (rank, weighs, of_entries), talls, squares, values, out)
     return values
+
+
+def norms(stack: Array, out: Array) -> None:
+    """Fill ``out`` with each matrix's largest singular value."""
+    tasks, work, talls = _plan(stack, np.dtype(float))
+    squares = aligned_empty((tasks, 2, talls.shape[3], talls.shape[3]), talls.dtype)
+    _norms(tasks, work, stack, talls, squares, out)
 
 
 def iterate(stack: Array, quintics: Array, out: Array) -> None:
