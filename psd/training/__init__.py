@@ -1,11 +1,10 @@
 """The training loop and its records."""
 
-from ._archive import CheckpointError
 from ._check_grad import check_grad
+from ._checkpoints import CheckpointError, load, save
 from ._divergence import DivergenceError
 from ._fit import fit
 from ._run import Run, RunState
-from ._storage import load, save
 from ._sweep import Sweep, sweep
 
 __all__ = [

@@ -19,7 +19,6 @@ from ..optim._geometries import AlongAxis, FromFunction
 from ..optim._newton import Newton, Preconditioned
 from ..optim._partition import ByShape, Partition
 from ..optim._steepest import Steepest
-from ._archive import UnknownError
 
 KINDS: dict[str, Any] = {
     "rbm": models.RBM,
@@ -58,6 +57,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = KINDS | {
     "along_axis": lambda **fields: cast(Steepest, optim.steepest(0.0, **fields)).geometry,
 }
 _SCALARS = type(None), bool, int, float, str
+
+
+class UnknownError(ValueError):
+    """A description holds something that only a later release could have written."""
 
 
 @dataclasses.dataclass(frozen=True)

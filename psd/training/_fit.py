@@ -11,7 +11,7 @@ from ..models import Model
 from ..optim import Optimizer
 from ._call import Call
 from ._head_start import head_start
-from ._ranks import joined
+from ._mpi import joined
 from ._run import Run, RunState
 from ._setup import train
 

@@ -15,14 +15,12 @@ from .._tree import Leaves, Tree
 from ..models import Model
 from ..models._progress import progress_bar
 from ..optim._optimizer import Rule, advance
-from ._agreement import Lockstep
 from ._batches import Batches
-from ._checkpoint import Checkpoint
+from ._checkpoints import Checkpoint
 from ._course import Course
 from ._divergence import DivergenceError
-from ._ranks import Ranks
+from ._mpi import Lockstep, Ranks, Split
 from ._run import Run, RunState
-from ._splitting import Split
 
 
 @dataclass(frozen=True)

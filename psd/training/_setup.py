@@ -11,21 +11,18 @@ from .._tree import Leaves
 from ..models import Model
 from ..optim._optimizer import Rule, bridged_rules, require_state
 from ..optim._steepest import has_stopped
-from ._agreement import common_params, require_same_call
 from ._batches import Batches
 from ._call import Call
-from ._checkpoint import Checkpoint
+from ._checkpoints import Checkpoint
 from ._course import Course
 from ._defaults import default_batch_size, default_optimizer
 from ._divergence import DivergenceError
 from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
 from ._loop import Loop
+from ._mpi import Ranks, Split, common_params, require_same_call, sharing_cores
 from ._objectives import as_model, starting_params, validator
-from ._ranks import Ranks
 from ._run import Origin, Run, RunState
-from ._splitting import Split
-from ._threads import sharing_cores
 
 _DEFAULT_EPOCHS = 10
 # Independent streams of a run's random numbers.

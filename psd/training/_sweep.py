@@ -9,10 +9,9 @@ import numpy as np
 from .. import _checks, _keys
 from .._keys import Rng
 from ..optim import Optimizer
-from ._agreement import require_same
 from ._divergence import DivergenceError
 from ._fit import fit
-from ._ranks import joined
+from ._mpi import joined, require_same
 from ._run import Run
 
 

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import psd
 from psd import optim
-from psd.training import _storage
+from psd.training._checkpoints import _storage
 from tests.helpers import assert_close, assert_identical
 from tests.mpi.cases import (
     LINEAR,

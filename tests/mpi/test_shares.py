@@ -8,10 +8,9 @@ from psd import models
 from psd.optim import State
 from psd.training import RunState
 from psd.training._batches import Batches
+from psd.training._mpi import Ranks, Split
+from psd.training._mpi._threads import Seat, fair_threads
 from psd.training._objectives import as_model
-from psd.training._ranks import Ranks
-from psd.training._splitting import Split
-from psd.training._threads import Seat, fair_threads
 from tests.cuda.conftest import cupy  # noqa: F401
 from tests.frameworks.conftest import library  # noqa: F401
 from tests.helpers import arrays_in, assert_close, assert_identical, to_xp

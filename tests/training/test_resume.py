@@ -13,7 +13,7 @@ import pytest
 
 import psd
 from psd import models, optim
-from psd.training import _storage
+from psd.training._checkpoints import _storage
 from tests.cuda.conftest import cupy  # noqa: F401
 from tests.helpers import arrays_in, assert_close, assert_identical, to_xp
 from tests.training.checkpoints import (

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import asarray_like
-from .._device import map_arrays, to_device
-from .._tree import Leaves
-from ._call import Call
-from ._course import Course
-from ._encoding import encode
-from ._fingerprints import fingerprint, in_order
+from ..._backend import asarray_like
+from ..._device import map_arrays, to_device
+from ..._tree import Leaves
+from .._call import Call
+from .._course import Course
+from .._encoding import encode
+from .._fingerprints import fingerprint, in_order
+from .._run import Origin, RunState
 from ._ranks import Ranks
-from ._run import Origin, RunState
 
 
 def _checksum(params: Leaves) -> int | None:

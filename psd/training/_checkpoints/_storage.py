@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks, _tree
-from .._backend import namespace
-from .._device import DEVICES, to_device
-from ..models import RBM
-from ..optim import Optimizer, State
-from ..optim._optimizer import require_state
-from ..optim._state import SKIPPED
+from ... import _checks, _tree
+from ..._backend import namespace
+from ..._device import DEVICES, to_device
+from ...models import RBM
+from ...optim import Optimizer, State
+from ...optim._optimizer import require_state
+from ...optim._state import SKIPPED
+from .._encoding import UnknownError, decode, differences, encode, has_code
+from .._files import checked_path
+from .._fingerprints import Fingerprint
+from .._run import Bookmark, Origin, Run, RunState
 from . import _archive
 from ._archive import CheckpointError
-from ._encoding import decode, differences, encode, has_code
-from ._files import checked_path
-from ._fingerprints import Fingerprint
-from ._run import Bookmark, Origin, Run, RunState
 
 # A user's schedule is recognised by its values at this many of the steps that were taken.
 _PROBED_STEPS = 64
@@ -191,7 +191,7 @@ def _origin_fields(origin: Origin) -> dict[str, Any]:
 def _origin(fields: dict[str, Any]) -> Origin:
     start = None if fields["start"] is None else Fingerprint(**fields["start"])
     if unknown := sorted(fields.keys() - set(Origin._fields)):
-        raise _archive.UnknownError(f"its origin has {unknown}, which this one does not know")
+        raise UnknownError(f"its origin has {unknown}, which this one does not know")
     for name, minimum in ("first_step", 0), ("last_step", 1), ("report_every", 1):
         _checks.count(name, fields[name], minimum)
     _checks.count("ranks", fields.get("ranks", 1))

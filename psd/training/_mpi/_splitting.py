@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 
-from .._backend import Array, asarray_like, cast, namespace, to_numpy
-from .._kernels import aligned_empty
-from .._tree import Leaves
-from ..models import RBM, Model
-from ..models._shares import Share, Term
-from ._batches import Batches
+from ..._backend import Array, asarray_like, cast, namespace, to_numpy
+from ..._kernels import aligned_empty
+from ..._tree import Leaves
+from ...models import RBM, Model
+from ...models._shares import Share, Term
+from .._batches import Batches
+from .._run import RunState
 from ._ranks import Ranks
-from ._run import RunState
 
 
 class _Message:
@@ -36,12 +36,13 @@ class _Message:
         """Weigh and copy in one pass. The counts say how many shares gave each of the numbers."""
         for i, (name, field) in enumerate(self.grads.items()):
             own = [(term.weight, term.grads[name]) for term in terms if name in term.grads]
-            self.counts[i] = _weighted_sum(own, field)
+            self.counts[i] = _mix_into(own, field)
         losses = [(term.weight, term.loss) for term in terms if term.loss is not None]
-        self.counts[-1] = _weighted_sum(losses, self.loss)
+        self.counts[-1] = _mix_into(losses, self.loss)
 
 
-def _weighted_sum(pairs: list[tuple[float, Array]], out: np.ndarray) -> int:
+def _mix_into(pairs: list[tuple[float, Array]], out: np.ndarray) -> int:
+    """Set ``out`` to the weighted sum, and count its terms."""
     if not pairs:
         out[...] = 0
         return 0

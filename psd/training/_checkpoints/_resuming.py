@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _tree
-from .._backend import asarray_like, namespace
-from ..optim import State
-from ..optim._optimizer import require_state
-from ._divergence import OPENING_STEPS, DivergenceError
-from ._encoding import encode, has_code
-from ._fingerprints import Fingerprint, fingerprint, in_order
-from ._run import Origin, Run
+from ... import _tree
+from ..._backend import asarray_like, namespace
+from ...optim import State
+from ...optim._optimizer import require_state
+from .._divergence import OPENING_STEPS, DivergenceError
+from .._encoding import encode, has_code
+from .._fingerprints import Fingerprint, fingerprint, in_order
+from .._run import Origin, Run
 from ._storage import changes_of_method
 
 # From a number of steps, and of the parts in which their batches were taken.

@@ -5,10 +5,10 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from .. import _checks, _tree
+from ... import _checks, _tree
+from .._files import checked_path
+from .._run import Run
 from . import _resuming, _storage
-from ._files import checked_path
-from ._run import Run
 
 # Saves are this many seconds apart, or more where they would take over a hundredth of the time.
 _LEAST_SECONDS, _WORK_PER_SAVE = 5.0, 100

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._extras import import_extra
-from ._divergence import DivergenceError
+from ..._extras import import_extra
+from .._divergence import DivergenceError
 
 Value = TypeVar("Value")
 

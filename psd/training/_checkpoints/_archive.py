@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, to_numpy
-from ._files import replacing
+from ..._backend import Array, to_numpy
+from .._encoding import UnknownError
+from .._files import replacing
 
 VERSION = 1
 _MANIFEST = "psd_checkpoint"
@@ -22,10 +23,6 @@ _ZIP_START = b"PK\x03\x04"
 
 class CheckpointError(ValueError):
     """A file is not a checkpoint that can be read, or belongs to another run. It is left alone."""
-
-
-class UnknownError(ValueError):
-    """A manifest holds something that only a later release could have written."""
 
 
 def write(path: Path, manifest: dict[str, Any]) -> None:
