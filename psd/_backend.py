@@ -1,8 +1,11 @@
-"""Array namespaces, devices and dtypes. The arrays choose the back end."""
+"""Arrays' namespaces, devices, dtypes and containers. The arrays choose the back end."""
 
 import functools
 import importlib
+import operator
 import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -95,6 +98,8 @@ def same_place(one: Array, other: Array) -> bool:
     """Whether two arrays are of one library, and can meet on one device."""
     if type(one) is type(other) is np.ndarray:
         return True
+    if foreign_library(one) == "torch" == foreign_library(other):
+        return one.device == other.device
     if namespace(one) is not namespace(other):
         return False
     here, there = device_of(one), device_of(other)
@@ -103,7 +108,7 @@ def same_place(one: Array, other: Array) -> bool:
 
 def require_same_place(arrays: dict[str, Array]) -> None:
     """Refuse a mix of array libraries or devices."""
-    if all(map(is_numpy, arrays.values())):
+    if len(arrays) < 2 or all(map(is_numpy, arrays.values())):
         return
     (first_name, first), *others = arrays.items()
     for name, array in others:
@@ -129,9 +134,16 @@ def detached(array: Array) -> Array:
     return array if array.layout is sys.modules["torch"].strided else array.to_dense()
 
 
+def holds_floats(array: Array) -> bool:
+    """Whether the dtype is a real floating one. NumPy's `isdtype` takes microseconds."""
+    if is_numpy(array):
+        return array.dtype.kind == "f"
+    return namespace(array).isdtype(array.dtype, "real floating")
+
+
 def is_narrow(array: Array) -> bool:
     """Whether an array of NumPy's, PyTorch's or JAX's holds floats of fewer than 32 bits."""
-    return array.dtype.itemsize < 4 and namespace(array).isdtype(array.dtype, "real floating")
+    return array.dtype.itemsize < 4 and holds_floats(array)
 
 
 def exportable(array: Array) -> Array:
@@ -152,5 +164,32 @@ def to_numpy(array: Array) -> Array:
         return np.asarray(exportable(array))
     if array.is_meta:
         raise ValueError("a tensor on the device meta has no values")
-    # `Tensor.numpy` would forbid resizing the caller's tensor ever after.
-    return np.from_dlpack(exportable(array if array.is_cpu else array.cpu()))
+    tensor = exportable(array if array.is_cpu else array.cpu())
+    # `Tensor.numpy` is several times faster, but forbids resizing the tensor ever after.
+    return np.from_dlpack(tensor) if tensor.untyped_storage().resizable() else tensor.numpy()
+
+
+# Whether a type's values are a tree's containers. Asking `Mapping` each time would be slow.
+is_branch: Callable[[type], bool] = functools.cache(
+    lambda kind: issubclass(kind, list | tuple | Mapping)
+)
+
+
+def branch_like(like: Any, children: list[Any]) -> Any:
+    """A container of the kind of ``like``, and with its keys, that holds these children."""
+    if type(like) is dict:
+        return dict(zip(like, children, strict=True))
+    if isinstance(like, (list, tuple)):
+        return getattr(like, "_make", type(like))(children)
+    # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
+    kind: Any = type(like) if isinstance(like, OrderedDict | Hashable) else dict
+    return kind(dict(zip(like, children, strict=True)))
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Nested dicts, lists and tuples with their leaves mapped. An unchanged part stays itself."""
+    if not is_branch(type(tree)):
+        return function(tree)
+    children = tree if isinstance(tree, (list, tuple)) else tree.values()
+    mapped = [map_leaves(function, x) if is_branch(type(x)) else function(x) for x in children]
+    return tree if all(map(operator.is_, mapped, children)) else branch_like(tree, mapped)

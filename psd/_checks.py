@@ -32,6 +32,8 @@ def number(name: str, value: Any, minimum: float = 0.0, below: float = math.inf)
 
 def integer(name: str, value: Any) -> int:
     """An integer of either sign."""
+    if type(value) is int:
+        return value
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     return int(value)
@@ -80,6 +82,8 @@ def array(name: str, value: Any) -> Array:
 
 def numeric(name: str, value: Any, allow_complex: bool = False) -> Array:
     """An array of booleans, integers or floats, in its own dtype."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     x = array(name, value)
     kinds = ("bool", "numeric") if allow_complex else ("bool", "integral", "real floating")
     if not namespace(x).isdtype(x.dtype, kinds):

@@ -1,35 +1,30 @@
 """Moving arrays between the host and a GPU."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat
 
 from . import _checks, _cupy
-from ._backend import Array, on_host, to_numpy
+from ._backend import Array, map_leaves, on_host, to_numpy
 
 DEVICES = ("cpu", "cuda")
 
 
 def map_arrays(move: Callable[[Array], Array], tree: Any) -> Any:
-    """A part in which nothing moves is returned itself, so settings are never rebuilt."""
-    if array_api_compat.is_array_api_obj(tree):
-        return move(tree)
-    if isinstance(tree, Mapping):
-        children = dict(tree)
-    elif isinstance(tree, list | tuple):
-        children = dict(enumerate(tree))
-    elif dataclasses.is_dataclass(tree) and not callable(tree):
-        children = {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree) if f.init}
-    else:
-        return tree
-    moved = {key: map_arrays(move, child) for key, child in children.items()}
-    if all(moved[key] is child for key, child in children.items()):
-        return tree
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))(moved.values())
-    return moved if isinstance(tree, Mapping) else dataclasses.replace(tree, **moved)
+    """`map_leaves` for the arrays alone, and also for those in records such as a `Run`."""
+
+    def visit(leaf: Any) -> Any:
+        if array_api_compat.is_array_api_obj(leaf):
+            return move(leaf)
+        if not dataclasses.is_dataclass(leaf) or callable(leaf):
+            return leaf
+        fields = {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf) if f.init}
+        moved = map_leaves(visit, fields)
+        return leaf if moved is fields else dataclasses.replace(leaf, **moved)
+
+    return map_leaves(visit, tree)
 
 
 def to_device(arrays: Any, device: str) -> Any:

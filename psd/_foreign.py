@@ -11,27 +11,28 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from . import _checks, _cupy
-from ._backend import Array, device_of, exportable, foreign_library, is_narrow, namespace, to_numpy
+from ._backend import (
+    Array,
+    device_of,
+    exportable,
+    foreign_library,
+    is_narrow,
+    map_leaves,
+    namespace,
+    to_numpy,
+)
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
-
-
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _map(function, child) for key, child in tree.items()}
-    if isinstance(tree, tuple):
-        return getattr(tree, "_make", tuple)([_map(function, child) for child in tree])
-    return function(tree)
 
 
 def _split(tree: Any, is_wanted: Callable[[Any], Any]) -> tuple[list[Any], Callable[..., Any]]:
     """Some leaves, and a function that puts others in their places. JAX's own would sort dicts."""
     leaves: list[Any] = []
-    _map(lambda leaf: leaves.append(leaf) if is_wanted(leaf) else None, tree)
+    map_leaves(lambda leaf: leaves.append(leaf) if is_wanted(leaf) else leaf, tree)
 
     def rebuild(others: Sequence[Any]) -> Any:
         rest = iter(others)
-        return _map(lambda leaf: next(rest) if is_wanted(leaf) else leaf, tree)
+        return map_leaves(lambda leaf: next(rest) if is_wanted(leaf) else leaf, tree)
 
     return leaves, rebuild
 
@@ -62,7 +63,7 @@ class Bridge:
 
     def take(self, tree: Any) -> Any:
         """For the kernels. A function among the leaves still sees its own library's arrays."""
-        return _map(self._take, tree)
+        return map_leaves(self._take, tree)
 
     def give(self, tree: Any) -> Any:
         """The kernels' results in the caller's library, and on the caller's device."""
@@ -94,7 +95,7 @@ class _Torch(Bridge):
         return tensor if tensor.device == self.device else tensor.to(self.device)
 
     def give(self, tree: Any) -> Any:
-        return _map(self._give, tree)
+        return map_leaves(self._give, tree)
 
 
 def is_tracer(value: Any) -> bool:
@@ -169,7 +170,7 @@ def _bounded(operator: Callable[[Array], Any], like: Array) -> Callable[[Array],
             raise ValueError(f"the result for this x is too large for {dtype}")
         return result
 
-    return lambda x: _map(check, operator(x))
+    return lambda x: map_leaves(check, operator(x))
 
 
 def any_library(operator: Operator) -> Operator:
@@ -185,6 +186,6 @@ def any_library(operator: Operator) -> Operator:
 
         function = _bounded(apply, x) if is_narrow(x) else apply
         results = bridge.call(function, apply, _checks.floats("x", x, allow_complex=True))
-        return _map(lambda result: bridge.restore(result, x), results)
+        return map_leaves(lambda result: bridge.restore(result, x), results)
 
     return cast(Operator, wrapped)

@@ -1,13 +1,12 @@
 """Parameters as nested dicts, lists and tuples, and as one flat dict by dotted name."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from . import _checks
-from ._backend import Array, cast, detached, require_same_place, same_place
+from ._backend import Array, branch_like, cast, detached, is_branch, require_same_place, same_place
 
 Tree: TypeAlias = Any
 Leaves: TypeAlias = dict[str, Array]
@@ -17,15 +16,10 @@ _ROOT = "params"
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _is_branch(tree: Tree) -> bool:
-    # Asking `Mapping` about an array takes several times as long as the rest.
-    return type(tree) is not np.ndarray and isinstance(tree, (dict, list, tuple, Mapping))
-
-
 def _collect(argument: str, branch: Tree, prefix: str, leaves: dict[str, Any]) -> None:
     for key, child in enumerate(branch) if isinstance(branch, (list, tuple)) else branch.items():
         name = prefix + str(key)
-        if _is_branch(child):
+        if is_branch(type(child)):
             _collect(argument, child, name + ".", leaves)
         elif name in leaves:
             raise ValueError(f"{argument} has two entries named {name!r}")
@@ -35,7 +29,7 @@ def _collect(argument: str, branch: Tree, prefix: str, leaves: dict[str, Any]) -
 
 def named(argument: str, tree: Tree) -> dict[str, Any]:
     """The leaves of a tree as they are, by name."""
-    if not _is_branch(tree):
+    if not is_branch(type(tree)):
         return {_ROOT: tree}
     leaves: dict[str, Any] = {}
     _collect(argument, tree, "", leaves)
@@ -60,20 +54,18 @@ def flatten(argument: str, tree: Tree) -> Leaves:
 
 
 def _rebuilt(like: Tree, leaves: Leaves, prefix: str) -> Tree:
-    is_sequence, children = isinstance(like, (list, tuple)), {}
-    for key, child in enumerate(like) if is_sequence else like.items():
+    children = []
+    for key, child in enumerate(like) if isinstance(like, (list, tuple)) else like.items():
         name = prefix + str(key)
-        children[key] = _rebuilt(child, leaves, name + ".") if _is_branch(child) else leaves[name]
-    if is_sequence:
-        return getattr(like, "_make", type(like))(children.values())
-    # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
-    keeps_type = type(like) is not dict and isinstance(like, (OrderedDict, Hashable))
-    return type(like)(children) if keeps_type else children
+        children.append(
+            _rebuilt(child, leaves, name + ".") if is_branch(type(child)) else leaves[name]
+        )
+    return branch_like(like, children)
 
 
 def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
-    return _rebuilt(like, leaves, "") if _is_branch(like) else leaves[_ROOT]
+    return _rebuilt(like, leaves, "") if is_branch(type(like)) else leaves[_ROOT]
 
 
 def require_names(argument: str, given: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -82,6 +74,14 @@ def require_names(argument: str, given: Mapping[str, Any], wanted: Mapping[str, 
         missing = [f"lacks {name!r}" for name in wanted if name not in given]
         unknown = [f"has an unknown entry {name!r}" for name in given if name not in wanted]
         raise ValueError(f"{argument} {' and '.join(missing + unknown)}")
+
+
+def require_one_place(params: Leaves) -> None:
+    """Refuse parameters in a mix of array libraries or devices."""
+    first, *others = params.values()
+    for param in others:
+        if not same_place(first, param):
+            require_same_place({f"params[{name!r}]": x for name, x in params.items()})
 
 
 def require_shapes(argument: str, leaves: Leaves, shapes: Mapping[str, tuple[int, ...]]) -> None:

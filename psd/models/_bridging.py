@@ -1,23 +1,30 @@
 """The models work on NumPy's and CuPy's arrays. PyTorch's and JAX's reach them as views."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._backend import Array, foreign_library, require_same_place
+from .._backend import Array, foreign_library, is_branch, require_same_place
 from .._device import map_arrays
 from .._foreign import Bridge, bridge_for, is_tracer
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-def _foreign_arrays(tree: Any) -> Iterator[Array]:
-    if foreign_library(tree):
-        yield tree
-    elif isinstance(tree, Mapping | tuple) or _is_list_of_layers(tree):
-        for child in tree.values() if isinstance(tree, Mapping) else tree:
-            if type(child) is not np.ndarray:
-                yield from _foreign_arrays(child)
+
+def _foreign_arrays(trees: Iterable[Any]) -> list[Array]:
+    arrays = []
+    for tree in trees:
+        if type(tree) is np.ndarray:
+            continue
+        if foreign_library(tree):
+            arrays.append(tree)
+        elif isinstance(tree, tuple) or _is_list_of_layers(tree):
+            arrays += _foreign_arrays(tree)
+        elif is_branch(type(tree)) and not isinstance(tree, list):
+            arrays += _foreign_arrays(tree.values())
+    return arrays
 
 
 def _is_list_of_layers(tree: Any) -> bool:
@@ -27,7 +34,7 @@ def _is_list_of_layers(tree: Any) -> bool:
 
 def bridge_among(*arguments: Any) -> Bridge | None:
     """The bridge for the arguments' arrays of PyTorch's or JAX's, if any. NumPy's may join them."""
-    if not (arrays := list(_foreign_arrays(arguments))):
+    if not (arrays := _foreign_arrays(arguments)):
         return None
     if any(foreign_library(x) == "jax" and is_tracer(x) for x in arrays):
         raise TypeError(
@@ -49,13 +56,13 @@ def given(bridge: Bridge, tree: Any) -> Any:
     return map_arrays(bridge.give, tree)
 
 
-def across_bridge(method: Callable[..., Any]) -> Callable[..., Any]:
+def across_bridge(method: Method) -> Method:
     """The method, with results in the library of its arguments."""
 
     @functools.wraps(method)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) or not (bridge := bridge_among(*args, *kwargs.values())):
+        if not (bridge := bridge_among(*args, *kwargs.values())):
             return method(self, *args, **kwargs)
         return bridge.give(method(self, *taken(bridge, args), **taken(bridge, kwargs)))
 
-    return wrapped
+    return cast(Method, wrapped)

@@ -58,15 +58,11 @@ class _Pool(Layer):
         stride = size if self.stride is None else _pair("stride", self.stride)
         _checks.store(self, size=size, stride=stride, padding=padding)
 
-    def window(self, shape: Shape) -> Window:
-        """The window's way over images of this shape."""
-        return _window(self, self.size, shape)
-
     def output_shape(self, shape: Shape) -> Shape:
-        return *(axis.positions for axis in self.window(shape)), shape[2]
+        return *(axis.positions for axis in _window(self, self.size, shape)), shape[2]
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window = self.window(x.shape[1:])
+        window = _window(self, self.size, x.shape[1:])
         output, winners = _kernels.pool(x, window, self.takes_max)
         return output, (window, winners)
 
@@ -156,7 +152,9 @@ class _PooledConv(Conv):
     pool: MaxPool = MaxPool()
 
     def _windows(self, shape: Shape) -> tuple[Window, Window | None]:
-        return super()._windows(shape)[0], self.pool.window(super().output_shape(shape))
+        return super()._windows(shape)[0], _window(
+            self.pool, self.pool.size, super().output_shape(shape)
+        )
 
     def output_shape(self, shape: Shape) -> Shape:
         return self.pool.output_shape(super().output_shape(shape))

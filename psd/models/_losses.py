@@ -3,7 +3,7 @@
 import math
 
 from .. import _kernels
-from .._backend import Array, cast, namespace
+from .._backend import Array, cast, holds_floats, namespace
 from ._layers import logistic
 from ._model import chunks, finite_range
 
@@ -44,9 +44,7 @@ class CrossEntropy(Loss):
         (low, high), xp = finite_range("y", y), namespace(y)
         if low < 0 or high >= width:
             raise ValueError(f"y must hold classes from 0 to {width - 1}, not {low:g} to {high:g}")
-        if xp.isdtype(y.dtype, "real floating") and any(
-            xp.any(c != xp.floor(c)) for c in chunks(y)
-        ):
+        if holds_floats(y) and any(xp.any(c != xp.floor(c)) for c in chunks(y)):
             raise ValueError("y must hold class numbers, but some are not whole")
 
     def _classes(self, y: Array) -> Array:

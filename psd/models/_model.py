@@ -1,15 +1,13 @@
 """What `psd.fit` needs from a model, and the checks that all models share."""
 
-import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, cast, namespace, require_same_place, to_numpy
+from .._backend import Array, cast, holds_floats, is_numpy, namespace, require_same_place, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
-from ._bridging import across_bridge
 from ._shares import Share, Term, key_from_row
 
 # Passes over a data set take this many entries at a time, so that none copies it whole.
@@ -19,14 +17,6 @@ _SAMPLE_ROWS = 256
 
 class Model:
     """A frozen description of a model. It holds no weights and updates nothing."""
-
-    def __init_subclass__(cls) -> None:
-        """Let the public methods of this package's models take PyTorch's and JAX's arrays."""
-        super().__init_subclass__()
-        if cls.__module__.startswith(f"{__package__}."):
-            for name, member in list(vars(cls).items()):
-                if inspect.isfunction(member) and not name.startswith("_"):
-                    setattr(cls, name, across_bridge(member))
 
     def param_shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every parameter."""
@@ -61,6 +51,8 @@ class Model:
         """Finite parameters of the right shapes, in one dtype and one place."""
         leaves = finite_leaves(params)
         _tree.require_shapes("params", leaves, self.param_shapes())
+        if len({leaf.dtype for leaf in leaves.values()}) == 1:
+            return leaves
         dtype = namespace(next(iter(leaves.values()))).result_type(*leaves.values())
         return {name: cast(leaf, dtype) for name, leaf in leaves.items()}
 
@@ -68,9 +60,10 @@ class Model:
 def finite_leaves(params: Any) -> Leaves:
     """Parameters by name, all finite and in one place."""
     leaves = _tree.flatten("params", params)
-    require_same_place({f"params[{name!r}]": leaf for name, leaf in leaves.items()})
+    _tree.require_one_place(leaves)
     for name, leaf in leaves.items():
-        _checks.require_finite(f"params[{name!r}]", _kernels.largest_magnitude(leaf))
+        if not math.isfinite(peak := _kernels.largest_magnitude(leaf)):
+            _checks.require_finite(f"params[{name!r}]", peak)
     return leaves
 
 
@@ -80,8 +73,10 @@ def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def chunks(x: Array) -> Iterator[Array]:
+def chunks(x: Array) -> Iterable[Array]:
     """Views of consecutive rows, each of a bounded size."""
+    if 0 < math.prod(x.shape) <= _CHUNK_ENTRIES:
+        return (x,)
     return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:])))
 
 
@@ -97,9 +92,14 @@ def finite_range(name: str, x: Array) -> tuple[float, float]:
     xp = namespace(x)
     low, high = math.inf, -math.inf
     for chunk in chunks(x):
-        numbers = cast(chunk, xp.uint8) if chunk.dtype == xp.bool else chunk
-        low = min(low, _checks.require_finite(name, xp.min(numbers)))
-        high = max(high, _checks.require_finite(name, xp.max(numbers)))
+        if is_numpy(chunk):
+            # The methods take half as long as the functions on a small batch.
+            least, most = chunk.min(), chunk.max()
+        else:
+            numbers = cast(chunk, xp.uint8) if chunk.dtype == xp.bool else chunk
+            least, most = xp.min(numbers), xp.max(numbers)
+        low = min(low, _checks.require_finite(name, least))
+        high = max(high, _checks.require_finite(name, most))
     return low, high
 
 
@@ -107,7 +107,7 @@ def require_finite_rows(name: str, x: Array) -> None:
     """As `finite_range`, without the range: one pass on all threads, and none for integers."""
     if x.shape[0] == 0:
         raise ValueError(f"{name} has no rows")
-    if namespace(x).isdtype(x.dtype, "real floating"):
+    if holds_floats(x):
         for chunk in chunks(x):
             _checks.require_finite(name, _kernels.largest_magnitude(chunk))
 

@@ -12,6 +12,7 @@ from .. import _checks, _keys, _tree
 from .._backend import Array, cast, namespace, require_same_place
 from .._keys import Rng
 from .._tree import Leaves
+from ._bridging import across_bridge
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
 from ._model import Model, as_input, host_sample, require_finite_rows, reshaped, row_slices
@@ -90,10 +91,15 @@ class Network(Model):
     def _width(self) -> int:
         return math.prod(self._stages[-1].output_shape)
 
-    def param_shapes(self) -> dict[str, Shape]:
-        """The name and shape of every parameter."""
+    @functools.cached_property
+    def _shapes(self) -> dict[str, Shape]:
         return {s.prefix + name: shape for s in self._stages for name, shape in s.shapes.items()}
 
+    def param_shapes(self) -> dict[str, Shape]:
+        """The name and shape of every parameter."""
+        return dict(self._shapes)
+
+    @across_bridge
     def init(self, rng: Rng = 0, data: tuple[Any, Any] | None = None) -> Leaves:
         """Normal weights of variance ``1 / inputs``, and zero biases, in float32.
 
@@ -103,6 +109,7 @@ class Network(Model):
         """
         return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
 
+    @across_bridge
     def loss_and_grad(
         self, params: Leaves, x: Any, y: Any, rng: Rng = None
     ) -> tuple[Array, Leaves]:
@@ -111,19 +118,22 @@ class Network(Model):
         loss, grads, _ = self._gradient(params, batch, _keys.key_of(rng), None)
         return loss, grads
 
+    @across_bridge
     def apply(self, params: Leaves, x: Any) -> Array:
         """The last layer's output for each row, such as logits. Rows are taken a few at a time."""
         parts = self._outputs(self._checked_params(params), self._checked_rows(x))
         outputs = [outputs for _, outputs in parts]
-        xp = namespace(outputs[0])
-        return xp.reshape(xp.concat(outputs), (-1, *self._stages[-1].output_shape))
+        joined = namespace(outputs[0]).concat(outputs)
+        return reshaped(joined, (joined.shape[0], *self._stages[-1].output_shape))
 
+    @across_bridge
     def predict(self, params: Leaves, x: Any) -> Array:
         """Class numbers, 0 and 1, or values, as suits the loss; (rows,) for one output."""
         parts = self._outputs(self._checked_params(params), self._checked_rows(x))
         predictions = [LOSSES[self.loss].predict(outputs) for _, outputs in parts]
         return namespace(predictions[0]).concat(predictions)
 
+    @across_bridge
     def evaluate(self, params: Leaves, x: Any, y: Any) -> dict[str, float]:
         """The mean ``"loss"``, without penalty or dropout, and for classes the ``"accuracy"``."""
         return self._scores(self._checked_params(params), *self._checked_data(x, y))
@@ -186,7 +196,7 @@ class Network(Model):
         x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
         for number, stage in enumerate(self._stages):
             own = stage.own(params)
-            x, saved = stage.forward(own, x, key and layer_key(key, number))
+            x, saved = stage.forward(own, x, layer_key(key, number) if key and stage.draws else key)
             if key is not None:
                 tape.append((own, saved))
         return x, tape
@@ -236,7 +246,7 @@ class Network(Model):
         widest = max(math.prod(stage.output_shape) for stage in self._stages)
         for rows in row_slices(x.shape[0], max(widest, math.prod(self.input_shape))):
             outputs, _ = self._forward(params, x[rows, ...], None)
-            yield rows, namespace(x).reshape(outputs, (-1, self._width))
+            yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 
     def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
         (x, y), loss, xp = data, LOSSES[self.loss], namespace(data[0])

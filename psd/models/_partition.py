@@ -16,7 +16,15 @@ _TABLE_ENTRIES = 2**20
 
 
 class Estimate(NamedTuple):
-    """A number and the range that holds its true value. An exact result has all three equal."""
+    """A number and the range that holds its true value. An exact result has all three equal.
+
+    Attributes
+    ----------
+    value : float
+        The best guess, which ``float(estimate)`` also gives.
+    lower, upper : float
+        The ends of the range.
+    """
 
     value: float
     lower: float
@@ -31,7 +39,8 @@ def _all_states(units: int, off: float, like: Array) -> Array:
     return asarray_like(np.where(bits, 1.0, off), like)
 
 
-def _log_sum_exp(terms: Array) -> Array:
+def log_total(terms: Array) -> Array:
+    """``log(sum(exp(terms)))``, with no overflow."""
     xp = namespace(terms)
     largest = xp.max(terms)
     return largest + xp.log(xp.sum(xp.exp(terms - largest)))
@@ -56,5 +65,5 @@ def exact_log_partition(machine: Machine, progress: bool | None) -> float:
         state = high_states[i, :]
         shift = state @ summed.weight[low:, :] if low < units else 0.0
         terms = dataclasses.replace(summed, bias=summed.bias + shift).log_sum(fields) + own
-        totals.append(_log_sum_exp(terms) + (state @ bias[low:] if low < units else 0.0))
-    return float(_log_sum_exp(namespace(bias).stack(totals)))
+        totals.append(log_total(terms) + (state @ bias[low:] if low < units else 0.0))
+    return float(log_total(namespace(bias).stack(totals)))

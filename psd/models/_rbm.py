@@ -12,6 +12,7 @@ from .._backend import Array, cast, namespace, zeros_like
 from .._keys import Rng
 from .._tree import Leaves
 from ._annealing import Budget, annealed_log_partition
+from ._bridging import across_bridge
 from ._contrastive import contrast, start_chains
 from ._gibbs import Machine, independent_bias, machine
 from ._model import Model, as_input, finite_range, row_slices
@@ -79,11 +80,13 @@ class RBM(Model):
             "hidden_bias": (self.n_hidden,),
         }
 
+    @across_bridge
     def init(self, rng: Rng = 0, data: Any = None) -> Leaves:
         """Small random weights in float32. With ``data``, the visible biases match its means."""
         data = () if data is None else self._checked_data(data)
         return self._initial_params(rng, *data)
 
+    @across_bridge
     def energy(self, params: Leaves, v: Any, h: Any) -> Array:
         """The energy of each pair of rows of ``v`` and ``h``."""
         params = self._checked_params(params)
@@ -97,6 +100,7 @@ class RBM(Model):
         )
         return -xp.vecdot(v @ weight.T + params["hidden_bias"], h) - v @ params["visible_bias"]
 
+    @across_bridge
     def free_energy(self, params: Leaves, v: Any) -> Array:
         """``-log sum_h exp(-energy(v, h))`` for each row of ``v``."""
         bound = self._bind(params)
@@ -105,20 +109,24 @@ class RBM(Model):
             bound, "v", self._states("v", v), lambda v: cast(-bound.log_weight(v), dtype)
         )
 
+    @across_bridge
     def hidden_means(self, params: Leaves, v: Any) -> Array:
         """``E[h | v]`` for each row: for binary units, the probabilities of being 1."""
         bound = self._bind(params)
         return _by_chunks(bound, "v", self._states("v", v), bound.hidden.given)
 
+    @across_bridge
     def visible_means(self, params: Leaves, h: Any) -> Array:
         """``E[v | h]`` for each row."""
         bound = self._bind(params).swapped()
         return _by_chunks(bound, "h", self._states("h", h, self.n_hidden), bound.hidden.given)
 
+    @across_bridge
     def reconstruction_error(self, params: Leaves, v: Any) -> float:
         """The mean over rows of the squared distance from ``v`` to ``E[v | E[h | v]]``."""
         return self._scores(self._checked_params(params), self._states("v", v))["loss"]
 
+    @across_bridge
     def gibbs(
         self, params: Leaves, v: Any, steps: int = 1, rng: Rng = None, *, beta: float = 1.0
     ) -> Array:
@@ -130,6 +138,7 @@ class RBM(Model):
         v = as_input("v", self._states("v", v), bound.visible.bias, (self.n_visible,))
         return bound.sweep(v, _keys.key_of(rng), 0, steps)
 
+    @across_bridge
     def sample(
         self,
         params: Leaves,
@@ -174,6 +183,7 @@ class RBM(Model):
             draws.append(visible := bound.sweep(visible, key, first, first + thin))
         return namespace(bias).concat(draws)[:n_samples, :]
 
+    @across_bridge
     def gradient(
         self, params: Leaves, v: Any, chains: Any = None, rng: Rng = None
     ) -> tuple[Leaves, Array | None]:
@@ -197,6 +207,7 @@ class RBM(Model):
             chains = self._states("chains", chains, self.n_hidden)
         return self._gradient(params, (v,), _keys.key_of(rng), chains)[1:]
 
+    @across_bridge
     def log_partition(
         self,
         params: Leaves,
@@ -256,6 +267,7 @@ class RBM(Model):
             return Estimate(value, value, value)
         return annealed_log_partition(self._bind(params), data, key, budget)
 
+    @across_bridge
     def log_likelihood(self, params: Leaves, x: Any, rng: Rng = 0, **options: Any) -> Estimate:
         """The mean of ``log p`` over the rows of ``x``, in nats.
 

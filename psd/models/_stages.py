@@ -8,7 +8,7 @@ from .. import _tree
 from .._backend import Array, cast
 from .._tree import Leaves
 from ._image_layers import fused
-from ._layers import Layer, Shape
+from ._layers import Dropout, Layer, Shape
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Stage:
     prefix: str
     input_shape: Shape
     output_shape: Shape
+    draws: bool = True  # whether it may use its key
 
     def own(self, params: Leaves) -> Leaves:
         """The layer's parameters, out of all of the network's."""
@@ -81,7 +82,8 @@ def _placed(layers: Sequence[Layer], shape: Shape) -> list[Stage]:
     for layer in layers:
         output_shape, number = tuple(layer.output_shape(shape)), sum(bool(s.shapes) for s in stages)
         kind = Stage if type(layer).__module__.startswith(f"{__package__}.") else _CheckedStage
-        stages.append(kind(layer, layer.param_shapes(shape), f"{number}.", shape, output_shape))
+        shapes, draws = layer.param_shapes(shape), kind is not Stage or type(layer) is Dropout
+        stages.append(kind(layer, shapes, f"{number}.", shape, output_shape, draws))
         shape = output_shape
     return stages
 

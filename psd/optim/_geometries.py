@@ -24,7 +24,10 @@ class Geometry:
     out_axis = 0
 
     def bridged(self, bridge: Bridge) -> "Geometry":
-        """The geometry with a user's function taken across a bridge."""
+        """The geometry with a user's function taken across a bridge.
+
+        :meta private:
+        """
         return self
 
     def sketch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -34,7 +34,10 @@ class Momentum:
         )
 
     def coefficients(self, step: int) -> tuple[float, float, float]:
-        """How ``M`` decays, and how it and the gradient enter the step."""
+        """How ``M`` decays, and how it and the gradient enter the step.
+
+        :meta private:
+        """
         terms = step + 1 + self.nesterov
         scale = (1 - self.decay) / (1 - self.decay**terms) if self.average else 1.0
         blend = (scale * self.decay, scale) if self.nesterov else (scale, 0.0)
@@ -75,7 +78,10 @@ class Preconditioner:
             raise ValueError("debias needs a decay: a plain sum of squares has no bias")
 
     def coefficients(self, step: int) -> tuple[float, float, float, float, float]:
-        """How the gradient enters ``V``, and how ``V`` enters ``P``."""
+        """How the gradient enters ``V``, and how ``V`` enters ``P``.
+
+        :meta private:
+        """
         decay, gain = (1.0, 1.0) if self.decay is None else (self.decay, 1 - self.decay)
         correction = 1 / (1 - decay ** (step + 1)) if self.debias else 1.0
         return decay, gain, correction, self.damping, self.relative_damping

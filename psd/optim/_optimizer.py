@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, is_narrow, require_same_place
+from .._backend import Array, is_narrow
 from .._foreign import Bridge, bridge_for, largest_value
 from .._tree import Leaves, Tree
 from ._state import State, next_state, require_state
@@ -50,15 +50,24 @@ class Optimizer:
     """A frozen description of an update. It holds no state, so it can be shared and pickled."""
 
     def rules(self, params: Leaves) -> dict[str, Rule]:
-        """The rule for each of these parameters."""
+        """The rule for each of these parameters.
+
+        :meta private:
+        """
         raise NotImplementedError
 
     def names(self) -> Collection[str]:
-        """The parameter names that this optimizer's settings mention."""
+        """The parameter names that this optimizer's settings mention.
+
+        :meta private:
+        """
         return ()
 
     def checked_rules(self, params: Leaves) -> dict[str, Rule]:
-        """As `rules`, for all the parameters, so that a name that matches none is an error."""
+        """As `rules`, for all the parameters, so that a name that matches none is an error.
+
+        :meta private:
+        """
         if unknown := [name for name in self.names() if name not in params]:
             raise ValueError(f"learning_rate names {unknown}, but params has only {list(params)}")
         return self.rules(params)
@@ -71,7 +80,7 @@ class Optimizer:
         params : array, or nested dicts, lists and tuples of arrays
         """
         leaves = _tree.flatten("params", params)
-        _require_one_place(leaves)
+        _tree.require_one_place(leaves)
         rules = self.checked_rules(leaves)
         return State(0, {name: rules[name].start(leaf) for name, leaf in leaves.items()})
 
@@ -108,10 +117,6 @@ class Optimizer:
             moved, slots = _checked_move(rules, {}, leaves, gradients, state, extras)
             moved = leaves | moved
         return _tree.unflatten(params, moved), next_state(state, leaves, slots)
-
-
-def _require_one_place(params: Leaves) -> None:
-    require_same_place({f"params[{name!r}]": param for name, param in params.items()})
 
 
 def _redirected(
@@ -164,7 +169,8 @@ def _checked_move(
 def bridged_rules(rules: Mapping[str, Rule], bridge: Bridge) -> dict[str, Rule]:
     """The rules, with users' functions taken across a bridge."""
     # Parameters that shared a joint rule must still share one.
-    by_identity = {id(rule): rule.bridged(bridge) for rule in rules.values()}
+    distinct = {id(rule): rule for rule in rules.values()}
+    by_identity = {identity: rule.bridged(bridge) for identity, rule in distinct.items()}
     return {name: by_identity[id(rule)] for name, rule in rules.items()}
 
 
@@ -172,7 +178,7 @@ def _moved_across(
     bridge: Bridge, given: Leaves, rules: Mapping[str, Rule], params: Leaves, *arguments: Any
 ) -> tuple[Leaves, Slots]:
     """`_checked_move` for PyTorch and JAX. Parameters with no gradient stay the ``given`` ones."""
-    _require_one_place(params)
+    _tree.require_one_place(params)
     limits = {name: (largest_value(p), p.dtype) for name, p in given.items() if is_narrow(p)}
 
     def outline(params: Leaves, grads: Leaves, state: State, _: Any) -> tuple[Leaves, Slots]:

@@ -14,10 +14,19 @@ SKIPPED = "skipped"
 
 
 class State(NamedTuple):
-    """What an optimizer carries from step to step."""
+    """What an optimizer carries from step to step.
+
+    Attributes
+    ----------
+    step : int
+        How many steps have been taken.
+    slots : dict of dicts of arrays
+        By parameter name, then ``"momentum"``, ``"square"`` or ``"sketch"``, as the optimizer
+        needs. ``"skipped"`` counts a parameter's gradients that were None, if it has had any.
+    """
 
     step: int
-    slots: dict[str, Leaves]  # by parameter name, then "momentum", "square", "sketch" or "skipped"
+    slots: dict[str, Leaves]
 
 
 def gradients_seen(slots: Leaves, step: int) -> int:

@@ -17,7 +17,8 @@ from ._schedules import LearningRate, checked_learning_rate, rate_at
 from ._state import gradients_seen
 
 
-def _geometry_shape(shape: tuple[int, ...], out_axis: int = 0) -> tuple[int, ...]:
+def geometry_shape(shape: tuple[int, ...], out_axis: int = 0) -> tuple[int, ...]:
+    """The shape in which a geometry sees a parameter."""
     if len(shape) < 2:
         return (math.prod(shape),)
     if out_axis == 0:
@@ -60,7 +61,7 @@ class Steepest(Optimizer):
         shapes = {"momentum": shape} if self.momentum else {}
         if self.preconditioner:
             shapes["square"] = shape
-        sketch = self.geometry.sketch_shape(_geometry_shape(shape, self.geometry.out_axis))
+        sketch = self.geometry.sketch_shape(geometry_shape(shape, self.geometry.out_axis))
         return shapes if sketch is None else shapes | {"sketch": sketch}
 
     def bridged(self, bridge: Bridge) -> Rule:
@@ -101,7 +102,7 @@ class Steepest(Optimizer):
             if on_host(param) and not math.isfinite(entering):
                 # A user's geometry might hide the fault, or never return from an SVD.
                 return param, slots, entering
-            shape = _geometry_shape(param.shape, self.geometry.out_axis)
+            shape = geometry_shape(param.shape, self.geometry.out_axis)
             direction, sketch = self.geometry.direction(_reshaped(scaled, shape), sketch, seen)
             moved, peak = _kernels.descend(
                 _reshaped(param, shape), direction, _reshaped(scale, shape), keep, rate, self.rms

@@ -9,12 +9,12 @@ from typing import Any
 from .._backend import Array, cast, namespace
 from ..linalg import flat, sharp
 from ..linalg._exact import _order
-from ..optim._steepest import _geometry_shape
+from ..optim._steepest import geometry_shape
 from ._arguments import finite
 
 
 def _vector_or_matrix(x: Array) -> Array:
-    return namespace(x).reshape(x, _geometry_shape(x.shape))
+    return namespace(x).reshape(x, geometry_shape(x.shape))
 
 
 def norm(x: Any, p: float = math.inf) -> float:

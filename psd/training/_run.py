@@ -13,12 +13,27 @@ from ._fingerprints import Fingerprint
 
 
 class RunState(NamedTuple):
-    """With the parameters, all that `psd.fit` needs to go on exactly where it stopped."""
+    """With the parameters, all that `psd.fit` needs to go on exactly where it stopped.
+
+    Attributes
+    ----------
+    optimizer : psd.optim.State
+    key : int
+        With the step, it fixes every batch and draw.
+    chains : array of shape (n_chains, n_hidden), or None
+        The hidden states of an RBM's persistent chains.
+    seconds : float
+        Spent on training so far.
+    scales : dict or None
+        By name, the factors of the default step size for a function's parameters, where not 1.
+        None until the default optimizer has chosen them.
+    """
 
     optimizer: State
-    key: int  # of all the run's random numbers
+    key: int
     chains: Array | None = None
     seconds: float = 0.0
+    scales: dict[str, float] | None = None
 
     @property
     def step(self) -> int:
@@ -59,11 +74,14 @@ class Run:
     ----------
     params : dict of arrays, or the structure that was given
     state : RunState
+        With ``params``, what `psd.fit` needs to go on.
     optimizer : Optimizer
         The one given, or the one that `psd.fit` chose.
     history : dict of lists
         One entry for each report: ``"step"``, ``"epoch"``, ``"seconds"``, ``"loss"``, and what
         validation adds.
+    origin, bookmark
+        What a checkpoint needs to recognise the call and go on with it. Their form may change.
     """
 
     params: Tree

@@ -16,11 +16,21 @@ from ._run import Run
 
 
 class Sweep(NamedTuple):
-    """The result of `psd.sweep`."""
+    """The result of `psd.sweep`.
+
+    Attributes
+    ----------
+    step_size : float
+        The one with the least validation loss.
+    run : Run
+        The run with that step size.
+    losses : dict
+        The validation loss by step size, in rising order; infinite where the run diverged.
+    """
 
     step_size: float
     run: Run
-    losses: dict[float, float]  # by step size; infinite where the run diverged
+    losses: dict[float, float]
 
 
 def search(
