@@ -1,11 +1,13 @@
 """What `psd.fit` chooses when it is not told. docs/training.md gives the evidence."""
 
 import math
+from collections.abc import Mapping
 
 from .. import optim
 from .._backend import Array
 from .._tree import Leaves
 from ..models import RBM, Conv, Model, Network
+from ..optim._geometries import ADAM_RMS
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _NETWORK_RATE = 0.17
@@ -46,25 +48,49 @@ def _for_rbm(rbm: RBM, rows: int, steps: int, batch_size: int) -> optim.Optimize
     )
 
 
-def default_optimizer(
+def _peaks(
     model: Model, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
-) -> optim.Optimizer:
-    """One that suits the model, with a schedule that ends after ``steps``.
+) -> dict[str, float]:
+    """AdamSpectral's step sizes.
 
     Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
     """
-    if isinstance(model, RBM):
-        return _for_rbm(model, data[0].shape[0], steps, batch_size)
     units = model._units(*data) if isinstance(model, Network) else dict.fromkeys(params, 1.0)
     rate = _NETWORK_RATE * math.sqrt(min(max(batch_size, 50), 500) / 100 if data else 5)
     rate *= min(1000 / steps, 1.0) ** 0.25
     if isinstance(model, Network) and len(model.layers) == 1:
         # A linear model has no other layer to share the way with.
         rate *= 4
-    schedules = {}
+    peaks = {}
     for name, param in params.items():
         # Weights start at one over the root of their inputs, and steps keep in proportion.
         fewest = _FEWEST_DENSE_INPUTS if param.ndim == 2 else _FEWEST_INPUTS
-        peak = rate * units[name] / math.sqrt(max(math.prod(param.shape[1:]), fewest))
-        schedules[name] = optim.LinearDecay(peak, steps, hold=0.3)
-    return optim.adamspectral(schedules)
+        peaks[name] = rate * units[name] / math.sqrt(max(math.prod(param.shape[1:]), fewest))
+    return peaks
+
+
+def default_moves(
+    model: Model, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
+) -> dict[str, float]:
+    """How far the default optimizer's first step moves a typical entry, at a scale of 1."""
+    peaks = _peaks(model, params, data, steps, batch_size)
+    return {name: peaks[name] * (ADAM_RMS if p.ndim > 1 else 1) for name, p in params.items()}
+
+
+def default_optimizer(
+    model: Model,
+    params: Leaves,
+    data: tuple[Array, ...],
+    steps: int,
+    batch_size: int,
+    scales: Mapping[str, float] | None = None,
+) -> optim.Optimizer:
+    """One that suits the model, with a schedule that ends after ``steps``."""
+    if isinstance(model, RBM):
+        return _for_rbm(model, data[0].shape[0], steps, batch_size)
+    return optim.adamspectral(
+        {
+            name: optim.LinearDecay(peak * (scales or {}).get(name, 1.0), steps, hold=0.3)
+            for name, peak in _peaks(model, params, data, steps, batch_size).items()
+        }
+    )

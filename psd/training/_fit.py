@@ -50,7 +50,8 @@ def fit(
         ``x`` for an RBM, ``x, y`` for a network. They are never copied whole.
     optimizer : Optimizer or None
         Used as it is. Without one, `fit` picks one for the model, whose step size falls to 0 at
-        the end of the run.
+        the end of the run. For a function whose parameters start far from unit size, it first
+        tries a step on each of those, to choose its scale.
     epochs, steps : int or None
         How much to train in this call; give one of the two. The default is 10 epochs.
     batch_size : int, "auto" or None

@@ -105,7 +105,8 @@ class Loop:
             self.rules, params, grads, state.optimizer, **extras
         )
         course.watch.note(optimizer_state.step, loss, peaks)
-        course.latest = params, RunState(optimizer_state, state.key, chains, state.seconds)
+        state = RunState(optimizer_state, state.key, chains, state.seconds, state.scales)
+        course.latest = params, state
 
     def _extras(self, params: Leaves, batch: tuple[Array, ...]) -> Mapping[str, Any]:
         if self.extras is None:

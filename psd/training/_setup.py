@@ -9,20 +9,22 @@ from .. import _checks, _keys, _tree
 from .._backend import Array, namespace, require_same_place
 from .._tree import Leaves
 from ..models import Model
+from ..optim import Optimizer
 from ..optim._optimizer import Rule, bridged_rules, require_state
 from ..optim._steepest import has_stopped
 from ._batches import Batches
 from ._call import Call
 from ._checkpoints import Checkpoint
 from ._course import Course
-from ._defaults import default_batch_size, default_optimizer
+from ._defaults import default_batch_size, default_moves, default_optimizer
 from ._divergence import DivergenceError
 from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
 from ._loop import Loop
 from ._mpi import Ranks, Split, common_params, require_same_call, sharing_cores
-from ._objectives import as_model, starting_params, validator
+from ._objectives import FunctionModel, as_model, starting_params, validator
 from ._run import Origin, Run, RunState
+from ._scales import measured_scales
 
 _DEFAULT_EPOCHS = 10
 # Independent streams of a run's random numbers.
@@ -61,13 +63,32 @@ def _start(
     if ranks.count > 1:
         require_same_call(ranks, call, origin)
         leaves = common_params(ranks, leaves)
+    scales = call.state.scales if call.state else None
     if optimizer is None:
-        length = origin.last_step, min(batches.size, batches.rows)
-        optimizer = ranks.from_first(lambda: default_optimizer(model, leaves, data, *length))
-    state = call.state or RunState(optimizer.init(leaves), key)
+        optimizer, scales = ranks.from_first(
+            lambda: _default(model, leaves, batches, origin, key, scales)
+        )
+    state = (call.state or RunState(optimizer.init(leaves), key))._replace(scales=scales)
     start = Run(_tree.unflatten(template, leaves), state, optimizer, {}, origin)
     _require_fitting_state(start, origin)
     return start
+
+
+def _default(
+    model: Model,
+    params: Leaves,
+    batches: Batches,
+    origin: Origin,
+    key: int,
+    scales: dict[str, float] | None,
+) -> tuple[Optimizer, dict[str, float] | None]:
+    """The default optimizer and its scales. A run that goes on keeps those that it began with."""
+    setting = model, params, batches.data, origin.last_step, min(batches.size, batches.rows)
+    if scales is None and isinstance(model, FunctionModel):
+        step = origin.first_step
+        batch, noise = batches.at(step), _keys.derive(key, _NOISE, step)
+        scales = measured_scales(model, params, batch, noise, default_moves(*setting))
+    return default_optimizer(*setting, scales), scales
 
 
 def _loop(call: Call, model: Model, batches: Batches, start: Run, ranks: Ranks) -> Loop:
@@ -91,7 +112,7 @@ def _loop(call: Call, model: Model, batches: Batches, start: Run, ranks: Ranks) 
 
 def _kept(call: Call, loop: Loop, start: Run, keeper: Checkpoint) -> tuple[Loop, Run]:
     """The loop that saves, on rank 0, and the run that it goes on from."""
-    run = keeper.resume(start, functools.partial(_replay, loop, start))
+    run = keeper.resume(start, functools.partial(_replay, call, loop, start))
     if saves := loop.ranks.number == 0:
         keeper.begin(run)
     # The default optimizer is now the file's, which another release may have chosen.
@@ -125,9 +146,15 @@ def _origin(call: Call, batches: Batches, params: Leaves, is_thorough: bool) -> 
     )
 
 
-def _replay(loop: Loop, start: Run, steps: int, parts: int) -> Run:
-    """The first steps of a run, unseen."""
-    loop = _in_parts(loop, start, parts)
+def _replay(call: Call, loop: Loop, start: Run, saved: Run) -> Run:
+    """The steps with which a saved run opened, taken unseen with this call's code."""
+    assert saved.origin is not None
+    if call.optimizer is None:
+        # The run will go on with the file's, whatever the default is now.
+        fresh = start.state._replace(optimizer=saved.optimizer.init(start.params))
+        start = replace(start, optimizer=saved.optimizer, state=call.state or fresh)
+    loop = _in_parts(replace(loop, rules=_rules(call, start)), start, saved.origin.ranks)
+    steps = len(saved.bookmark.opening)
     quiet = replace(loop, validate=lambda params: {}, callbacks=(), progress=False)
     course = Course(_leaves(start), start, math.inf)
     return replace(quiet, last_step=start.state.step + steps).run(course)

@@ -16,8 +16,8 @@ from .._fingerprints import Fingerprint, fingerprint, in_order
 from .._run import Origin, Run
 from ._storage import changes_of_method
 
-# From a number of steps, and of the parts in which their batches were taken.
-Replay = Callable[[int, int], Run]
+# Takes a saved run's first steps again.
+Replay = Callable[[Run], Run]
 
 _BY_HAND = "(to go on from it all the same, give fit the params and state of psd.load(path))"
 
@@ -95,7 +95,7 @@ def _opens_alike(saved: Run, start: Run, replay: Replay) -> bool:
     if not saved.bookmark.opening:
         return True
     try:
-        repeated = replay(len(saved.bookmark.opening), saved.origin.ranks)
+        repeated = replay(saved)
     except DivergenceError:
         return False
     leaves = _tree.flatten("params", start.params).values()

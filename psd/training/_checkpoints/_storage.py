@@ -132,6 +132,7 @@ def write(path: Path, run: Run) -> None:
         "key": int(state.key),
         "chains": encode(state.chains),
         "seconds": float(state.seconds),
+        "scales": encode(state.scales),
         "history": encode({name: _column(name, x) for name, x in run.history.items()}),
         "origin": run.origin and _origin_fields(run.origin),
         "bookmark": run.bookmark._asdict() | {"losses": losses},
@@ -166,7 +167,7 @@ def _column(name: str, values: Any) -> np.ndarray:
 
 
 def _state(manifest: dict[str, Any]) -> RunState:
-    chains = decode(manifest["chains"])
+    chains, scales = decode(manifest["chains"]), decode(manifest.get("scales"))
     slots = {
         name: {slot: _checks.numeric(f"state[{name!r}]", x) for slot, x in own.items()}
         for name, own in decode(manifest["slots"]).items()
@@ -180,6 +181,7 @@ def _state(manifest: dict[str, Any]) -> RunState:
         _checks.count("key", manifest["key"], minimum=0),
         None if chains is None else _checks.floats("chains", chains),
         _checks.number("seconds", manifest["seconds"], minimum=-math.inf),
+        scales and {name: _checks.number(f"scales[{name!r}]", x) for name, x in scales.items()},
     )
 
 
