@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -162,11 +161,20 @@ def to_numpy(array: Array) -> Array:
     if library == "jax":
         # Unlike DLPack, this also gathers an array that is spread over devices.
         return np.asarray(exportable(array))
-    if array.is_meta:
+    return _tensor_to_numpy(array)
+
+
+def _tensor_to_numpy(tensor: Array) -> Array:
+    # `Tensor.numpy` is several times faster than DLPack, but forbids resizing the tensor ever
+    # after. So it serves those that are fixed already, as all our results are.
+    try:
+        if not tensor.untyped_storage().resizable():
+            return tensor.numpy()
+    except (RuntimeError, TypeError):
+        pass  # It is in a graph, lazy, sparse, on another device, or of a dtype that NumPy lacks.
+    if tensor.is_meta:
         raise ValueError("a tensor on the device meta has no values")
-    tensor = exportable(array if array.is_cpu else array.cpu())
-    # `Tensor.numpy` is several times faster, but forbids resizing the tensor ever after.
-    return np.from_dlpack(tensor) if tensor.untyped_storage().resizable() else tensor.numpy()
+    return np.from_dlpack(exportable(tensor if tensor.is_cpu else tensor.cpu()))
 
 
 # Whether a type's values are a tree's containers. Asking `Mapping` each time would be slow.
@@ -175,21 +183,23 @@ is_branch: Callable[[type], bool] = functools.cache(
 )
 
 
-def branch_like(like: Any, children: list[Any]) -> Any:
-    """A container of the kind of ``like``, and with its keys, that holds these children."""
+def branch_like(like: Any, children: dict[Any, Any]) -> Any:
+    """A container of the kind of ``like`` for children that are given by key or index."""
     if type(like) is dict:
-        return dict(zip(like, children, strict=True))
+        return children
     if isinstance(like, (list, tuple)):
-        return getattr(like, "_make", type(like))(children)
+        return getattr(like, "_make", type(like))(children.values())
     # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
     kind: Any = type(like) if isinstance(like, OrderedDict | Hashable) else dict
-    return kind(dict(zip(like, children, strict=True)))
+    return kind(children)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Nested dicts, lists and tuples with their leaves mapped. An unchanged part stays itself."""
     if not is_branch(type(tree)):
         return function(tree)
-    children = tree if isinstance(tree, (list, tuple)) else tree.values()
-    mapped = [map_leaves(function, x) if is_branch(type(x)) else function(x) for x in children]
-    return tree if all(map(operator.is_, mapped, children)) else branch_like(tree, mapped)
+    children, has_changed = {}, False
+    for key, old in enumerate(tree) if isinstance(tree, (list, tuple)) else tree.items():
+        new = children[key] = map_leaves(function, old) if is_branch(type(old)) else function(old)
+        has_changed = has_changed or new is not old
+    return branch_like(tree, children) if has_changed else tree

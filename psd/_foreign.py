@@ -83,6 +83,10 @@ class Bridge:
 
 
 class _Torch(Bridge):
+    def __init__(self, like: Array) -> None:
+        super().__init__(like)
+        self._is_cpu = like.is_cpu
+
     def _gpu_number(self, array: Array) -> int | None:
         return array.device.index if array.is_cuda else None
 
@@ -92,7 +96,7 @@ class _Torch(Bridge):
         if self.cupy:
             return sys.modules["torch"].from_dlpack(value)
         tensor = sys.modules["torch"].from_numpy(np.asarray(value))
-        return tensor if tensor.device == self.device else tensor.to(self.device)
+        return tensor if self._is_cpu else tensor.to(self.device)
 
     def give(self, tree: Any) -> Any:
         return map_leaves(self._give, tree)

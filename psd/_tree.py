@@ -27,9 +27,19 @@ def _collect(argument: str, branch: Tree, prefix: str, leaves: dict[str, Any]) -
             leaves[name] = child
 
 
+def _refuse_module(argument: str, value: Any) -> None:
+    if hasattr(value, "__next__") or hasattr(value, "named_parameters"):
+        raise TypeError(
+            f"{argument} must be an array, or a dict, list or tuple of them, not a "
+            f"{type(value).__name__}; for a PyTorch module, use dict(module.named_parameters())"
+        )
+
+
 def named(argument: str, tree: Tree) -> dict[str, Any]:
     """The leaves of a tree as they are, by name."""
     if not is_branch(type(tree)):
+        if not hasattr(tree, "shape"):
+            _refuse_module(argument, tree)
         return {_ROOT: tree}
     leaves: dict[str, Any] = {}
     _collect(argument, tree, "", leaves)
@@ -54,12 +64,11 @@ def flatten(argument: str, tree: Tree) -> Leaves:
 
 
 def _rebuilt(like: Tree, leaves: Leaves, prefix: str) -> Tree:
-    children = []
+    children = {}
     for key, child in enumerate(like) if isinstance(like, (list, tuple)) else like.items():
         name = prefix + str(key)
-        children.append(
-            _rebuilt(child, leaves, name + ".") if is_branch(type(child)) else leaves[name]
-        )
+        is_leaf = not is_branch(type(child))
+        children[key] = leaves[name] if is_leaf else _rebuilt(child, leaves, name + ".")
     return branch_like(like, children)
 
 

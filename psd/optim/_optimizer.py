@@ -115,7 +115,7 @@ class Optimizer:
             moved, slots = _moved_across(bridge, given, rules, leaves, gradients, state, extras)
         else:
             moved, slots = _checked_move(rules, {}, leaves, gradients, state, extras)
-            moved = leaves | moved
+            moved = given | moved
         return _tree.unflatten(params, moved), next_state(state, leaves, slots)
 
 

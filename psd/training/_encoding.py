@@ -132,6 +132,14 @@ def _encode_code(code: Any, steps: Sequence[int]) -> dict[str, Any]:
     return {"kind": "code", "name": name, "rates": [float(code(step)) for step in steps] or None}
 
 
+def _named_tuple(name: str, fields: Sequence[str], items: Sequence[Any]) -> Any:
+    """An instance of a new class. Pickle could not import that, so it builds another."""
+    name = name if name.isidentifier() else "Params"
+    cls: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    cls.__reduce__ = lambda self: (_named_tuple, (name, fields, tuple(self)))
+    return cls(*items)
+
+
 def decode(value: Any) -> Any:
     """What a description describes. Nothing is built but the kinds that this module lists."""
     match value:
@@ -140,9 +148,7 @@ def decode(value: Any) -> Any:
         case {"kind": "tuple"}:
             return tuple(decode(value["items"]))
         case {"kind": "named_tuple"}:
-            name = value["name"] if value["name"].isidentifier() else "Params"
-            cls: Any = collections.namedtuple(name, value["fields"], rename=True)  # type: ignore[misc]
-            return cls(*decode(value["items"]))
+            return _named_tuple(value["name"], value["fields"], decode(value["items"]))
         case {"kind": "dict"}:
             return dict(zip(decode(value["keys"]), decode(value["values"]), strict=True))
         case {"kind": "code"}:

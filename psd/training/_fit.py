@@ -106,6 +106,8 @@ def fit(
         If the run blows up; see ``divergence_factor``.
     CheckpointError
         If ``checkpoint`` is a damaged or foreign file, or belongs to another run.
+    OSError
+        If ``checkpoint`` cannot be written. Once training has begun, its ``run`` is the run so far.
 
     Examples
     --------

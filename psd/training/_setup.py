@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from .. import _checks, _keys, _tree
-from .._backend import Array, namespace, require_same_place
+from .._backend import Array, asarray_like, foreign_library, is_numpy, namespace, require_same_place
+from .._device import map_arrays
 from .._tree import Leaves
 from ..models import Model
 from ..optim import Optimizer
@@ -17,7 +18,6 @@ from ._call import Call
 from ._checkpoints import Checkpoint
 from ._course import Course
 from ._defaults import default_batch_size, default_moves, default_optimizer
-from ._divergence import DivergenceError
 from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
 from ._loop import Loop
@@ -45,8 +45,9 @@ def train(call: Call, ranks: Ranks) -> Run:
     try:
         with sharing_cores(ranks):
             return call.returned(loop.run(Course(_leaves(start), run, factor)))
-    except DivergenceError as error:
-        error.run = call.returned(error.run)
+    except Exception as error:
+        if isinstance(carried := getattr(error, "run", None), Run):
+            vars(error)["run"] = call.returned(carried)
         raise
 
 
@@ -68,10 +69,18 @@ def _start(
         optimizer, scales = ranks.from_first(
             lambda: _default(model, leaves, batches, origin, key, scales)
         )
-    state = (call.state or RunState(optimizer.init(leaves), key))._replace(scales=scales)
+    state = _beside(first, call.state) if call.state else RunState(optimizer.init(leaves), key)
+    state = state._replace(scales=scales)
     start = Run(_tree.unflatten(template, leaves), state, optimizer, {}, origin)
     _require_fitting_state(start, origin)
     return start
+
+
+def _beside(param: Array, state: RunState) -> RunState:
+    """A state of NumPy's arrays, as `psd.load` gives, serves PyTorch's and JAX's parameters."""
+    if not foreign_library(param):
+        return state
+    return map_arrays(lambda x: asarray_like(x, param) if is_numpy(x) else x, state)
 
 
 def _default(
@@ -152,7 +161,9 @@ def _replay(call: Call, loop: Loop, start: Run, saved: Run) -> Run:
     if call.optimizer is None:
         # The run will go on with the file's, whatever the default is now.
         fresh = start.state._replace(optimizer=saved.optimizer.init(start.params))
-        start = replace(start, optimizer=saved.optimizer, state=call.state or fresh)
+        start = replace(
+            start, optimizer=saved.optimizer, state=start.state if call.state else fresh
+        )
     loop = _in_parts(replace(loop, rules=_rules(call, start)), start, saved.origin.ranks)
     steps = len(saved.bookmark.opening)
     quiet = replace(loop, validate=lambda params: {}, callbacks=(), progress=False)

@@ -84,3 +84,10 @@ def test_a_preconditioner_sees_zeros_in_their_place():
     moved, state = optimizer.step(params, [None, np.ones(1)], optimizer.init(params))
     assert_identical(moved, [np.zeros(1), np.full(1, -3.0)])
     assert_identical(optimizer.step(moved, [None, None], state)[0], moved)
+
+
+def test_a_parameter_without_a_gradient_keeps_its_dtype():
+    params = {"w": np.ones(2), "half": np.ones(2, np.float16), "count": np.arange(2)}
+    optimizer, grads = optim.adam(), {"w": np.ones(2), "half": None, "count": None}
+    moved, _ = optimizer.step(params, grads, optimizer.init(params))
+    assert (moved["half"].dtype, moved["count"].dtype) == (np.float16, params["count"].dtype)

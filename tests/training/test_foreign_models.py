@@ -1,5 +1,7 @@
 """The package's own models, given PyTorch's and JAX's arrays."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -90,3 +92,41 @@ def test_a_mix_of_libraries_and_tracing_are_refused(torch, jax):
         psd.fit(MLP, torch.tensor(X), jax.numpy.array(Y))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(MLP.apply)(MLP.init(), X)
+
+
+def test_a_functions_loaded_state_goes_on_in_the_library_of_its_parameters(library, path):
+    def train(params, **options):
+        bowl = lambda w, *_: ((w * w).sum(), 2 * w)  # noqa: E731
+        return psd.fit(bowl, params=library.put(params), optimizer=optim.adam(), **options)
+
+    train(X, steps=2, checkpoint=path)
+    half, whole = psd.load(path), train(X, steps=4)
+    run = train(half.params, state=half.state, steps=2)
+    assert_same_in(library, (run.params, run.state), library.get((whole.params, whole.state)))
+
+
+def test_an_ordered_dict_stays_one(torch):
+    params = collections.OrderedDict({name: torch.tensor(p) for name, p in MLP.init().items()})
+    for result in psd.fit(MLP, X, Y, params=params, steps=1).params, psd.to_device(params, "cpu"):
+        assert type(result) is collections.OrderedDict
+
+
+def test_a_module_is_not_its_parameters(torch):
+    module = torch.nn.Linear(2, 2)
+    for params in module, module.parameters(), torch.nn.ParameterDict(module.named_parameters()):
+        with pytest.raises(TypeError, match=r"dict\(module.named_parameters"):
+            optim.sgd().init(params)
+
+
+def test_a_step_leaves_a_tensor_resizable(torch):
+    w, optimizer = torch.ones(2), optim.adam()
+    optimizer.step(w, w, optimizer.init(w))
+    assert w.resize_(100).shape == (100,)
+
+
+@pytest.mark.parametrize("kind", [psd.models.RBM, psd.models.Network])
+def test_every_public_method_that_takes_arrays_is_bridged(kind):
+    public = {name for name, x in vars(kind).items() if callable(x) and name[0] != "_"}
+    assert {name for name in public if not hasattr(vars(kind)[name], "__wrapped__")} == {
+        "param_shapes"
+    }

@@ -1,5 +1,6 @@
 """``fit(checkpoint=)``: the same call goes on bit for bit, and any other is refused."""
 
+import errno
 import itertools
 import signal
 import subprocess
@@ -385,3 +386,16 @@ def test_a_geometry_along_another_axis_is_saved_and_resumed(path, geometry):
     else:
         with pytest.raises(TypeError, match="build the optimizer again"):
             fit("mlp", optimizer=psd.load(path).optimizer)
+
+
+def test_a_save_that_fails_loses_no_work(path, monkeypatch):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_the_disk(run):
+        monkeypatch.setattr("os.fsync", no_space)
+
+    with pytest.raises(OSError, match="No space left") as caught:
+        fit("rbm", checkpoint=path, callbacks=[fill_the_disk])
+    assert psd.load(path).state.step == 0
+    assert_same_run(caught.value.run, fit("rbm"))

@@ -328,3 +328,16 @@ def test_the_file_of_version_1_resumes(path):
     assert run.history["loss"] == half.history["loss"] + by_hand.history["loss"]
     assert np.abs(run.params["weight"] - half.params["weight"]).max() > 1e-3
     assert_close(run.params["weight"], half.params["weight"], 0.5)
+
+
+def test_a_loaded_run_with_named_tuples_pickles(path):
+    run = psd.fit(bowl, params=Pair(np.ones((2, 3)), np.ones(2)), steps=2, checkpoint=path)
+    again = pickle.loads(pickle.dumps(psd.load(path)))
+    assert again.params._fields == Pair._fields
+    assert_same_run(again, run)
+
+
+def test_an_optimizers_state_does_not_pass_for_a_runs(path):
+    optimizer, w = optim.adam(), np.ones(2)
+    with pytest.raises(TypeError, match="must be a RunState, not a State"):
+        psd.save(path, psd.Run(w, optimizer.init(w), optimizer, {}))

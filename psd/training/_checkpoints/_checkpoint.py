@@ -2,13 +2,13 @@
 
 import itertools
 import time
-from dataclasses import replace
 from typing import Any
 
-from ... import _checks, _tree
+from ... import _checks
 from .._files import checked_path
 from .._run import Run
 from . import _resuming, _storage
+from ._archive import CheckpointError
 
 # Saves are this many seconds apart, or more where they would take over a hundredth of the time.
 _LEAST_SECONDS, _WORK_PER_SAVE = 5.0, 100
@@ -29,11 +29,6 @@ class Checkpoint:
         self._written = self.saved and _place(self.saved)
         self._due = time.monotonic() + _LEAST_SECONDS
 
-    def __getstate__(self) -> dict[str, Any]:
-        """For the other ranks, which may not see the file. Its named tuples would not pickle."""
-        saved = self.saved and replace(self.saved, params=_tree.named("params", self.saved.params))
-        return vars(self) | {"saved": saved}
-
     def resume(self, start: Run, replay: _resuming.Replay) -> Run:
         """The run to go on from: the file's if it began as ``start`` does, or else ``start``."""
         saved, self.saved = self.saved, None
@@ -52,9 +47,14 @@ class Checkpoint:
         return step % self.every == 0 if self.every else time.monotonic() >= self._due
 
     def update(self, run: Run) -> None:
-        """Save, unless the file has all of it."""
-        if _place(run) != self._written:
-            self._write(run)
+        """Save, unless the file has all of it. If that fails, the error carries the run."""
+        try:
+            if _place(run) != self._written:
+                self._write(run)
+        except (OSError, CheckpointError) as error:
+            vars(error)["run"] = run
+            error.add_note(f"The run up to step {run.state.step} is in this error's `run`.")
+            raise
 
     def _write(self, run: Run) -> None:
         began = time.monotonic()

@@ -213,6 +213,8 @@ def _require_consistent(run: Run) -> None:
     """Refuse parts that do not belong together, as far as that shows without a user's code."""
     if not isinstance(run.optimizer, Optimizer):
         raise TypeError(f"the run's optimizer is a {type(run.optimizer).__name__}")
+    if not isinstance(run.state, RunState):
+        raise TypeError(f"the run's state must be a RunState, not a {type(run.state).__name__}")
     leaves, state = _tree.flatten("params", run.params), run.state.optimizer
     _tree.require_names("state", state.slots, leaves)
     if not has_code(encode(run.optimizer)):

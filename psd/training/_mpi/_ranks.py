@@ -19,6 +19,7 @@ import numpy as np
 
 from ..._extras import import_extra
 from .._divergence import DivergenceError
+from .._run import Run
 
 Value = TypeVar("Value")
 
@@ -61,6 +62,9 @@ class _Failure(NamedTuple):
             # Each rank has a run of its own to put in.
             error = DivergenceError(str(error), error.step, error.parameter, None)  # type: ignore[arg-type]
         with contextlib.suppress(Exception):
+            if isinstance(getattr(error, "run", None), Run):
+                # It is from a failed save, and the run may hold code that does not pickle.
+                error = type(error)(*error.args)
             pickled = pickle.dumps(error)
         return cls(rank, text, pickled, isinstance(error, DivergenceError))
 
