@@ -115,7 +115,9 @@ class Network(Model):
     ) -> tuple[Array, Leaves]:
         """The rows' mean loss plus the penalty, and its gradients. ``rng`` is for dropout."""
         params, batch = self._checked_params(params), self._checked_data(x, y)
-        loss, grads, _ = self._gradient(params, batch, _keys.key_of(rng), None)
+        # Fresh entropy takes as long as half of a small network's gradient.
+        seed = 0 if rng is None and not any(stage.draws for stage in self._stages) else rng
+        loss, grads, _ = self._gradient(params, batch, _keys.key_of(seed), None)
         return loss, grads
 
     @across_bridge

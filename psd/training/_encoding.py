@@ -136,8 +136,8 @@ def _named_tuple(name: str, fields: Sequence[str], items: Sequence[Any]) -> Any:
     """An instance of a new class. Pickle could not import that, so it builds another."""
     name = name if name.isidentifier() else "Params"
     cls: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    cls.__reduce__ = lambda self: (_named_tuple, (name, fields, tuple(self)))
-    return cls(*items)
+    members: Any = {"__reduce__": lambda self: (_named_tuple, (name, fields, tuple(self)))}
+    return type(name, (cls,), members | {"__slots__": ()})(*items)
 
 
 def decode(value: Any) -> Any:

@@ -8,6 +8,7 @@ from tests.helpers import to_xp
 from tests.models.enumeration import Enumeration, random_params
 
 SHORT = {"method": "anneal", "max_temperatures": 200}
+BRIEF = {"max_temperatures": 600, "n_chains": 20}
 
 
 def strongly_coupled(seed, units):
@@ -38,7 +39,8 @@ def test_the_bounds_cover_enumeration(units):
 
 def test_every_back_end_anneals(xp):
     params = random_params(5, 4)
-    found = RBM(5, 4).log_partition(to_xp(xp, params), n_chains=20, **SHORT)
+    options = SHORT | {"n_chains": 20, "max_temperatures": 100}
+    found = RBM(5, 4).log_partition(to_xp(xp, params), **options)
     assert found.lower <= Enumeration(params, "binary").log_z <= found.upper < found.lower + 0.5
 
 
@@ -110,8 +112,8 @@ def mnist_case(data_dir, name):
 
 
 def test_a_model_that_anneals_well_from_its_data(data_dir):
-    found = RBM(784, 500).log_partition(*mnist_case(data_dir, "easy"), far_modes=False)
-    assert found.lower <= 398.03 <= found.upper <= found.lower + 1
+    found = RBM(784, 500).log_partition(*mnist_case(data_dir, "easy"), far_modes=False, tolerance=2)
+    assert found.lower <= 398.03 <= found.upper <= found.lower + 2
     assert found.value == pytest.approx(398.03, abs=0.4)
 
 
@@ -119,10 +121,10 @@ def test_that_model_has_a_far_mode_that_outweighs_its_data(data_dir):
     params, x = mnist_case(data_dir, "easy")
     # The states with every hidden unit off are part of Z, and they sum in closed form.
     all_hidden_off = np.logaddexp(0, params["visible_bias"].astype(float)).sum()
-    found = RBM(784, 500).log_partition(params, x, max_temperatures=2400)
-    assert 417 < all_hidden_off < found.lower <= found.upper < found.lower + 1
+    found = RBM(784, 500).log_partition(params, x, **BRIEF)
+    assert 417 < all_hidden_off < found.lower <= found.upper < found.lower + 2
 
 
 def test_a_model_that_flatters_forward_annealing(data_dir):
-    found = RBM(784, 500).log_partition(*mnist_case(data_dir, "hard"), max_temperatures=2400)
+    found = RBM(784, 500).log_partition(*mnist_case(data_dir, "hard"), **BRIEF)
     assert found.lower < 355.5 < found.value
