@@ -1,8 +1,10 @@
-"""Array namespaces, devices and dtypes. The arrays choose the back end."""
+"""Arrays' namespaces, devices, dtypes and containers. The arrays choose the back end."""
 
 import functools
 import importlib
 import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -95,6 +97,8 @@ def same_place(one: Array, other: Array) -> bool:
     """Whether two arrays are of one library, and can meet on one device."""
     if type(one) is type(other) is np.ndarray:
         return True
+    if foreign_library(one) == "torch" == foreign_library(other):
+        return one.device == other.device
     if namespace(one) is not namespace(other):
         return False
     here, there = device_of(one), device_of(other)
@@ -103,7 +107,7 @@ def same_place(one: Array, other: Array) -> bool:
 
 def require_same_place(arrays: dict[str, Array]) -> None:
     """Refuse a mix of array libraries or devices."""
-    if all(map(is_numpy, arrays.values())):
+    if len(arrays) < 2 or all(map(is_numpy, arrays.values())):
         return
     (first_name, first), *others = arrays.items()
     for name, array in others:
@@ -129,9 +133,16 @@ def detached(array: Array) -> Array:
     return array if array.layout is sys.modules["torch"].strided else array.to_dense()
 
 
+def holds_floats(array: Array) -> bool:
+    """Whether the dtype is a real floating one. NumPy's `isdtype` takes microseconds."""
+    if is_numpy(array):
+        return array.dtype.kind == "f"
+    return namespace(array).isdtype(array.dtype, "real floating")
+
+
 def is_narrow(array: Array) -> bool:
     """Whether an array of NumPy's, PyTorch's or JAX's holds floats of fewer than 32 bits."""
-    return array.dtype.itemsize < 4 and namespace(array).isdtype(array.dtype, "real floating")
+    return array.dtype.itemsize < 4 and holds_floats(array)
 
 
 def exportable(array: Array) -> Array:
@@ -150,7 +161,45 @@ def to_numpy(array: Array) -> Array:
     if library == "jax":
         # Unlike DLPack, this also gathers an array that is spread over devices.
         return np.asarray(exportable(array))
-    if array.is_meta:
+    return _tensor_to_numpy(array)
+
+
+def _tensor_to_numpy(tensor: Array) -> Array:
+    # `Tensor.numpy` is several times faster than DLPack, but forbids resizing the tensor ever
+    # after. So it serves those that are fixed already, as all our results are.
+    try:
+        if not tensor.untyped_storage().resizable():
+            return tensor.numpy()
+    except (RuntimeError, TypeError):
+        pass  # It is in a graph, lazy, sparse, on another device, or of a dtype that NumPy lacks.
+    if tensor.is_meta:
         raise ValueError("a tensor on the device meta has no values")
-    # `Tensor.numpy` would forbid resizing the caller's tensor ever after.
-    return np.from_dlpack(exportable(array if array.is_cpu else array.cpu()))
+    return np.from_dlpack(exportable(tensor if tensor.is_cpu else tensor.cpu()))
+
+
+# Whether a type's values are a tree's containers. Asking `Mapping` each time would be slow.
+is_branch: Callable[[type], bool] = functools.cache(
+    lambda kind: issubclass(kind, list | tuple | Mapping)
+)
+
+
+def branch_like(like: Any, children: dict[Any, Any]) -> Any:
+    """A container of the kind of ``like`` for children that are given by key or index."""
+    if type(like) is dict:
+        return children
+    if isinstance(like, (list, tuple)):
+        return getattr(like, "_make", type(like))(children.values())
+    # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
+    kind: Any = type(like) if isinstance(like, OrderedDict | Hashable) else dict
+    return kind(children)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Nested dicts, lists and tuples with their leaves mapped. An unchanged part stays itself."""
+    if not is_branch(type(tree)):
+        return function(tree)
+    children, has_changed = {}, False
+    for key, old in enumerate(tree) if isinstance(tree, (list, tuple)) else tree.items():
+        new = children[key] = map_leaves(function, old) if is_branch(type(old)) else function(old)
+        has_changed = has_changed or new is not old
+    return branch_like(tree, children) if has_changed else tree

@@ -19,7 +19,6 @@ from ..optim._geometries import AlongAxis, FromFunction
 from ..optim._newton import Newton, Preconditioned
 from ..optim._partition import ByShape, Partition
 from ..optim._steepest import Steepest
-from ._archive import UnknownError
 
 KINDS: dict[str, Any] = {
     "rbm": models.RBM,
@@ -58,6 +57,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = KINDS | {
     "along_axis": lambda **fields: cast(Steepest, optim.steepest(0.0, **fields)).geometry,
 }
 _SCALARS = type(None), bool, int, float, str
+
+
+class UnknownError(ValueError):
+    """A description holds something that only a later release could have written."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +132,14 @@ def _encode_code(code: Any, steps: Sequence[int]) -> dict[str, Any]:
     return {"kind": "code", "name": name, "rates": [float(code(step)) for step in steps] or None}
 
 
+def _named_tuple(name: str, fields: Sequence[str], items: Sequence[Any]) -> Any:
+    """An instance of a new class. Pickle could not import that, so it builds another."""
+    name = name if name.isidentifier() else "Params"
+    cls: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    members: Any = {"__reduce__": lambda self: (_named_tuple, (name, fields, tuple(self)))}
+    return type(name, (cls,), members | {"__slots__": ()})(*items)
+
+
 def decode(value: Any) -> Any:
     """What a description describes. Nothing is built but the kinds that this module lists."""
     match value:
@@ -137,9 +148,7 @@ def decode(value: Any) -> Any:
         case {"kind": "tuple"}:
             return tuple(decode(value["items"]))
         case {"kind": "named_tuple"}:
-            name = value["name"] if value["name"].isidentifier() else "Params"
-            cls: Any = collections.namedtuple(name, value["fields"], rename=True)  # type: ignore[misc]
-            return cls(*decode(value["items"]))
+            return _named_tuple(value["name"], value["fields"], decode(value["items"]))
         case {"kind": "dict"}:
             return dict(zip(decode(value["keys"]), decode(value["values"]), strict=True))
         case {"kind": "code"}:

@@ -11,7 +11,7 @@ from ..models import Model
 from ..optim import Optimizer
 from ._call import Call
 from ._head_start import head_start
-from ._ranks import joined
+from ._mpi import joined
 from ._run import Run, RunState
 from ._setup import train
 
@@ -50,7 +50,8 @@ def fit(
         ``x`` for an RBM, ``x, y`` for a network. They are never copied whole.
     optimizer : Optimizer or None
         Used as it is. Without one, `fit` picks one for the model, whose step size falls to 0 at
-        the end of the run.
+        the end of the run. For a function whose parameters start far from unit size, it first
+        tries a step on each of those, to choose its scale.
     epochs, steps : int or None
         How much to train in this call; give one of the two. The default is 10 epochs.
     batch_size : int, "auto" or None
@@ -105,6 +106,8 @@ def fit(
         If the run blows up; see ``divergence_factor``.
     CheckpointError
         If ``checkpoint`` is a damaged or foreign file, or belongs to another run.
+    OSError
+        If ``checkpoint`` cannot be written. Once training has begun, its ``run`` is the run so far.
 
     Examples
     --------

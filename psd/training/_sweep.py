@@ -9,19 +9,28 @@ import numpy as np
 from .. import _checks, _keys
 from .._keys import Rng
 from ..optim import Optimizer
-from ._agreement import require_same
 from ._divergence import DivergenceError
 from ._fit import fit
-from ._ranks import joined
+from ._mpi import joined, require_same
 from ._run import Run
 
 
 class Sweep(NamedTuple):
-    """The result of `psd.sweep`."""
+    """The result of `psd.sweep`.
+
+    Attributes
+    ----------
+    step_size : float
+        The one with the least validation loss.
+    run : Run
+        The run with that step size.
+    losses : dict
+        The validation loss by step size, in rising order; infinite where the run diverged.
+    """
 
     step_size: float
     run: Run
-    losses: dict[float, float]  # by step size; infinite where the run diverged
+    losses: dict[float, float]
 
 
 def search(

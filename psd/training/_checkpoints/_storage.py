@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks, _tree
-from .._backend import namespace
-from .._device import DEVICES, to_device
-from ..models import RBM
-from ..optim import Optimizer, State
-from ..optim._optimizer import require_state
-from ..optim._state import SKIPPED
+from ... import _checks, _tree
+from ..._backend import namespace
+from ..._device import DEVICES, to_device
+from ...models import RBM
+from ...optim import Optimizer, State
+from ...optim._optimizer import require_state
+from ...optim._state import SKIPPED
+from .._encoding import UnknownError, decode, differences, encode, has_code
+from .._files import checked_path
+from .._fingerprints import Fingerprint
+from .._run import Bookmark, Origin, Run, RunState
 from . import _archive
 from ._archive import CheckpointError
-from ._encoding import decode, differences, encode, has_code
-from ._files import checked_path
-from ._fingerprints import Fingerprint
-from ._run import Bookmark, Origin, Run, RunState
 
 # A user's schedule is recognised by its values at this many of the steps that were taken.
 _PROBED_STEPS = 64
@@ -132,6 +132,7 @@ def write(path: Path, run: Run) -> None:
         "key": int(state.key),
         "chains": encode(state.chains),
         "seconds": float(state.seconds),
+        "scales": encode(state.scales),
         "history": encode({name: _column(name, x) for name, x in run.history.items()}),
         "origin": run.origin and _origin_fields(run.origin),
         "bookmark": run.bookmark._asdict() | {"losses": losses},
@@ -166,7 +167,7 @@ def _column(name: str, values: Any) -> np.ndarray:
 
 
 def _state(manifest: dict[str, Any]) -> RunState:
-    chains = decode(manifest["chains"])
+    chains, scales = decode(manifest["chains"]), decode(manifest.get("scales"))
     slots = {
         name: {slot: _checks.numeric(f"state[{name!r}]", x) for slot, x in own.items()}
         for name, own in decode(manifest["slots"]).items()
@@ -180,6 +181,7 @@ def _state(manifest: dict[str, Any]) -> RunState:
         _checks.count("key", manifest["key"], minimum=0),
         None if chains is None else _checks.floats("chains", chains),
         _checks.number("seconds", manifest["seconds"], minimum=-math.inf),
+        scales and {name: _checks.number(f"scales[{name!r}]", x) for name, x in scales.items()},
     )
 
 
@@ -191,7 +193,7 @@ def _origin_fields(origin: Origin) -> dict[str, Any]:
 def _origin(fields: dict[str, Any]) -> Origin:
     start = None if fields["start"] is None else Fingerprint(**fields["start"])
     if unknown := sorted(fields.keys() - set(Origin._fields)):
-        raise _archive.UnknownError(f"its origin has {unknown}, which this one does not know")
+        raise UnknownError(f"its origin has {unknown}, which this one does not know")
     for name, minimum in ("first_step", 0), ("last_step", 1), ("report_every", 1):
         _checks.count(name, fields[name], minimum)
     _checks.count("ranks", fields.get("ranks", 1))
@@ -211,6 +213,8 @@ def _require_consistent(run: Run) -> None:
     """Refuse parts that do not belong together, as far as that shows without a user's code."""
     if not isinstance(run.optimizer, Optimizer):
         raise TypeError(f"the run's optimizer is a {type(run.optimizer).__name__}")
+    if not isinstance(run.state, RunState):
+        raise TypeError(f"the run's state must be a RunState, not a {type(run.state).__name__}")
     leaves, state = _tree.flatten("params", run.params), run.state.optimizer
     _tree.require_names("state", state.slots, leaves)
     if not has_code(encode(run.optimizer)):
