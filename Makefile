@@ -1,4 +1,7 @@
 PYTHON ?= python3
+# The extra that `make test` installs. "ci" adds PyTorch, JAX and the benchmarks, which are large.
+TESTED ?= test
+TOOLS = .venv-$(TESTED)/bin
 # Afresh each time, since Sphinx warns only about the pages that it reads.
 BUILD_MANUAL = sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
 
@@ -8,13 +11,17 @@ BUILD_MANUAL = sphinx-build --quiet --fresh-env --fail-on-warning docs build/man
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m psd
 
-test: .venv-test/installed
-	.venv-test/bin/ruff check .
-	.venv-test/bin/ruff format --check .
-	.venv-test/bin/mypy
-	.venv-test/bin/lint-imports
-	.venv-test/bin/$(BUILD_MANUAL)
-	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses=2 --dist=worksteal
+test: .venv-$(TESTED)/installed
+	$(TOOLS)/ruff check .
+	$(TOOLS)/ruff format --check .
+	$(TOOLS)/mypy
+	$(TOOLS)/lint-imports
+	$(TOOLS)/$(BUILD_MANUAL)
+	OMP_NUM_THREADS=1 $(TOOLS)/pytest --numprocesses=2 --dist=worksteal
+ifeq ($(TESTED),ci)
+	$(TOOLS)/asv check --environment existing
+	$(TOOLS)/python -m asv_benchmarks --quick
+endif
 
 # Every load and store is checked. With NUMBA_CPU_NAME=generic it runs the narrowest vectors.
 check-kernels: .venv-test/installed

@@ -1,5 +1,6 @@
 """Keys for counter-based random numbers. A key and a position fix a draw, on any back end."""
 
+import secrets
 from typing import TypeAlias
 
 import numpy as np
@@ -13,8 +14,10 @@ _MASK = 2**64 - 1
 
 def key_of(rng: Rng) -> int:
     """The 64-bit key for a seed, the next one from a generator, or a fresh one for None."""
-    if rng is None or isinstance(rng, np.random.Generator):
-        return int(np.random.default_rng(rng).integers(2**63))
+    if rng is None:
+        return secrets.randbits(63)
+    if isinstance(rng, np.random.Generator):
+        return int(rng.integers(2**63))
     if not isinstance(rng, int | np.integer):
         raise TypeError(f"rng must be an integer, a numpy.random.Generator or None, not {rng!r}")
     seed = _checks.count("rng", rng, minimum=0)

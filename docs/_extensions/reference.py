@@ -49,7 +49,8 @@ def _methods(kind: type) -> list[str]:
 
 def _is_our_code(member: object) -> bool:
     function = member.fget if isinstance(member, property) else member
-    return inspect.isroutine(function) and getattr(function, "__module__", "").startswith("psd.")
+    is_ours = inspect.isroutine(function) and getattr(function, "__module__", "").startswith("psd.")
+    return is_ours and ":meta private:" not in (inspect.getdoc(function) or "")
 
 
 def _entry(name: str, value: object) -> str:

@@ -24,8 +24,6 @@ Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
 def _needs_float64(x: Array, y: Array) -> bool:
     """Whether a regression's gradients, which optimizers square, would overflow float32."""
-    if y.dtype == namespace(y).float32:
-        return False
     return bool(host_sample(y).var(axis=0).max() * max(np.abs(host_sample(x)).max(), 1) > 1e17)
 
 
@@ -105,7 +103,7 @@ class Network(Model):
 
         With ``data=(x, y)``, as in `psd.fit`, the first layer makes up for inputs far from unit
         size, weights make up for logistic units, and a regression's last layer starts at the
-        targets' mean and spread. Integer or float64 targets too large for float32 give float64.
+        targets' mean and spread. Targets too large for float32 give float64.
         """
         return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
 

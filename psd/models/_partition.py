@@ -11,6 +11,7 @@ from ._gibbs import Machine
 from ._progress import progress_bar
 
 MAX_EXACT_UNITS = 25
+_MAX_QUICK_TERMS = 2**36
 # The fields of this many units are tabulated once, and serve every state of the others.
 _TABLE_ENTRIES = 2**20
 
@@ -32,6 +33,11 @@ class Estimate(NamedTuple):
 
     def __float__(self) -> float:
         return self.value
+
+
+def is_quick_to_sum(*sizes: int) -> bool:
+    """Whether the exact sum for layers of these sizes takes a few minutes at most."""
+    return min(sizes) <= MAX_EXACT_UNITS and 2 ** min(sizes) * max(sizes) <= _MAX_QUICK_TERMS
 
 
 def _all_states(units: int, off: float, like: Array) -> Array:

@@ -1,5 +1,7 @@
 """The restricted Boltzmann machine."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -7,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks, _keys
+from .. import _checks, _kernels, _keys
 from .._backend import Array, cast, namespace, zeros_like
 from .._keys import Rng
 from .._tree import Leaves
@@ -16,7 +18,7 @@ from ._bridging import across_bridge
 from ._contrastive import contrast, start_chains
 from ._gibbs import Machine, independent_bias, machine
 from ._model import Model, as_input, finite_range, row_slices
-from ._partition import MAX_EXACT_UNITS, Estimate, exact_log_partition
+from ._partition import Estimate, exact_log_partition, is_quick_to_sum
 from ._shares import Share, Term, rows_in
 
 _OFF = {"binary": 0.0, "spin": -1.0}
@@ -178,10 +180,14 @@ class RBM(Model):
         n_chains = min(n_samples, 1000 if n_chains is None else _checks.count("n_chains", n_chains))
         key, bias = _keys.key_of(rng), bound.visible.bias
         start = bound.visible.activate(zeros_like(bias, (n_chains, self.n_visible)), key)
-        visible, draws = bound.sweep(start, key, 0, burn_in), []
-        for first in range(burn_in, burn_in + thin * math.ceil(n_samples / n_chains), thin):
-            draws.append(visible := bound.sweep(visible, key, first, first + thin))
-        return namespace(bias).concat(draws)[:n_samples, :]
+        # First, so that a request that no memory could hold costs no sweep.
+        draws = zeros_like(bias, (n_samples, self.n_visible))
+        visible = bound.sweep(start, key, 0, burn_in)
+        for row in range(0, n_samples, n_chains):
+            first, count = burn_in + row // n_chains * thin, min(n_chains, n_samples - row)
+            visible = bound.sweep(visible, key, first, first + thin)
+            draws[row : row + count, :] = visible[:count, :]
+        return draws
 
     @across_bridge
     def gradient(
@@ -231,7 +237,8 @@ class RBM(Model):
             reverse runs where the modes are. Give them if you have them.
         rng : int, numpy.random.Generator or None
         method : {"auto", "exact", "anneal"}
-            The exact sum needs a layer of at most 25 units, and "auto" uses it where it can.
+            The exact sum needs a layer of at most 25 units, and "auto" uses it where it has at
+            most 2^36 terms: 25 units against 2,048.
         tolerance : float
             Anneal for longer while the bounds are further apart than this many nats.
         n_chains : int
@@ -260,7 +267,7 @@ class RBM(Model):
             _checks.flag("far_modes", far_modes),
             None if progress is None else _checks.flag("progress", progress),
         )
-        is_small = min(self.n_visible, self.n_hidden) <= MAX_EXACT_UNITS
+        is_small = is_quick_to_sum(self.n_visible, self.n_hidden)
         method = _checks.choice("method", method, ("auto", "exact", "anneal"))
         if method == "exact" or (method == "auto" and is_small):
             value = exact_log_partition(self._bind_float64(params), budget.progress)
@@ -272,16 +279,24 @@ class RBM(Model):
         """The mean of ``log p`` over the rows of ``x``, in nats.
 
         The options are those of `log_partition`, whose ``data`` is ``x`` unless it is given.
-        Grey values have no probability: binarize ``x`` first.
+        Only states have a probability, so a grey value stands for one draw, by ``rng``.
         """
         bound, x = self._bind_float64(self._checked_params(params)), self._states("x", x)
-        mean = float(namespace(x).mean(_by_chunks(bound, "x", x, bound.log_weight)))
+        keys = map(functools.partial(_keys.derive, _keys.key_of(rng), -1), itertools.count())
+        weights = _by_chunks(bound, "x", x, lambda v: bound.log_weight(self._drawn(v, next(keys))))
+        mean = float(namespace(x).mean(weights))
         value, lower, upper = self.log_partition(params, rng=rng, **{"data": x} | options)
         return Estimate(mean - value, mean - upper, mean - lower)
 
     @property
     def _off(self) -> float:
         return _OFF[self.units]
+
+    def _drawn(self, means: Array, key: int) -> Array:
+        """States with these float64 means. A value that is a state already stays as it is."""
+        xp, off = namespace(means), self._off
+        is_on = _kernels.add_noise(means, (1 - off) / 2, key) > (1 + off) / 2
+        return xp.where(is_on, xp.ones_like(means), off)
 
     def _bind(self, params: Leaves, beta: float = 1.0) -> Machine:
         return machine(self._checked_params(params), self._off, _checks.number("beta", beta))

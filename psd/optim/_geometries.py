@@ -110,7 +110,7 @@ class NewtonSchulz(Geometry):
 
     def __post_init__(self) -> None:
         polynomial = _checks.choice("polynomial", self.polynomial, _newton_schulz.POLYNOMIALS)
-        _checks.store(self, steps=_checks.count("steps", self.steps), polynomial=polynomial)
+        _checks.store(self, steps=_newton_schulz.checked_steps(self.steps), polynomial=polynomial)
 
     def direction(self, x: Array, sketch: Array | None, step: int) -> tuple[Direction, None]:
         """The approximate polar factor, with its shape factor."""

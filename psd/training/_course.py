@@ -1,7 +1,10 @@
 """How far a run has come, kept so that an interrupt at any moment finds it consistent."""
 
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from .. import _kernels, _tree
 from .._backend import Array
@@ -11,6 +14,12 @@ from ._divergence import Watch
 from ._run import Bookmark, Run, RunState
 
 _COLUMNS = "step", "epoch", "seconds", "loss"
+# Copying a longer one at every report would make a run's time grow as the square of its length.
+_SHORT_HISTORY = 1000
+
+
+class _LentHistory(dict[str, list[float]]):
+    """Unlike a plain dict, it can be referred to weakly."""
 
 
 class Course:
@@ -88,14 +97,30 @@ class Course:
         if state.step % self._report_every == 0:
             self.watch.losses = {}
 
+    def show(self, callback: Callable[[Run], Any]) -> Any:
+        """Call it with the run so far. A long history is copied only if the callback keeps it."""
+        if self._entries <= _SHORT_HISTORY:
+            return callback(self.snapshot())
+        kept = weakref.ref(lent := _LentHistory(self._history))
+        try:
+            return callback(self._with_history(lent))
+        finally:
+            del lent
+            if (history := kept()) is not None:
+                history.update(self.snapshot().history)
+
     def snapshot(self) -> Run:
         """The run up to the last sound step."""
+        columns = self._history.items()
+        return self._with_history({name: column[: self._entries] for name, column in columns})
+
+    def _with_history(self, history: dict[str, list[float]]) -> Run:
         params, state = self.sound
         opening = [numbers for at, numbers in self.watch.opening.items() if at <= state.step]
         return replace(
             self._run,
             params=_tree.unflatten(self._run.params, params),
             state=state,
-            history={name: column[: self._entries] for name, column in self._history.items()},
+            history=history,
             bookmark=Bookmark(opening, self.losses(), self.awaits_callbacks),
         )

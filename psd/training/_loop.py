@@ -148,7 +148,7 @@ class Loop:
         return False
 
     def _wants_to_stop(self, course: Course) -> bool:
-        wishes = [callback(course.snapshot()) for callback in self.callbacks]
+        wishes = [course.show(callback) for callback in self.callbacks]
         return any(isinstance(wish, bool | np.bool_) and wish for wish in wishes)
 
     def _scores(self, course: Course) -> dict[str, float]:

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _keys
+from .._backend import asarray_like, same_place, to_numpy
 from .._keys import Rng
+from .._tree import Leaves
+from ..models import RBM
 from ..optim import Optimizer
 from ._divergence import DivergenceError
 from ._fit import fit
@@ -69,8 +72,8 @@ def sweep(
     step_sizes : positive numbers
     validation : array, tuple of arrays, or function
         Held-out data, never the test set; or a function from parameters to a loss, where lower is
-        better. It is scored once, at the end of each run. For an RBM, give minus the
-        log-likelihood: data would be scored by reconstruction error.
+        better. It is scored once, at the end of each run. An RBM's data is scored by minus its
+        log-likelihood, which for a large model means annealing.
     extend : int
         While the best step size is the smallest or the largest, try up to this many more beyond it.
 
@@ -100,6 +103,8 @@ def sweep(
         require_same(ranks, {"step_sizes": sorted(set(sizes)), "extend": extend})
         # A generator would give each run another start.
         seed = rng if isinstance(rng, int | np.integer) else ranks.gather(_keys.key_of(rng))[0]
+    if isinstance(model, RBM) and not callable(validation):
+        validation = _minus_log_likelihood(model, validation)
     options = {"report_every": 2**62} | options
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []
@@ -124,6 +129,17 @@ def sweep(
     if not best:
         raise failures[0]
     return Sweep(*best[0][1:], losses)
+
+
+def _minus_log_likelihood(rbm: RBM, held_out: Any) -> Callable[[Leaves], dict[str, float]]:
+    """Reconstruction error, which `fit` reports, can fall while the model gets worse."""
+    (x,) = rbm._checked_data(*held_out if isinstance(held_out, tuple) else (held_out,))
+
+    def score(params: Leaves) -> dict[str, float]:
+        rows = x if same_place(x, params["weight"]) else asarray_like(to_numpy(x), params["weight"])
+        return {"loss": -rbm.log_likelihood(params, rows, progress=False).value}
+
+    return score
 
 
 def _checked_sizes(step_sizes: Iterable[float]) -> list[float]:

@@ -146,3 +146,22 @@ def test_bad_weights(xp, method, weight):
 def test_bad_options(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         RBM(**{"n_visible": 3, "n_hidden": 2, name: value})
+
+
+@pytest.mark.parametrize(("units", "off"), [("binary", 0), ("spin", -1)])
+def test_grey_rows_are_scored_as_draws_of_states(xp, rng, units, off):
+    rbm, chances = psd.models.RBM(2, 3, units=units), np.array([0.2, 0.7])
+    params = {name: rng.normal(0, 2, shape) for name, shape in rbm.param_shapes().items()}
+    exact, expected = Enumeration(params, units), 0
+    for on in map(np.array, np.ndindex(2, 2)):
+        state = np.where(on, 1.0, off)[None]
+        expected += np.where(on, chances, 1 - chances).prod() * exact.log_likelihood(state)
+    grey = np.tile(off + (1 - off) * chances, (100_000, 1))
+    found = rbm.log_likelihood(*to_xp(xp, (params, grey))).value
+    assert found == pytest.approx(expected, abs=0.05)
+
+
+def test_the_exact_sum_is_not_the_default_where_it_would_take_too_long(monkeypatch):
+    monkeypatch.setattr(psd.models._rbm, "annealed_log_partition", lambda *args: "annealed")
+    rbm = psd.models.RBM(20_000, 25)
+    assert rbm.log_partition(rbm.init()) == "annealed"

@@ -204,3 +204,12 @@ def test_data_must_have_matching_rows(data):
 def test_a_function_that_returns_the_wrong_thing(result, message):
     with pytest.raises((TypeError, ValueError), match=message):
         psd.fit(lambda *_: result, params=np.ones(2), optimizer=sgd(), steps=1)
+
+
+def test_a_long_history_is_lent_to_callbacks_and_copied_for_those_that_keep_it(monkeypatch):
+    monkeypatch.setattr("psd.training._course._SHORT_HISTORY", 0)
+    columns, kept = [], []
+    callbacks = [lambda run: columns.append(id(run.history["loss"])), kept.append]
+    psd.fit(lambda w, *_: (w @ w, 2 * w), params=np.ones(2), steps=4, callbacks=callbacks)
+    assert len(set(columns)) == 1
+    assert [run.history["step"] for run in kept] == [[*range(1, n + 2)] for n in range(4)]

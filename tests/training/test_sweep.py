@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import psd
+from tests.models.enumeration import Enumeration
 
 
 def bowl(w, batch, rng):
@@ -77,3 +78,11 @@ def test_a_seed_means_what_it_does_to_fit(seed):
 def test_bad_arguments_are_named(sizes, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sweep(sizes, **options)
+
+
+def test_an_rbm_is_chosen_by_its_likelihood(rng):
+    x, rbm = (rng.random((60, 5)) < 0.3).astype(float), psd.models.RBM(5, 3)
+    options = {"optimizer": psd.optim.sgd, "steps": 20, "extend": 0}
+    found = psd.sweep(rbm, x[:40], validation=x[40:], step_sizes=[0.01, 0.1], **options)
+    expected = -Enumeration(found.run.params, "binary").log_likelihood(x[40:])
+    assert found.losses[found.step_size] == pytest.approx(expected)
