@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 import psd
 from psd.estimators import BernoulliRBM, MLPClassifier, MLPRegressor
 
-# The file has 256 MiB, and even a mask of its entries would not fit.
+# The file has 256 MiB, and even half of it would not fit, whatever the heap has free.
 ROWS, COLUMNS, SPARE_BYTES = 2**16, 2**10, 48 * 2**20
 
 
@@ -50,7 +50,7 @@ def main(folder):
     x, y = mapped(folder / "large.npy", ROWS)
     cap_memory()
     with contextlib.suppress(MemoryError):
-        np.empty(x.shape, bool)
+        np.empty(x.shape, np.float16)
         sys.exit("the cap does not hold")
     print(*train_all(x, y))
 

@@ -67,7 +67,7 @@ def data_for(model, rng):
         psd.newton_schulz,
         psd.linalg.spectral_norm,
         lambda x: psd.sharp(x, p=3),
-        lambda x: psd.approx_sharp(x, rank=30),
+        lambda x: psd.approx_sharp(x, rank=14),
         lambda x: psd.linalg.randomized_svd(x, 5)[1],
     ],
     ids=["sharp", "flat", "newton_schulz", "norm", "schatten", "approx_sharp", "randomized_svd"],

@@ -56,6 +56,8 @@ def test_seeds_swept_by_threads():
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 # Python warns of any other thread at a fork, such as BLAS's or tqdm's.
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+# So does JAX, if another test has used it.
+@pytest.mark.filterwarnings("ignore:.*_at_fork:pytest.PytestUnraisableExceptionWarning")
 def test_seeds_swept_by_forking_after_a_first_call():
     with threadpool_limits(2):
         serial = [train(seed) for seed in range(3)]

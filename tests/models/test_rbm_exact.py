@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
+import psd
 from psd.models import RBM
 from tests.helpers import LAYOUTS, assert_close, assert_identical, map_arrays, to_numpy, to_xp
 from tests.models.enumeration import Enumeration, random_params
