@@ -14,8 +14,8 @@ from threadpoolctl import threadpool_limits
 
 # Idle threads of OpenBLAS and OpenMP spin for a while, and would slow the next contestant.
 _SETTLE_SECONDS = 0.15
-# psd keeps large freed blocks for a second, and reusing one would hide it from the count.
-_RECYCLING_SECONDS = 1.1
+# psd keeps large freed blocks for a while, and reusing one would hide it from the count.
+_RECYCLING_SECONDS = 3.1
 
 DEVICES = ["cpu", "cuda"]
 

@@ -1,6 +1,6 @@
 """Keys for counter-based random numbers. A key and a position fix a draw, on any back end."""
 
-import secrets
+import os
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ _MASK = 2**64 - 1
 def key_of(rng: Rng) -> int:
     """The 64-bit key for a seed, the next one from a generator, or a fresh one for None."""
     if rng is None:
-        return secrets.randbits(63)
+        return int.from_bytes(os.urandom(8)) >> 1
     if isinstance(rng, np.random.Generator):
         return int(rng.integers(2**63))
     if not isinstance(rng, int | np.integer):

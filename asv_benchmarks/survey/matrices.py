@@ -92,3 +92,8 @@ class Steps(Survey):
 
 class LargeSteps(Steps):
     params = (["adam", "adamspectral"], [HUGE])
+
+    def warm_up(self):
+        """The peer's first step, and our first two, take their memory fresh from the system."""
+        for step in *self.peers, self.ours, self.ours:
+            step()

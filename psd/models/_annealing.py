@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from .. import _keys
 from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
@@ -19,7 +18,7 @@ from ._gibbs import Machine, independent_bias
 from ._model import as_input
 from ._modes import RIVALRY, heavy_modes
 from ._partition import Estimate
-from ._progress import progress_bar
+from ._progress import Bar, progress_bar
 
 _FIRST_TEMPERATURES = 1200
 _BURN_IN = 500
@@ -58,7 +57,7 @@ class _Path:
         visible = base.log_sum(zeros_like(self.base_bias, (1, self.base_bias.shape[0])))
         return float(visible[0]) + self.model.hidden.bias.shape[0] * math.log(2)
 
-    def anneal(self, visible: Array, betas: Array, key: int, bar: tqdm) -> tuple[Array, Array]:
+    def anneal(self, visible: Array, betas: Array, key: int, bar: Bar) -> tuple[Array, Array]:
         """Move chains along ``betas``. Return their log weights and their last states."""
         xp, hidden = namespace(visible), self.model.hidden
         tilt, total = self.model.visible.bias - self.base_bias, 0.0
@@ -75,7 +74,7 @@ class _Path:
         return to_numpy(total), visible
 
     def gains(
-        self, visible: Array, counts: Array, reverse: bool, key: int, bar: tqdm
+        self, visible: Array, counts: Array, reverse: bool, key: int, bar: Bar
     ) -> tuple[Array, Array]:
         """Each chain's estimate of the rise of log Z over each stretch, and the last states."""
         gains = np.empty((len(counts), visible.shape[0]))

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from .. import _keys, _tree
 from .._backend import Array
 from .._tree import Leaves, Tree
 from ..models import Model
-from ..models._progress import progress_bar
+from ..models._progress import Bar, progress_bar
 from ..optim._optimizer import Rule, advance
 from ._batches import Batches
 from ._checkpoints import Checkpoint
@@ -63,7 +62,7 @@ class Loop:
             raise
         return course.snapshot()
 
-    def _train(self, course: Course, bar: tqdm) -> None:
+    def _train(self, course: Course, bar: Bar) -> None:
         # A resumed run may have stopped before its report, or in the middle of it.
         owes_report = course.step > course.first_step and self._reports_at(course.step)
         stops = (owes_report or course.awaits_callbacks) and self._report(course, bar)
@@ -133,7 +132,7 @@ class Loop:
             raise DivergenceError(*fault, course.snapshot())
         course.accept()
 
-    def _report(self, course: Course, bar: tqdm) -> bool:
+    def _report(self, course: Course, bar: Bar) -> bool:
         """Add an entry to the history, and say whether a callback wants to stop."""
         if not course.has_reported:
             scores = self.ranks.from_first(lambda: self._scores(course))
