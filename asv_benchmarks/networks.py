@@ -72,7 +72,8 @@ class _TimeToQuality(Race):
     """``fit``'s defaults against Adam with a tuned step size and a schedule of the same shape.
 
     A schedule must know its end, so each side has a ladder of budgets, in steps. Its time is that
-    of the first rung on which the median of three seeds meets the target.
+    of the first rung on which the median of three seeds meets the target. If the peer's last rung
+    falls short, its time there is used, and the ratio is a lower bound.
     """
 
     time_psd = None
@@ -123,13 +124,13 @@ def _climb(name, train, ladder, runs, target):
         print(f"{name}: {abs(quality):.4g} after {steps} steps, {seconds:.3g} s", file=sys.stderr)
         if quality >= target:
             return seconds
-    return float("nan")
+    return seconds if name == "peer" else float("nan")
 
 
 class CifarTo72Percent(_TimeToQuality):
     headline = "a CNN to 72% on CIFAR-10"
     data, scored, net = "cifar10", slice(2, 4), psd.models.CNN(*CNNS["cifar10"])
-    ladder, peer_ladder, peer_rate = (450, 500, 600), (1700, 1850, 2000, 2500), 2e-3
+    ladder, peer_ladder, peer_rate = (450, 500, 600), (1750,), 1e-3
 
     def module(self):
         return peers.with_unit_gain(peers.cnn(*CNNS["cifar10"]))

@@ -8,7 +8,7 @@ from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
 from .training import CheckpointError, DivergenceError, Run, check_grad, fit, load, save, sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

@@ -14,11 +14,6 @@ _FILES = [
     for part in ("train", "t10k")
     for kind, ndim in (("images", 3), ("labels", 1))
 ]
-# The first training labels. Neither the names nor the headers tell the two apart.
-_OPENINGS = {
-    (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "mnist",
-    (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion-mnist",
-}
 
 
 def load_mnist(path: PathLike | None = None) -> Dataset:
@@ -51,10 +46,7 @@ def load_fashion_mnist(path: PathLike | None = None) -> Dataset:
 
 
 def _load(path: PathLike | None, folders: Sequence[str]) -> Dataset:
-    name = folders[0]
-    files = locate(path, name, lambda root: find_files(root, folders, _FILES))
-    if (found := _OPENINGS.get(tuple(read_idx(files[1], 1)[:10].tolist()), name)) != name:
-        raise ValueError(f"{files[1]} holds the labels of {found}, not of {name}")
+    files = locate(path, folders[0], lambda root: find_files(root, folders, _FILES))
     return Dataset(*_read_part(*files[:2]), *_read_part(*files[2:]))
 
 

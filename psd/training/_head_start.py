@@ -4,6 +4,7 @@ Numba compiles one function at a time, so that takes a process. The two meet in 
 """
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -20,10 +21,16 @@ _started: set[str] = set()
 
 
 def take_a_step(dtype: str) -> None:
-    """The other process's work: one step that needs every kernel of the default optimizers."""
-    params = [np.eye(64, 80, dtype=dtype), np.ones(3, dtype)]
-    params[0] += np.random.default_rng(0).random(params[0].shape)
-    optimizer = optim.adamspectral()
+    """The other process's work: every kernel of the default optimizers.
+
+    It begins with those that a step needs last, so that the two processes meet in the middle.
+    """
+    gc.disable()
+    matrix = np.random.default_rng(0).random((80, 64)).astype(dtype)
+    left, values, right = _kernels.thin_svd(matrix)
+    _kernels.residual_norm(left, right, values, 1, 1)
+    _kernels.form(_kernels.Direction(left, 1.0, left, right, 1))
+    params, optimizer = [matrix, values], optim.adamspectral()
     optimizer.step(params, params, optimizer.init(params))
 
 

@@ -35,14 +35,6 @@ def test_fashion_is_not_taken_for_mnist(tmp_path):
     assert load_fashion_mnist(tmp_path).y_test.tolist() == [7, 7]
 
 
-def test_the_folder_of_the_one_is_not_read_as_the_other(tmp_path, data_dir):
-    with pytest.raises(ValueError, match="labels of mnist, not of fashion-mnist"):
-        load_fashion_mnist(data_dir / "mnist")
-    (write(tmp_path) / LABELS).write_bytes(idx([9, 0, 0, 3, 0, 2, 7, 2, 5, 5]))
-    with pytest.raises(ValueError, match="labels of fashion-mnist, not of mnist"):
-        load_mnist(tmp_path)
-
-
 def test_bad_paths(tmp_path):
     (write(tmp_path) / LABELS).rename(tmp_path / "other")
     with pytest.raises(FileNotFoundError, match=f"{LABELS} is missing"):

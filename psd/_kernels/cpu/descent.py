@@ -7,11 +7,25 @@ import numpy as np
 from ..._backend import Array
 from .. import formulas
 from . import simd
+from .jit import inline
 from .memory import full, lanes, load, prefetch, store
 from .products import ceil_div, pack
 from .steps import CHUNK, NOTHING, largest
 from .team import parallel
 from .tiles import TILE_ROWS, dense_tile, row_starts, zero_tile
+
+
+@inline
+def _finish(arrays: Any, numbers: Any, at: int, count: int, low_rank: Any, summary: Any) -> Any:
+    """Write one vector of the result, and enter it into the summary."""
+    (param, dense, scale, out), (weight, keep, rate) = arrays, numbers
+    entries = weight * load(dense, at, count) + low_rank
+    if scale.size:
+        entries *= load(scale, at, count)
+    if param.size:
+        entries = formulas.moved(load(param, at, count), entries, keep, rate)
+    store(out, at, count, entries)
+    return simd.larger_magnitude(summary, entries) if param.size else summary + entries * entries
 
 
 @parallel
@@ -31,30 +45,28 @@ def _descend(
 ) -> None:
     (height, columns, rank, pitch), width = shape, lanes(dense)
     rows, summary = (dense.size + columns - 1) // columns, full(dense, 0)
+    second, third = scale if scale.size else out, param if param.size else out
     for i in range(task * height, min(task * height + height, rows), TILE_ROWS):
         starts = row_starts(i * pitch, pitch, rows - i)
         for j in range(0, columns, width):
             # The next six rows arrive while these are multiplied.
             ahead = (i + TILE_ROWS) * columns + j * TILE_ROWS
-            for at in range(ahead, ahead + TILE_ROWS * width * (rank > 0), width):
+            for at in range(ahead, ahead + TILE_ROWS * width, width):
                 prefetch(dense, at)
-                prefetch(scale if scale.size else out, at)
-                prefetch(param if param.size else out, at)
+                prefetch(second, at)
+                prefetch(third, at)
             sums = dense_tile(zero_tile(out), left, starts, 1, panels, j * rank, width, range(rank))
-            for row in range(TILE_ROWS):
-                at = (i + row) * columns + j
-                count = min(columns - j, dense.size - at)
-                if count <= 0:
-                    break
-                entries = weight * load(dense, at, count) + sums[row]
-                if scale.size:
-                    entries *= load(scale, at, count)
-                if param.size:
-                    entries = formulas.moved(load(param, at, count), entries, keep, rate)
-                    summary = simd.larger_magnitude(summary, entries)
-                else:
-                    summary += entries * entries
-                store(out, at, count, entries)
+            at, arrays, numbers = i * columns + j, (param, dense, scale, out), (weight, keep, rate)
+            if j + width <= columns and (i + TILE_ROWS) * columns <= dense.size:
+                # A whole tile needs no masks, and its sums stay in their registers.
+                for row in range(TILE_ROWS):
+                    to = at + row * columns
+                    summary = _finish(arrays, numbers, to, width, sums[row], summary)
+                continue
+            for row in range(min(TILE_ROWS, rows - i)):
+                to = at + row * columns
+                count = min(columns - j, dense.size - to)
+                summary = _finish(arrays, numbers, to, count, sums[row], summary)
     summaries[task] = simd.max(summary) if param.size else simd.sum(summary)
 
 

@@ -25,7 +25,7 @@ from .simd import (
 SQUARE = 8
 # The lanes whose flags make one byte.
 OCTET = 8
-_UNCACHED_BITS = 8 * 2**24
+_UNCACHED_BITS = 8 * 2**23
 
 
 def _address(

@@ -23,6 +23,8 @@ _IDLE_PASSES = {
     "RewriteSemanticConstants",
     "WithLifting",
 }
+# The kernels spell out their own vectors.
+_NO_VECTORISING = {"opt": 2, "loop_vectorize": False, "slp_vectorize": False}
 
 
 class _KernelLibrary(codegen.JITCodeLibrary):
@@ -32,7 +34,7 @@ class _KernelLibrary(codegen.JITCodeLibrary):
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
+        passes, builder = self._codegen._module_pass_manager(**_NO_VECTORISING)
         passes.run(self._final_module, builder)
 
 

@@ -9,7 +9,7 @@ from .. import formulas
 from ..formulas import History
 from . import simd
 from .jit import compiled, inline
-from .memory import full, lanes, load, stream
+from .memory import full, lanes, load, store, stream
 from .products import ceil_div
 from .team import parallel
 
@@ -152,7 +152,8 @@ def _precondition(
             factor = formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
             stream(scale, at, gradient.size - at, factor)
             blend *= factor
-        stream(scaled, at, gradient.size - at, blend)
+        # This one is read again at once.
+        store(scaled, at, gradient.size - at, blend)
         peak = simd.larger_magnitude(peak, blend)
     peaks[task] = simd.max(peak)
 
