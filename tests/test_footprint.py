@@ -49,9 +49,21 @@ def test_fit_never_copies_the_data_set(layout, given, tmp_path):
     assert scratch_bytes(lambda: psd.fit(rbm, x, steps=2)) < x.size / 2
 
 
+def modules_after(statement):
+    command = sys.executable, "-c", f"import psd, sys; {statement}; print(*sys.modules)"
+    return set(
+        subprocess.check_output(command, cwd=Path(psd.__file__).parents[1], text=True).split()
+    )
+
+
 def test_importing_the_package_loads_nothing_heavy():
-    code = "import psd, sys; print(*sys.modules)"
-    root = Path(psd.__file__).parents[1]
-    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split()
+    loaded = modules_after("pass")
     assert "psd.linalg" in loaded
-    assert not {"numba", "llvmlite", "scipy", "sklearn", "matplotlib", "cupy"} & set(loaded)
+    assert not {"numba", "llvmlite", "scipy", "sklearn", "matplotlib", "cupy"} & loaded
+
+
+def test_a_cached_kernel_runs_without_what_numba_needs_to_compile():
+    psd.flat([3.0, -4.0])
+    loaded = modules_after("assert psd.flat([3.0, -4.0]).tolist() == [7, -7]")
+    assert "numba" in loaded
+    assert "numba.np.linalg" not in loaded

@@ -68,6 +68,15 @@ def test_precondition(xp, dtype, rng, size, kept, relative):
     assert float(peak) == np.abs(to_numpy(scaled)).max()
 
 
+def test_results_that_bypass_the_caches(dtype, rng):
+    size = 2**23 // np.dtype(dtype).itemsize + 3
+    gradient, old, blend, divisor, new = example(rng, size, dtype, "mv")
+    moved, moments, _ = _kernels.diagonal_step(0 * gradient, gradient, old, HISTORY, 1.0, -1.0)
+    assert_moments((moved, *moments), (blend / divisor, *new), dtype)
+    _, scale, moments, _ = _kernels.precondition(gradient, old, HISTORY)
+    assert_moments((scale, *moments), (divisor**-0.5, *new), dtype)
+
+
 @every_kind_of_moments
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_peak_reports_a_gradient_that_is_not_finite(xp, dtype, rng, kept, bad):

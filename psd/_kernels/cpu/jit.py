@@ -67,6 +67,10 @@ class _Cache(caching.FunctionCache):
         super().__init__(function)
         self._cache_file = _Files(self.cache_path, function.__qualname__, source_stamp=None)
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import all that it can compile, which takes half a second.
+        return self._load_overload(signature, context)
+
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         return signature, codegen.magic_tuple(), sys.version
 

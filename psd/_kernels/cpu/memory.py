@@ -1,5 +1,6 @@
 """Moving vectors between registers and C-contiguous arrays, addressed by flat offset."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -25,7 +26,6 @@ from .simd import (
 SQUARE = 8
 # The lanes whose flags make one byte.
 OCTET = 8
-_UNCACHED_BITS = 8 * 2**23
 
 
 def _address(
@@ -107,51 +107,50 @@ def load_like(typing: Any, array: Any, offset: Any, count: Any, like: Any) -> An
     return vector(array, types.int64, types.int64, like), _reader(vector)
 
 
-def _writer(bypasses: bool) -> Any:
-    def write(typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
-            with builder.if_else(whole, likely=True) as (plain, masked):
-                with plain:
-                    if bypasses:
-                        _store_past_caches(context, builder, array, args[0], pointer, args[3])
-                    else:
-                        builder.store(args[3], pointer, align=1)
-                with masked:
-                    name = f"llvm.masked.store.{llvm_suffix(kind)}.p0"
-                    call(builder, name, ir.VoidType(), args[3], pointer, I32(1), mask)
+def _writer(vector: Any, write_whole: Callable[..., None]) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
+        with builder.if_else(whole, likely=True) as (plain, masked):
+            with plain:
+                write_whole(builder, pointer, *args[3:])
+            with masked:
+                name = f"llvm.masked.store.{llvm_suffix(kind)}.p0"
+                call(builder, name, ir.VoidType(), args[3], pointer, I32(1), mask)
 
-        signature = types.void(array, types.int64, types.int64, vector)
-        return (signature, emit) if vector.dtype == array.dtype else None
-
-    return intrinsic(write)
+    return emit
 
 
-def _store_past_caches(
-    context: Any, builder: Any, kind: Any, array: Any, pointer: Any, vector: Any
-) -> None:
-    entries, line = context.make_array(kind)(context, builder, array).nitems, min(VECTOR_BYTES, 64)
-    is_large = builder.icmp_signed(">=", entries, I64(_UNCACHED_BITS // kind.dtype.bitwidth))
+def _emit_store(builder: Any, pointer: Any, vector: Any) -> None:
+    builder.store(vector, pointer, align=1)
+
+
+def _emit_stream(builder: Any, pointer: Any, vector: Any, bypasses: Any) -> None:
+    line, nothing = min(VECTOR_BYTES, 64), ir.FunctionType(ir.VoidType(), [])
     excess = builder.and_(builder.ptrtoint(pointer, I64), I64(line - 1))
     is_aligned = builder.icmp_signed("==", excess, I64(0))
-    with builder.if_else(builder.and_(is_large, is_aligned)) as (past, through):
+    with builder.if_else(builder.and_(bypasses, is_aligned)) as (past, through):
         with past:
             # Empty assembly on both sides keeps LLVM from merging the two stores, hint and all.
-            hint, nothing = (
-                builder.module.add_metadata([I32(1)]),
-                ir.FunctionType(ir.VoidType(), []),
-            )
             builder.asm(nothing, "", "", [], side_effect=True)
+            hint = builder.module.add_metadata([I32(1)])
             builder.store(vector, pointer, align=line).set_metadata("nontemporal", hint)
             builder.asm(nothing, "", "", [], side_effect=True)
         with through:
-            builder.store(vector, pointer, align=1)
+            _emit_store(builder, pointer, vector)
 
 
-# store(array, offset, count, vector) writes the first `count` lanes.
-store = _writer(bypasses=False)
-# The same for a result that no cache could hold until it is read: its lines are not fetched first.
-stream = _writer(bypasses=True)
+@intrinsic
+def store(typing: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+    """Write the first ``count`` lanes of a vector."""
+    signature = types.void(array, types.int64, types.int64, vector)
+    return (signature, _writer(vector, _emit_store)) if vector.dtype == array.dtype else None
+
+
+@intrinsic
+def stream(typing: Any, array: Any, offset: Any, count: Any, vector: Any, bypasses: Any) -> Any:
+    """As `store`. If it ``bypasses`` the caches, the line is not fetched first."""
+    signature = types.void(array, types.int64, types.int64, vector, types.boolean)
+    return (signature, _writer(vector, _emit_stream)) if vector.dtype == array.dtype else None
 
 
 @intrinsic

@@ -14,6 +14,8 @@ from .products import ceil_div
 from .team import parallel
 
 CHUNK = 16384
+# From this size on, a result would leave the cache before the next step reads it.
+_UNCACHED_BYTES = 2**23
 NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
@@ -62,7 +64,7 @@ def largest_magnitude(x: Array) -> Array:
 
 
 @inline
-def _push(at: int, gradient: Array, old: Any, new: Any, history: History) -> Any:
+def _push(at: int, gradient: Array, old: Any, new: Any, history: History, far: bool) -> Any:
     """Update one vector of both moments. Return the blend and the damped root mean square."""
     count = gradient.size - at
     blend = divisor = momentum = entries = load(gradient, at, count)
@@ -70,11 +72,11 @@ def _push(at: int, gradient: Array, old: Any, new: Any, history: History) -> Any
         momentum, blend = formulas.push_momentum(entries, load(old[0], at, count), history)
     if old[1].size:
         square = formulas.push_square(entries, load(old[1], at, count), history)
-        stream(new[1], at, count, square)
+        stream(new[1], at, count, square, far)
         blend, divisor = formulas.tainted(blend, square), formulas.damped_rms(simd, square, history)
     # Large arrays lie whole pages apart, and a load would wait for a store that looks the same.
     if old[0].size:
-        stream(new[0], at, count, momentum)
+        stream(new[0], at, count, momentum, far)
     return blend, divisor
 
 
@@ -91,14 +93,14 @@ def _diagonal_step(
     new: Any,
     peaks: Array,
 ) -> None:
-    peak = full(param, 0)
+    peak, far = full(param, 0), param.nbytes >= _UNCACHED_BYTES
     for at in chunk(task, param):
         entries = load(param, at, param.size - at)
-        blend, divisor = _push(at, gradient, old, new, history)
+        blend, divisor = _push(at, gradient, old, new, history, far)
         if old[1].size:
             blend *= formulas.reciprocal(simd, divisor)
         entries = formulas.moved(entries, blend, keep, rate)
-        stream(out, at, param.size - at, entries)
+        stream(out, at, param.size - at, entries, far)
         peak = simd.larger_magnitude(peak, entries)
     peaks[task] = simd.max(peak)
 
@@ -145,12 +147,13 @@ def _precondition(
     new: Any,
     peaks: Array,
 ) -> None:
-    peak = full(gradient, 0)
+    # A spectral step goes on to fill the cache with more arrays than a diagonal one has.
+    peak, far = full(gradient, 0), gradient.nbytes >= _UNCACHED_BYTES // 2
     for at in chunk(task, gradient):
-        blend, divisor = _push(at, gradient, old, new, history)
+        blend, divisor = _push(at, gradient, old, new, history, far)
         if old[1].size:
             factor = formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
-            stream(scale, at, gradient.size - at, factor)
+            stream(scale, at, gradient.size - at, factor, far)
             blend *= factor
         # This one is read again at once.
         store(scaled, at, gradient.size - at, blend)
