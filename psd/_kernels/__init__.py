@@ -5,6 +5,7 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 """
 
 from .allocation import aligned_empty
+from .cholesky import has_quick_cholesky, inverse_cholesky
 from .compiling import at_first_miss, compile_seconds
 from .convolution import convolve, convolve_backward
 from .formulas import History, reciprocal, tainted

@@ -1,7 +1,7 @@
 """The power method with Lanczos's acceleration: the best estimate that its iterates span."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -37,20 +37,21 @@ def random_vector(matrix: Array, key: int) -> Array:
     return _kernels.add_noise(zeros_like(matrix, (1, size)), (3 / size) ** 0.5, key)[0, :]
 
 
-def ritz_values(
-    apply: Callable[[Array], Array], start: Array, every: int
+def _ritz_values(
+    matrix: Array, of_gram: bool, key: int, every: int
 ) -> Iterator[tuple[float, float]]:
-    """Inner bounds on a symmetric operator's least and greatest eigenvalue, each ``every`` steps.
+    """`eigenvalue_range` after each ``every`` steps.
 
     Lost orthogonality only repeats eigenvalues that have converged, so three vectors suffice.
     """
+    start = random_vector(matrix, key)
     eps = float(namespace(start).finfo(start.dtype).eps)
     diagonal: list[float] = []
     couplings: list[float] = []
     previous, residual, length = start * 0, start, float(start @ start) ** 0.5
     while True:
         vector = residual / length
-        residual = apply(vector) - length * previous
+        residual = _kernels.there_and_back(matrix, vector)[of_gram] - length * previous
         diagonal.append(float(residual @ vector))
         residual, previous = residual - diagonal[-1] * vector, vector
         length = float(residual @ residual) ** 0.5
@@ -61,6 +62,11 @@ def ritz_values(
         if exhausted:
             return
         couplings.append(length)
+
+
+def eigenvalue_range(matrix: Array, steps: int, of_gram: bool = False) -> tuple[float, float]:
+    """Inner bounds on the eigenvalues of a symmetric matrix, or of ``matrix.T @ matrix``."""
+    return next(_ritz_values(matrix, of_gram, 0, steps))
 
 
 @any_library
@@ -109,11 +115,7 @@ def _norm(matrix: Array, key: int) -> Array:
 
 def _greatest_square(matrix: Array, key: int) -> float:
     tolerance, square = 4 * float(namespace(matrix).finfo(matrix.dtype).eps), 0.0
-    estimates = ritz_values(
-        lambda v: _kernels.there_and_back(matrix, v)[1],
-        random_vector(matrix, key),
-        _STEPS_PER_CHECK,
-    )
+    estimates = _ritz_values(matrix, True, key, _STEPS_PER_CHECK)
     for _, greatest in itertools.islice(estimates, _MAX_STEPS // _STEPS_PER_CHECK):
         gain, square = greatest - square, greatest
         if gain <= tolerance * square:

@@ -4,6 +4,7 @@
 method          serves                                               costs
 ==============  ===================================================  =====================
 iteration       condition up to about 12                             products alone
+Halley's step   condition up to 2e4; large matrices, with AVX-512    two inverses more
 eigenvectors    any float32 matrix; float64 up to condition 1e3      a float64 ``eigh``
 SVD             small and complex matrices, and the rest of float64  the most
 ==============  ===================================================  =====================
@@ -19,11 +20,13 @@ from .._backend import Array, cast, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
 from ._common import tall
-from ._lanczos import random_vector, ritz_values
+from ._halley import halley_multiplier
+from ._lanczos import eigenvalue_range
 
 # Below these sides the overhead of a cleverer method outweighs its saving.
 MIN_GRAM_SIDE = 12
 _MIN_ITERATION_SIDE = 64
+_MIN_HALLEY_SIDE = 300
 
 _LANCZOS_STEPS = 16
 # The Gram matrix squares the condition number, and the error grows with that square.
@@ -61,11 +64,9 @@ def _eigh(gram: Array) -> tuple[Array, Array]:
     return squares[8:], vectors[:side, 8:]
 
 
-def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
-    # `eigh` wakes BLAS's threads, so the products around it use them too.
-    xp = namespace(matrix)
-    precise = cast(matrix, xp.float64)
-    squares, vectors = _eigh(tall(precise).T @ tall(precise))
+def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
+    # `eigh` wakes BLAS's threads, so the products after it use them too.
+    xp, (squares, vectors) = namespace(matrix), _eigh(gram)
     values = xp.sqrt(xp.abs(xp.flip(squares)))
     if matrix.dtype == xp.float64 and values[0] > FLOAT64_GRAM_CONDITION * values[-1]:
         return None
@@ -81,10 +82,7 @@ def _by_eigenvectors(matrix: Array) -> tuple[Array, Array] | None:
 def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     xp = namespace(matrix)
     gram = _kernels.gram(tall(matrix))
-    start = random_vector(gram, key=0)
-    least, greatest = next(
-        ritz_values(lambda v: _kernels.there_and_back(gram, v)[0], start, _LANCZOS_STEPS)
-    )
+    least, greatest = eigenvalue_range(gram, _LANCZOS_STEPS)
     if not least * _ITERATION_CONDITION**2 > greatest:
         return None
     # Both estimates lie inside the spectrum, so leave a margin. The test below has the last word.
@@ -107,6 +105,24 @@ def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     return times_on_short_side(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
 
 
+def _by_halley(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
+    if (multiplier := halley_multiplier(gram)) is None:
+        return None
+    result = _by_iteration(cast(times_on_short_side(precise, multiplier), matrix.dtype))
+    return result and (result[0], np.einsum("ij,ij->i", result[0], matrix).sum(dtype=float))
+
+
+def _by_float64_gram(matrix: Array) -> tuple[Array, Array] | None:
+    precise = cast(matrix, namespace(matrix).float64)
+    arguments = matrix, precise, _kernels.gram(tall(precise))
+    if min(matrix.shape) >= _MIN_HALLEY_SIDE and _kernels.has_quick_cholesky(matrix):
+        result = _by_halley(*arguments)
+        # What is too hard for that step in float64 is too hard for the eigenvectors.
+        if result or precise is matrix:
+            return result
+    return _by_eigenvectors(*arguments)
+
+
 def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:
     """For one finite matrix whose entries are in a safe range."""
     side, result = min(matrix.shape), None
@@ -114,5 +130,5 @@ def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:
         if side >= _MIN_ITERATION_SIDE:
             result = _by_iteration(matrix)
         if result is None and side >= MIN_GRAM_SIDE:
-            result = _by_eigenvectors(matrix)
+            result = _by_float64_gram(matrix)
     return result or by_svd(matrix)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import psd
-from psd.linalg import _polar
+from psd.linalg import _lanczos, _polar
 from tests.helpers import assert_close, relative_error, svd_sharp, to_numpy, to_xp, with_spectrum
 
 TOLERANCE = {np.float32: 1e-4, np.float64: 1e-9}
@@ -55,8 +55,8 @@ def test_sharp_matches_a_float64_svd(xp, dtype, shape, spectrum):
 @pytest.mark.parametrize("shape", [(200, 130), (67, 300)], ids=str)
 @pytest.mark.parametrize(
     ("method", "condition"),
-    [("_by_iteration", 1.1), ("_by_iteration", 8), ("_by_eigenvectors", 50),
-     ("_by_eigenvectors", 900), ("by_svd", 1e4)],
+    [("_by_iteration", 1.1), ("_by_iteration", 8), ("_by_float64_gram", 50),
+     ("_by_float64_gram", 900), ("by_svd", 1e4)],
 )  # fmt: skip
 def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
     x = with_spectrum(shape, np.geomspace(1, 1 / condition, min(shape))).astype(dtype)
@@ -64,11 +64,40 @@ def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
     assert relative_error(float(norm) * to_numpy(factor), svd_sharp(x)) < TOLERANCE[dtype]
 
 
+def by_halley(x):
+    precise = x.astype(float)
+    gram = precise @ precise.T if len(x) < x.shape[1] else precise.T @ precise
+    return _polar._by_halley(x, precise, gram)
+
+
+@pytest.mark.parametrize("shape", [(150, 150), (67, 400), (333, 131)], ids=str)
+@pytest.mark.parametrize("spectrum", SPECTRA)
+def test_halleys_step_serves_its_range(dtype, shape, spectrum):
+    for condition in 1, 13, 300, 1e4, 1.8e4:
+        x = with_spectrum(shape, SPECTRA[spectrum](min(shape), 1 / condition)).astype(dtype)
+        factor, norm = by_halley(x)
+        assert relative_error(float(norm) * factor, svd_sharp(x)) < TOLERANCE[dtype] / 4, condition
+
+
+@pytest.mark.parametrize("least", [0, 1e-9, 1e-6, 4e-5])
+@pytest.mark.parametrize("spectrum", ["one_small", "halves"])
+def test_halleys_step_declines_what_is_past_its_range(dtype, spectrum, least):
+    assert by_halley(with_spectrum((200, 150), SPECTRA[spectrum](150, least)).astype(dtype)) is None
+
+
+@pytest.mark.parametrize("rank", [0, 1, 170, 300, 301])
+@pytest.mark.parametrize("tries_halley", [False, True])
+def test_large_matrices_of_any_rank(dtype, rank, tries_halley, monkeypatch):
+    monkeypatch.setattr(psd._kernels, "has_quick_cholesky", lambda matrix: tries_halley)
+    x = with_spectrum((301, 320), np.geomspace(1, 2e-3, rank)).astype(dtype)
+    assert_close(psd.sharp(x), svd_sharp(x, rank), TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("outlier", [0, 1e-4, 1e-2, 0.2, 0.45, 1.1, 1.5, 3, 30, 1e3])
 def test_a_value_hidden_from_the_iterations_estimate(xp, dtype, rng, outlier, monkeypatch):
     monkeypatch.setattr(psd._kernels.stacks, "_MAX_SIDE", 0)
     # Its singular vector is orthogonal to the vector from which the range is estimated.
-    start = _polar.random_vector(np.zeros((80, 80)), key=0)
+    start = _lanczos.random_vector(np.zeros((80, 80)), key=0)
     right = np.linalg.qr(np.c_[start, rng.standard_normal((80, 79))])[0]
     left = np.linalg.qr(rng.standard_normal((100, 80)))[0]
     x = (left * np.r_[np.linspace(1, 0.5, 79), outlier] @ right.T).astype(dtype)

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from .cholesky import invert_cholesky
 from .convolution import convolve
 from .dense_backward import dense_backward
 from .descent import descend
 from .layers import cross_entropy, gate, through_sigmoid
 from .matvec import residual_norm, there_and_back
 from .products import contiguous, multiply, pack
+from .simd import VECTOR_BYTES
 from .sketching import is_thin, thin_product
 from .sparse import is_sparse, sparse_product
 from .sparse_backward import sparse_backward
