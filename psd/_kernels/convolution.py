@@ -1,4 +1,4 @@
-"""Convolution by im2col, with the max pooling that may follow it.
+"""Convolution by im2col, with the max pooling and the ReLU that may follow it.
 
 The general way forms the patches of a few images at a time and multiplies. The CPU has kernels
 that read each patch where it lies, pool in registers, and skip the zeros of a sparse gradient.
@@ -6,17 +6,23 @@ that read each patch where it lies, pool in registers, and skip the zeros of a s
 
 import math
 from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
 
 from .._backend import Array, namespace, on_host
 from .dispatch import empty_like
+from .layers import gate
 from .products import column_sums, cpu_kernels, matmul
-from .windows import Window, col2im, contiguous_as, im2col, pool, unpool
+from .windows import Axis, Window, col2im, contiguous_as, im2col, pool, unpool
+
+Gradients: TypeAlias = tuple[Array | None, Array, Array]
 
 # Entries of patches at a time: few enough for a CPU's cache, or enough to fill a GPU.
 _HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**25
 # Above this share of nonzero entries in a gradient, dense products are faster.
 _SPARSE_SHARE = 0.3
-# The dense kernels take six images at a time, and would waste too much on fewer than these.
+# The dense kernels take six images at a time. Fewer than these are cut into strips first.
 _FEWEST_IMAGES = 4
 
 
@@ -42,24 +48,45 @@ def _checked(images: Array, weight: Array, window: Window) -> tuple[Array, Array
     return contiguous_as(images, window.input_shape(images)), contiguous_as(weight, filters)
 
 
+def _output_shape(images: Array, weight: Array, window: Window) -> tuple[int, ...]:
+    return *window.output_shape(images)[:3], weight.shape[0]
+
+
+def _needs_strips(images: Array, window: Window) -> bool:
+    return len(images) < _FEWEST_IMAGES and window.rows.positions > 1
+
+
+def _strips(images: Array, window: Window) -> tuple[Array, Window, Window]:
+    """A low image for each row of positions, the window that cut them, and the one along them."""
+    height, width = window.rows.size, window.columns.length
+    cut = Window(window.rows, Axis(width, width, 1, 0, 1))
+    strips = im2col(images, cut).reshape(-1, height, width, images.shape[3])
+    return strips, cut, Window(Axis(height, height, 1, 0, 1), window.columns)
+
+
 def convolve(
-    images: Array, weight: Array, bias: Array, window: Window, pooling: Window | None
+    images: Array,
+    weight: Array,
+    bias: Array,
+    window: Window,
+    pooling: Window | None,
+    rectifies: bool = False,
 ) -> tuple[Array, Array | None]:
-    """Filter images with ``weight`` (out, kh, kw, in), add the bias, and `pool` if asked."""
-    xp, channels = namespace(images), weight.shape[0]
-    if images.shape[0] >= _FEWEST_IMAGES and (cpu := cpu_kernels(images)):
-        out = empty_like(images, (*(pooling or window).output_shape(images)[:3], channels))
-        winners = xp.empty(out.shape, dtype=xp.uint32) if pooling else None
-        bias = contiguous_as(bias, (channels,))
-        cpu.convolve(*_checked(images, weight, window), bias, window, pooling, out, winners)
+    """Filter with ``weight`` (out, kh, kw, in) and add the bias; then `pool` and ReLU, if asked."""
+    if (cpu := cpu_kernels(images)) is None:
+        out = _by_patches(images, weight, bias, window)
+    elif _needs_strips(images, window):
+        strips, _, along = _strips(images, window)
+        out, _ = convolve(strips, weight, bias, along, None)
+        out = out.reshape(_output_shape(images, weight, window))
+    else:
+        out = empty_like(images, _output_shape(images, weight, pooling or window))
+        winners = np.empty(out.shape, np.uint32) if pooling else None
+        arrays = *_checked(images, weight, window), contiguous_as(bias, weight.shape[:1])
+        cpu.convolve(*arrays, window, pooling, rectifies, out, winners)
         return out, winners
-    filters, parts = xp.reshape(weight, (channels, -1)), []
-    for some in _image_slices(images, window):
-        patches = im2col(images[some, ...], window)
-        rows = matmul(_as_rows(patches, filters.shape[1]), filters.T)
-        rows += bias
-        parts.append(xp.reshape(rows, (*patches.shape[:3], channels)))
-    return pool(_joined(parts), pooling, True) if pooling else (_joined(parts), None)
+    out, winners = pool(out, pooling, True) if pooling else (out, None)
+    return gate(out, out) if rectifies else out, winners
 
 
 def convolve_backward(
@@ -70,25 +97,53 @@ def convolve_backward(
     pooling: Window | None,
     winners: Array | None,
     wants_images: bool,
-) -> tuple[Array | None, Array, Array]:
+) -> Gradients:
     """The gradients for the images, if wanted, the filters and the bias of `convolve`."""
-    xp, channels, cpu = namespace(images), weight.shape[0], cpu_kernels(images)
-    is_sparse = cpu and (
-        pooling or xp.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size
+    if (cpu := cpu_kernels(images)) is None:
+        gradient = unpool(gradient, pooling, winners) if pooling else gradient
+        return _backward_by_patches(images, weight, gradient, window, wants_images)
+    gradient = contiguous_as(gradient, _output_shape(images, weight, pooling or window))
+    is_sparse = pooling or np.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size
+    if not is_sparse and _needs_strips(images, window):
+        return _backward_by_strips(images, weight, gradient, window, wants_images)
+    arrays = *_checked(images, weight, window), gradient
+    out = empty_like(images, images.shape) if wants_images else None
+    if is_sparse:
+        winners = contiguous_as(winners, gradient.shape) if pooling else None
+        for_weight, for_bias = cpu.sparse_backward(*arrays, window, pooling, winners, out)
+    else:
+        for_weight, for_bias = cpu.dense_backward(*arrays, window, out)
+    return out, for_weight, for_bias
+
+
+def _backward_by_strips(
+    images: Array, weight: Array, gradient: Array, window: Window, wants_images: bool
+) -> Gradients:
+    strips, cut, along = _strips(images, window)
+    rows = gradient.reshape(_output_shape(strips, weight, along))
+    out, for_weight, for_bias = convolve_backward(
+        strips, weight, rows, along, None, None, wants_images
     )
-    if is_sparse or (cpu and len(images) >= _FEWEST_IMAGES):
-        shape = (*(pooling or window).output_shape(images)[:3], channels)
-        arrays = *_checked(images, weight, window), contiguous_as(gradient, shape)
-        out = empty_like(images, images.shape) if wants_images else None
-        if is_sparse:
-            winners = contiguous_as(winners, shape) if pooling else None
-            for_weight, for_bias = cpu.sparse_backward(*arrays, window, pooling, winners, out)
-        else:
-            for_weight, for_bias = cpu.dense_backward(*arrays, window, out)
-        return out, for_weight, for_bias
-    for_bias = column_sums(_as_rows(gradient, channels))
-    if pooling:
-        gradient = unpool(gradient, pooling, winners)
+    if out is not None:
+        out = col2im(out.reshape(*cut.output_shape(images)[:3], cut.taps, -1), cut)
+    return out, for_weight, for_bias
+
+
+def _by_patches(images: Array, weight: Array, bias: Array, window: Window) -> Array:
+    xp, channels = namespace(images), weight.shape[0]
+    filters, parts = xp.reshape(weight, (channels, -1)), []
+    for some in _image_slices(images, window):
+        patches = im2col(images[some, ...], window)
+        rows = matmul(_as_rows(patches, filters.shape[1]), filters.T)
+        rows += bias
+        parts.append(xp.reshape(rows, (*patches.shape[:3], channels)))
+    return _joined(parts)
+
+
+def _backward_by_patches(
+    images: Array, weight: Array, gradient: Array, window: Window, wants_images: bool
+) -> Gradients:
+    xp, channels = namespace(images), weight.shape[0]
     filters, for_filters, parts = xp.reshape(weight, (channels, -1)), None, []
     for some in _image_slices(images, window):
         patches, rows = im2col(images[some, ...], window), _as_rows(gradient[some, ...], channels)
@@ -96,4 +151,5 @@ def convolve_backward(
         for_filters = part if for_filters is None else for_filters + part
         if wants_images:
             parts.append(col2im(xp.reshape(matmul(rows, filters), patches.shape), window))
+    for_bias = column_sums(_as_rows(gradient, channels))
     return _joined(parts) if parts else None, xp.reshape(for_filters, weight.shape), for_bias

@@ -1,6 +1,6 @@
 """Layers for images of shape (H, W, C): convolution and pooling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
 
 from .. import _checks, _kernels
@@ -116,9 +116,6 @@ class Conv(Layer):
             padding=_padding(self.padding),
         )
 
-    def _windows(self, shape: Shape) -> tuple[Window, Window | None]:
-        return _window(self, self.kernel_size, shape), None
-
     def output_shape(self, shape: Shape) -> Shape:
         """One pixel for each position of the filters."""
         return *(axis.positions for axis in _window(self, self.kernel_size, shape)), self.channels
@@ -130,9 +127,9 @@ class Conv(Layer):
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         """See `Layer.forward`."""
-        windows = self._windows(x.shape[1:])
-        output, winners = _kernels.convolve(x, params["weight"], params["bias"], *windows)
-        return output, (x, *windows, winners)
+        window = _window(self, self.kernel_size, x.shape[1:])
+        output, _ = _kernels.convolve(x, params["weight"], params["bias"], window, None)
+        return output, (x, window, None, None)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
@@ -146,33 +143,52 @@ class Conv(Layer):
 
 
 @dataclass(frozen=True)
-class _PooledConv(Conv):
-    """A convolution and its max pooling in one pass, with no image between them."""
+class _FusedConv(Conv):
+    """A convolution with its max pooling, its ReLU or both, in one pass."""
 
-    pool: MaxPool = MaxPool()
-
-    def _windows(self, shape: Shape) -> tuple[Window, Window | None]:
-        return super()._windows(shape)[0], _window(
-            self.pool, self.pool.size, super().output_shape(shape)
-        )
+    pool: MaxPool | None = None
+    rectifies: bool = False
 
     def output_shape(self, shape: Shape) -> Shape:
-        return self.pool.output_shape(super().output_shape(shape))
+        shape = super().output_shape(shape)
+        return self.pool.output_shape(shape) if self.pool else shape
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        window, pooling = _window(self, self.kernel_size, x.shape[1:]), None
+        if self.pool:
+            pooling = _window(self.pool, self.pool.size, super().output_shape(x.shape[1:]))
+        arguments = x, params["weight"], params["bias"], window, pooling
+        output, winners = _kernels.convolve(*arguments, self.rectifies)
+        return output, ((x, window, pooling, winners), output)
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        saved, output = saved
+        gradient = _kernels.gate(gradient, output) if self.rectifies else gradient
+        return super().backward(params, saved, gradient, wants_input)
+
+
+def _joined(first: Layer, second: Layer) -> Layer | None:
+    if type(first) is Conv:
+        first = _FusedConv(**vars(first))
+    if type(first) is not _FusedConv:
+        return None
+    if type(second) is ReLU:
+        return replace(first, rectifies=True)
+    # Pooling windows that overlap would each filter their shared pixels again.
+    if type(second) is MaxPool and second.size == second.stride and first.pool is None:
+        # ReLU keeps order, so it may as well follow the pooling.
+        return replace(first, pool=second)
+    return None
 
 
 def fused(layers: tuple[Layer, ...]) -> list[Layer]:
     """Layers that compute the same, faster."""
     result: list[Layer] = []
     for layer in layers:
-        last = result[-1] if result else None
-        # Pooling windows that overlap would each filter their shared pixels again.
-        if type(layer) is MaxPool and layer.size == layer.stride:
-            if type(last) is ReLU and len(result) > 1 and type(result[-2]) is Conv:
-                # ReLU keeps order, so it may as well follow the pooling.
-                result[-2] = _PooledConv(**vars(result[-2]), pool=layer)
-                continue
-            if type(last) is Conv:
-                result[-1] = _PooledConv(**vars(last), pool=layer)
-                continue
-        result.append(layer)
+        if result and (joined := _joined(result[-1], layer)):
+            result[-1] = joined
+        else:
+            result.append(layer)
     return result

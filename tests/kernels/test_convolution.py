@@ -43,12 +43,13 @@ def both_passes(images, weight, bias, way, pooling):
     return out, *_kernels.convolve_backward(images, weight, out, way, pooling, winners, True)
 
 
-@pytest.fixture(params=["own_kernels", "im2col", "im2col_image_by_image"])
+@pytest.fixture(params=["own_kernels", "own_strips", "im2col", "im2col_image_by_image"])
 def path(request, xp, monkeypatch):
-    if request.param == "own_kernels" and xp is not np:
+    is_own = request.param.startswith("own")
+    if is_own and xp is not np:
         pytest.skip("only NumPy has convolution kernels")
-    monkeypatch.setattr(convolution, "_FEWEST_IMAGES", 1)
-    if request.param != "own_kernels":
+    monkeypatch.setattr(convolution, "_FEWEST_IMAGES", 99 if request.param == "own_strips" else 1)
+    if not is_own:
         monkeypatch.setattr(convolution, "cpu_kernels", lambda array: None)
     if request.param == "im2col_image_by_image":
         monkeypatch.setattr(convolution, "_HOST_PATCHES", 1)
@@ -71,6 +72,8 @@ def test_both_passes(xp, path, dtype, rng, name, pooled, share):
         assert_identical(winners, taps.astype(np.uint32))
         unpooled = sliding.max_unpool(upstream, pooling, taps)
     assert_close(out, expected, tolerance)
+    rectified, _ = _kernels.convolve(*to_xp(xp, [images, weight, bias]), way, pooling, True)
+    assert_identical(rectified, np.maximum(to_numpy(out), 0))
     arguments = *to_xp(xp, [images, weight, upstream]), way, pooling, winners
     grads = to_numpy(_kernels.convolve_backward(*arguments, True))
     references = sliding.convolve_backward(images, weight, unpooled, way)

@@ -61,8 +61,8 @@ def test_pooling(takes_max, data, rng, dtype, layouts, window):
         ("convolve", "dense_backward", (4, 19), "dense"),
         ("convolve", "sparse_backward", (4, 13), "sparse"),
         ("convolve", "sparse_backward", (4, 13), "pooled"),
-        ("im2col", "col2im", (1, 3), "dense"),
-        ("pool", "sparse_backward", (1, 3), "pooled"),
+        ("convolve", "dense_backward", (1, 3), "dense"),
+        ("convolve", "sparse_backward", (1, 3), "pooled"),
     ],
     ids=["dense", "sparse", "pooled", "small_batch", "small_batch_pooled"],
 )

@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 from ..._backend import Array
+from .. import formulas
 from ..windows import Axis, Window
 from . import simd
 from .jit import inline, subroutine
 from .memory import full, lanes, load, load_like, own_registers, scratch, store
 from .products import ceil_div, pack
 from .team import parallel
-from .tiles import TILE_ROWS, copy_run, dense_tile, put_tile, row_starts
+from .tiles import TILE_ROWS, copy_run, dense_tile, row_starts
 from .windows import NO_WINNERS, contest, reach
 
 
@@ -40,6 +41,11 @@ def _filtered(
     return sums
 
 
+@inline
+def _finished(sums: Any, rectifies: bool) -> Any:
+    return formulas.gated(simd, sums, sums) if rectifies else sums
+
+
 @parallel
 def _convolve(
     task: int,
@@ -48,6 +54,7 @@ def _convolve(
     bias: Array,
     window: Window,
     pooling: Window,
+    rectifies: bool,
     out: Array,
     winners: Array,
 ) -> None:
@@ -66,7 +73,11 @@ def _convolve(
                     images, first_image, y, x, window, panels, channel * depth, offsets
                 )
                 to, apart = (task_row * width + x) * channels + channel, height * width * channels
-                put_tile(out, to, apart, count - first_image, channels - channel, sums, False)
+                for i in range(TILE_ROWS):
+                    if first_image + i < count:
+                        store(
+                            out, to + i * apart, channels - channel, _finished(sums[i], rectifies)
+                        )
                 continue
             left, first, last = reach(pooling.columns, x)
             for i in range(0, TILE_ROWS * vector, vector):
@@ -96,7 +107,12 @@ def _convolve(
                         store(taps, at, vector, winner)
             for i in range(min(TILE_ROWS, count - first_image)):
                 to = (((first_image + i) * height + y) * width + x) * channels + channel
-                store(out, to, channels - channel, load(maxima, i * vector, vector))
+                store(
+                    out,
+                    to,
+                    channels - channel,
+                    _finished(load(maxima, i * vector, vector), rectifies),
+                )
                 store(winners, to, channels - channel, load_like(taps, i * vector, vector, offsets))
 
 
@@ -110,16 +126,15 @@ def convolve(
     bias: Array,
     window: Window,
     pooling: Window | None,
+    rectifies: bool,
     out: Array,
     winners: Array | None,
 ) -> None:
     """Fill ``out`` and, with pooling, ``winners``."""
     panels = pack(weight.reshape(len(weight), -1).T).entries
     tasks, work = ceil_div(len(out), TILE_ROWS) * out.shape[1], out.size * weight[0].size // 16
-    winners = NO_WINNERS if winners is None else winners
-    _convolve(
-        tasks, work, images, panels, bias, window, pooling or no_pooling(window), out, winners
-    )
+    pooling, winners = pooling or no_pooling(window), NO_WINNERS if winners is None else winners
+    _convolve(tasks, work, images, panels, bias, window, pooling, rectifies, out, winners)
 
 
 def padding_of(window: Window, depth: int) -> tuple[int, int]:
