@@ -50,7 +50,8 @@ def matmul(
     small = rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
     cpu = None if small else cpu_kernels(left)
     if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
-        return left @ right
+        # For an outer product, NumPy's `@` has only a slow loop.
+        return left.dot(right) if inner == 1 and is_numpy(left) else left @ right
     if rows <= _FEW_ROWS < columns and packed is None:
         # So few rows would not repay the packing of the right factor.
         return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)

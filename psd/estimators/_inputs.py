@@ -35,8 +35,10 @@ def pieces(x: Matrix, width: int = 1) -> Iterator[slice]:
 
 def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
     """One weight for each row."""
-    if sample_weight is None or np.isscalar(sample_weight):
-        sample_weight = np.full(rows, 1.0 if sample_weight is None else sample_weight)
+    if sample_weight is None:
+        return np.ones(rows)
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(rows, sample_weight)
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
     if weights.shape != (rows,):
         raise ValueError(f"sample_weight must have shape ({rows},), not {weights.shape}")

@@ -137,6 +137,11 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
         y = _without_lone_column(y)
         if is_new:
             self._learn_classes(y, classes, streams)
+        if streams or not is_new:
+            self._require_known_classes(y, classes, streams)
+        return self._binarizer.transform(y).astype(bool)
+
+    def _require_known_classes(self, y: np.ndarray, classes: Any, streams: bool) -> None:
         found, known = set(unique_labels(y).tolist()), set(self.classes_.tolist())
         if classes is not None and set(unique_labels(classes).tolist()) != known:
             raise ValueError(f"classes={classes!r} is not the same as classes_, {self.classes_}")
@@ -144,7 +149,6 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
             raise ValueError(f"y has classes {sorted(found - known)} not in {self.classes_}")
         if not streams and found != known:
             raise ValueError(f"warm_start needs the classes {self.classes_}, but y has {found}")
-        return self._binarizer.transform(y).astype(bool)
 
     def _learn_classes(self, y: np.ndarray, classes: Any, streams: bool) -> None:
         if streams and classes is None:

@@ -36,16 +36,22 @@ def _by_svd(x: Array, rank: int, weighs: bool) -> Array:
         return by_svd(x, functools.partial(_levelled_values, rank, weighs))[0]
 
 
-def levelled(x: Array, rank: int, weighs: bool = True) -> Array:
-    """See `_kernels.levelled`. With a rank that covers ``x`` it is `sharp`, or else `polar`."""
-    peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
-    rank = min(rank, *x.shape[-2:])
-    if not _kernels.runs_whole(x):
-        return representable(_by_svd(x, rank, weighs))
+def levelled_whole(x: Array, rank: int, weighs: bool = True) -> Array:
+    """`levelled` without checks, for a finite ``x`` that `_kernels.runs_whole`."""
     result, values = _kernels.levelled(x, rank, weighs)
     if x.itemsize == 8:
         # The Gram matrix resolves all of float32, but not of float64.
         is_hard = ~(values[..., 0] / FLOAT64_GRAM_CONDITION < values[..., -1])
         if is_hard.any():
             result[is_hard] = _by_svd(x[is_hard], rank, weighs)
+    return result
+
+
+def levelled(x: Array, rank: int, weighs: bool = True) -> Array:
+    """See `_kernels.levelled`. With a rank that covers ``x`` it is `sharp`, or else `polar`."""
+    peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
+    rank = min(rank, *x.shape[-2:])
+    if not _kernels.runs_whole(x):
+        return representable(_by_svd(x, rank, weighs))
+    result = levelled_whole(x, rank, weighs)
     return result if peak * x.size < SURELY_FINITE else representable(result)

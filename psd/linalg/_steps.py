@@ -8,23 +8,30 @@ from .._kernels import Direction
 from ._common import normalized, tall
 from ._polar import polar_and_nuclear_norm
 from ._randomized import power_step, recombined, split
+from ._stacks import levelled_whole
 
 # Up to this side, one thin SVD is the fastest exact method, and it never waits for a device.
 _THIN_SIDE = 48
+# Up to this size, or in float64, the CPU's one kernel for the whole operator is faster still.
+_WHOLE_ENTRIES = 2**13
 # How much noise joins a warm sketch, relative to its columns.
 _REFRESH = 0.01
 
 
 def exact_direction(matrix: Array) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
-    if min(matrix.shape) <= _THIN_SIDE:
+    side, is_whole = min(matrix.shape), _kernels.runs_whole(matrix)
+    prefers_whole = is_whole and (matrix.size <= _WHOLE_ENTRIES or matrix.itemsize == 8)
+    if side <= _THIN_SIDE and not prefers_whole:
         left, values, right = _kernels.thin_svd(tall(matrix))
         values, right = _kernels.drop_noise(values, right, matrix)
         right = right * namespace(matrix).sum(values)
         factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
-        return Direction(matrix, 0.0, *factors, min(matrix.shape))
+        return Direction(matrix, 0.0, *factors, side)
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
         return Direction(matrix)
+    if is_whole:
+        return Direction(levelled_whole(matrix, side))
     matrix, unit = normalized(matrix)
     factor, norm = polar_and_nuclear_norm(matrix)
     return Direction(factor, float(norm) * unit)
