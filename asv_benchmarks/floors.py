@@ -13,6 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import psd
+from psd._kernels import matmul
 
 from .measuring import times
 
@@ -41,11 +42,12 @@ def _least_seconds(functions, device):
 
 @functools.cache
 def _gemm_rate(dtype, device, threads):
-    """Flops a second, in the faster library. ``threads`` only tells the measurements apart."""
+    """Flops a second, by the fastest product. ``threads`` only tells the measurements apart."""
     side = _GEMM_SIDES[device]
     a, b = psd.to_device(list(np.random.default_rng(0).random((2, side, side), dtype)), device)
     left, right = torch.from_dlpack(a), torch.from_dlpack(b)
-    return 2 * side**3 / _least_seconds([lambda: a @ b, lambda: left @ right], device)
+    products = [lambda: matmul(a, b), lambda: a @ b, lambda: left @ right]
+    return 2 * side**3 / _least_seconds(products, device)
 
 
 @functools.cache

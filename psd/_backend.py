@@ -74,7 +74,9 @@ def asarray_like(values: Any, like: Array, dtype: Any = None) -> Array:
 
 def cast(array: Array, dtype: Any) -> Array:
     """Change the dtype, with no copy if it is right already."""
-    return array if array.dtype == dtype else namespace(array).astype(array, dtype)
+    if array.dtype == dtype:
+        return array
+    return array.astype(dtype) if is_numpy(array) else namespace(array).astype(array, dtype)
 
 
 def zeros_like(array: Array, shape: tuple[int, ...]) -> Array:

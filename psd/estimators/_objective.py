@@ -111,8 +111,9 @@ class Objective:
     def __call__(self, layers: list[Leaves], rows: Any) -> tuple[float, list[Leaves]]:
         """The value, in the data's units, and the gradients, in those of the scaling."""
         z, tape = _forward(self.raw(layers), self.activation, self.x[rows])
-        link, y, total = LINKS[self.link], self.y[rows], float(self.weights[rows].sum())
-        shares, unit = self.weights[rows] / total, self.scaling.loss_unit if self.scaling else 1.0
+        link, y, weights = LINKS[self.link], self.y[rows], self.weights[rows]
+        total = float(weights.sum())
+        shares, unit = weights / total, self.scaling.loss_unit if self.scaling else 1.0
         loss = np.einsum("i,ij->", shares, link.losses(z, y))
         grads = _backward(tape, ((link.mean(z) - y) * (shares / unit)[:, None]).astype(z.dtype))
         if self.scaling:

@@ -7,7 +7,7 @@ errs high.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -45,15 +45,15 @@ class _Path:
     def at(self, beta: float) -> Machine:
         bias = self.model.visible.bias + (1 - beta) / beta * self.base_bias
         return Machine(
-            replace(self.model.visible, bias=bias, beta=beta), replace(self.model.hidden, beta=beta)
+            self.model.visible._replace(bias=bias, beta=beta), self.model.hidden._replace(beta=beta)
         )
 
     def base_samples(self, count: int, key: int) -> Array:
         field = zeros_like(self.base_bias, (count, self.base_bias.shape[0]))
-        return replace(self.model.visible, bias=self.base_bias).activate(field, key)
+        return self.model.visible._replace(bias=self.base_bias).activate(field, key)
 
     def base_log_partition(self) -> float:
-        base = replace(self.model.visible, bias=self.base_bias)
+        base = self.model.visible._replace(bias=self.base_bias)
         visible = base.log_sum(zeros_like(self.base_bias, (1, self.base_bias.shape[0])))
         return float(visible[0]) + self.model.hidden.bias.shape[0] * math.log(2)
 
@@ -64,8 +64,8 @@ class _Path:
         for step, (old, new) in enumerate(
             zip(betas[:-1].tolist(), betas[1:].tolist(), strict=True)
         ):
-            field, layer = hidden.field(visible), replace(hidden, beta=new)
-            total += layer.log_sum(field) - replace(hidden, beta=old).log_sum(field)
+            field, layer = hidden.field(visible), hidden._replace(beta=new)
+            total += layer.log_sum(field) - hidden._replace(beta=old).log_sum(field)
             total += (new - old) * cast(xp.vecdot(visible, tilt), xp.float64)
             if new > 0:
                 states = layer.activate(field, _keys.derive(key, step, 0))

@@ -1,6 +1,6 @@
 """The unchecked mathematics of an RBM: its two conditionals, and sweeps between them."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,7 @@ from .._backend import Array, cast, namespace, to_numpy
 from ._model import chunks
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """One layer's units, given the other layer's."""
 
     weight: Array  # (other, own)
@@ -22,7 +21,7 @@ class Layer:
 
     def prepared(self) -> "Layer":
         """The same layer, faster from its second `field` on."""
-        return replace(self, factor=self.factor or _kernels.factor(self.weight))
+        return self._replace(factor=self.factor or _kernels.factor(self.weight))
 
     def field(self, other: Array) -> Array:
         """What the other layer adds to the bias."""
@@ -49,8 +48,7 @@ class Layer:
         return sums + self.beta * self.off * inputs
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     """An RBM with its parameters, at one temperature."""
 
     visible: Layer

@@ -1,6 +1,5 @@
 """An RBM's partition function, by summing over every state of its smaller layer."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -70,6 +69,6 @@ def exact_log_partition(machine: Machine, progress: bool | None) -> float:
     for i in progress_bar(progress, range(high_states.shape[0]), "log Z", delay=2, leave=False):
         state = high_states[i, :]
         shift = state @ summed.weight[low:, :] if low < units else 0.0
-        terms = dataclasses.replace(summed, bias=summed.bias + shift).log_sum(fields) + own
+        terms = summed._replace(bias=summed.bias + shift).log_sum(fields) + own
         totals.append(log_total(terms) + (state @ bias[low:] if low < units else 0.0))
     return float(log_total(namespace(bias).stack(totals)))
