@@ -157,7 +157,7 @@ class Perceptron(BaseEstimator):
     ) -> tuple[list[Leaves], Scaling]:
         """The scaling for all the rows since the weights were drawn, and layers that suit it."""
         inputs, targets = before = self._columns
-        self._columns = inputs.including(x, weights), targets.including(y, weights)
+        self._columns = inputs.including(x, weights, is_robust=True), targets.including(y, weights)
         scaling = Scaling.of(*self._columns, self.out_activation_, layers[0]["weight"].dtype)
         if is_new:
             return scaling.to_raw(layers), scaling

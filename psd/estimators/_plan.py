@@ -25,6 +25,9 @@ _RATE = 0.2
 _DECAY, _MOST_DECAY, _FEW_FEATURES = 4.5, 0.8, 8
 # The share of a weight that the decay may take in one step.
 _MOST_LOST = 0.2
+# Its preconditioner would give most of a step to constant and rare features, and leave the others
+# too little to hold against the decay. Damping bounds that even if just one feature is common.
+_DAMPING, _DAMPING_PER_FEATURE = 0.1, 0.5
 # Units that saturate need larger weights than ReLUs do.
 _WEIGHT_SIZES = {"logistic": 4.0, "tanh": 2.0}
 
@@ -132,6 +135,7 @@ class Plan:
             # `learning_rate_init` is how far a weight moves in a step, as it is for Adam.
             peak = self.peak(inputs) / (1 if is_auto(mlp.learning_rate_init) else ADAM_RMS)
             rate, decay = self._schedule(peak), self._weight_decay(peak)
-            parts[f"{layer}.weight"] = optim.adamspectral(rate, *betas, weight_decay=decay)
+            damping = _DAMPING + (0 if layer else _DAMPING_PER_FEATURE * (inputs - 1))
+            parts[f"{layer}.weight"] = optim.adamspectral(rate, *betas, damping, weight_decay=decay)
         adam = optim.adam(self._schedule(self.peak(max(self.sizes[0], 16))), *betas, mlp.epsilon)
         return optim.partition(parts, default=adam) if parts else adam

@@ -12,7 +12,10 @@ import numpy as np
 from scipy import sparse
 
 from .._tree import Leaves
-from ._inputs import Matrix, pieces
+from ._inputs import Matrix, pieces, stored, working_dtype
+
+# In spreads from the mean. Each pass draws such entries in by a factor of their rarity.
+_OUTLYING, _MOST_PASSES = 8, 8
 
 
 class Columns(NamedTuple):
@@ -23,10 +26,11 @@ class Columns(NamedTuple):
     squares: Any = 0.0  # the sum of the squared distances from the mean
     nonzero: Any = 0.0  # the weight of the entries that are not 0
 
-    def including(self, x: Matrix, weights: np.ndarray) -> "Columns":
-        """With these rows too."""
+    def including(self, x: Matrix, weights: np.ndarray, is_robust: bool = False) -> "Columns":
+        """With these rows too, and if it ``is_robust`` without their outliers."""
         parts = (rows for rows in pieces(x) if weights[rows].any())
-        found = (_columns_of(x[rows], weights[rows]) for rows in parts)
+        summary = _without_outliers if is_robust else _columns_of
+        found = (summary(x[rows], weights[rows]) for rows in parts)
         return functools.reduce(Columns._merged, found, self)
 
     def _merged(self, other: "Columns") -> "Columns":
@@ -63,6 +67,24 @@ def _columns_of(x: Matrix, weights: np.ndarray) -> Columns:
     x.eliminate_zeros()
     x.data = (x.data - mean[x.indices]) ** 2
     return Columns(total, mean, weights @ x + np.maximum(total - nonzero, 0) * mean**2, nonzero)
+
+
+def _without_outliers(x: Matrix, weights: np.ndarray) -> Columns:
+    """One stray 9999 would otherwise flatten the rest of its feature."""
+    columns = whole = _columns_of(x, weights)
+    for _ in range(_MOST_PASSES):
+        mean, reach = columns.mean, _OUTLYING * columns.spread()
+        place = x.indices if sparse.issparse(x) else slice(None)
+        low, high = ((mean + sign * reach).astype(working_dtype(x))[place] for sign in (-1, 1))
+        is_far = (stored(x) < low) | (stored(x) > high)
+        if not is_far.any():
+            break
+        x = x.astype(float)
+        np.copyto(stored(x), mean[place], where=is_far)
+        columns = _columns_of(x, weights)
+    # In a feature that is otherwise constant, they are all that it has to say.
+    varies = columns.varies()
+    return Columns(whole.total, *map(np.where, [varies] * 3, columns[1:], whole[1:]))
 
 
 def _dot(weight: np.ndarray, vector: np.ndarray) -> np.ndarray:

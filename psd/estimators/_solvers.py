@@ -1,5 +1,6 @@
 """Minimising a perceptron's objective: by `psd.fit` over batches, or by SciPy's L-BFGS."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from .._tree import Leaves
 from ..training import Run, fit
 from ..training._run import RunState
+from ._inputs import is_auto
 from ._objective import Objective
 from ._plan import Plan
 from ._progress import Progress
@@ -61,6 +63,9 @@ class Descent:
 
     def _fit(self) -> None:
         plan, layers, scaling = self.plan, self.progress.layers, self.objective.scaling
+        # Our own steps are bounded, so a leap in the loss is a batch with an outlier, not a fault.
+        is_bounded = plan.is_spectral and is_auto(plan.mlp.learning_rate_init)
+        limits: dict[str, Any] = {"divergence_factor": math.inf} if is_bounded else {}
         fit(
             self._gradient,
             params=scaling.from_raw(layers) if scaling else layers,
@@ -71,6 +76,7 @@ class Descent:
             report_every=plan.per_epoch + (self._state.step if self._state else 0),
             callbacks=[self._end_epoch],
             progress=False,
+            **limits,
         )
 
     def _endless_batches(self) -> Iterator[np.ndarray]:

@@ -56,6 +56,38 @@ def test_the_defaults_reach_scikit_learns_score_on_mnist(data_dir):
     assert model.score(x_test.reshape(-1, 784), y_test) >= 0.9799
 
 
+def curve(rng):
+    x = rng.normal(size=(900, 6))
+    return x, np.sin(x[:, 0]) + x[:, 1] * x[:, 2]
+
+
+def held_out_score(x, y):
+    return MLPRegressor(random_state=0).fit(x[:600], y[:600]).score(x[600:], y[600:])
+
+
+@pytest.mark.parametrize(("count", "share", "base"), [(2, 0, 0.37), (60, 0, 0), (20, 0.004, 0)])
+def test_constant_and_rare_features_do_not_starve_the_others(rng, count, share, base):
+    x, y = curve(rng)
+    assert held_out_score(np.c_[x, base + (rng.random((900, count)) < share)], y) > 0.97
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_a_few_outliers_do_not_flatten_their_feature(rng, container):
+    x, y = curve(rng)
+    x[[3, 400], 1] = 9999
+    data = container(x.copy())
+    # Without the second feature, no model could explain more than a third.
+    assert held_out_score(data, y) > 0.65
+    assert data[3, 1] == 9999
+
+
+def test_a_batch_with_a_huge_outlier_is_no_divergence(rng):
+    x, y = curve(rng)
+    x[::150, 3] = [1e7, 0, 0, 0, 0, 0]
+    curves = [MLPRegressor(max_iter=5, random_state=s).fit(x, y).loss_curve_ for s in range(3)]
+    assert [len(losses) for losses in curves] == [5, 5, 5]
+
+
 def test_the_units_of_features_and_targets_do_not_matter():
     x, y, other_x = X[:, :3], X[:, 3], X[:, :3] * [1e-5, 1, 1e6] + [0, 2000, 0]
     plain = quick(MLPRegressor, max_iter=25).fit(x, y).predict(x)
