@@ -42,6 +42,7 @@ class Contender:
     step_size: float | None = None
     settings: Mapping[str, float] = field(default_factory=dict)
     scales: Mapping[str, float] = field(default_factory=dict)  # of the step size, by parameter
+    for_visible_bias: "Contender | None" = None
 
     def optimizer(self, steps: int) -> optim.Optimizer | None:
         """With the schedule that all share: constant for half of ``steps``, then falling to 0."""
@@ -49,7 +50,9 @@ class Contender:
             return None
         schedule = functools.partial(optim.LinearDecay, steps=steps, hold=0.5)
         rates: Any = {name: schedule(peak * scale) for name, scale in self.scales.items()}
-        return _FACTORIES[self.name](rates or schedule(peak), **self.settings)
+        own = _FACTORIES[self.name](rates or schedule(peak), **self.settings)
+        other = self.for_visible_bias and self.for_visible_bias.optimizer(steps)
+        return optim.partition({"visible_bias": other}, default=own) if other else own
 
 
 def contender(name: str, step_size: float | None, model: Model, is_small: bool) -> Contender:
@@ -68,7 +71,10 @@ def contender(name: str, step_size: float | None, model: Model, is_small: bool) 
     step_size = step_size or (
         _rbm_step_size(name, model, is_small) if isinstance(model, RBM) else published.learning_rate
     )
-    return Contender(name, step_size, settings, presets.step_scales(name, model))
+    # As in `fit`'s default. Otherwise a mode that looks like no data costs MNIST 40 nats and more.
+    is_at_risk = name == "rmsspectral" and isinstance(model, RBM) and not is_small
+    for_visible = contender("rmsprop", None, model, is_small) if is_at_risk else None
+    return Contender(name, step_size, settings, presets.step_scales(name, model), for_visible)
 
 
 def _rbm_step_size(name: str, rbm: RBM, is_small: bool) -> float:

@@ -23,6 +23,8 @@ def heading(experiment: Experiment) -> str:
     matrices = [shape for shape in experiment.model.param_shapes().values() if len(shape) > 1]
     if has_ssd_f and all(min(shape[0], math.prod(shape[1:])) <= RANK for shape in matrices):
         lines.append(f"Rank {RANK} covers a model this small, so ssd-f is the same as ssd.")
+    if any(contender.for_visible_bias for contender in experiment.contenders):
+        lines.append("Under rmsspectral, the visible biases take rmsprop's steps.")
     names = _COLUMNS.format("optimizer", "step size", "steps", "seconds", experiment.score_name)
     return "\n".join([*filter(None, lines), "", names])
 

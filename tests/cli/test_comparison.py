@@ -30,6 +30,18 @@ def test_a_run_is_the_plain_call_of_fit_with_those_flags():
     assert result.scores[-1] == expected.value
 
 
+def test_on_large_rows_rmsspectral_leaves_the_visible_biases_to_rmsprop(tmp_path, rng):
+    np.save(path := tmp_path / "x.npy", rng.random((20, 65)))
+    experiment = prepare(parse(["--data", str(path), "--optimizers", "rmsprop", "rmsspectral"]))
+    params = experiment.model.init()
+    grads = {name: rng.standard_normal(param.shape) for name, param in params.items()}
+    optimizers = (contender.optimizer(8) for contender in experiment.contenders)
+    plain, spectral = (opt.step(params, grads, opt.init(params))[0] for opt in optimizers)
+    alike = [name for name in params if np.array_equal(plain[name], spectral[name])]
+    assert alike == ["visible_bias"]
+    assert "visible biases take rmsprop's" in _table.heading(experiment)
+
+
 @pytest.mark.parametrize("model", ["rbm", "mlp", "cnn"])
 def test_every_optimizer_shares_one_schedule(model):
     *named, default = experiment_of(f"--model {model} --optimizers {' '.join(NAMES)}").contenders
