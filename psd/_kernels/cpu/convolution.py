@@ -75,9 +75,8 @@ def _convolve(
                 to, apart = (task_row * width + x) * channels + channel, height * width * channels
                 for i in range(TILE_ROWS):
                     if first_image + i < count:
-                        store(
-                            out, to + i * apart, channels - channel, _finished(sums[i], rectifies)
-                        )
+                        pixel = _finished(sums[i], rectifies)
+                        store(out, to + i * apart, channels - channel, pixel)
                 continue
             left, first, last = reach(pooling.columns, x)
             for i in range(0, TILE_ROWS * vector, vector):
@@ -107,12 +106,8 @@ def _convolve(
                         store(taps, at, vector, winner)
             for i in range(min(TILE_ROWS, count - first_image)):
                 to = (((first_image + i) * height + y) * width + x) * channels + channel
-                store(
-                    out,
-                    to,
-                    channels - channel,
-                    _finished(load(maxima, i * vector, vector), rectifies),
-                )
+                pixel = _finished(load(maxima, i * vector, vector), rectifies)
+                store(out, to, channels - channel, pixel)
                 store(winners, to, channels - channel, load_like(taps, i * vector, vector, offsets))
 
 
