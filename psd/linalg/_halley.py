@@ -9,7 +9,7 @@ from .._backend import Array
 from ._lanczos import eigenvalue_range
 
 # One step brings this down to 11.
-MAX_CONDITION = 2e4
+_MAX_CONDITION = 2e4
 _LANCZOS_STEPS = 8
 
 
@@ -33,7 +33,7 @@ def halley_multiplier(gram: Array) -> Array | None:
     """
     # Both estimates lie inside the spectrum, so leave a margin.
     top = 1.05 * eigenvalue_range(gram, _LANCZOS_STEPS)[1]
-    floor = top / MAX_CONDITION**2
+    floor = top / _MAX_CONDITION**2
     if floor == 0 or (root := _kernels.inverse_cholesky(gram, floor)) is None:
         return None
     least = 0.9 / eigenvalue_range(root, _LANCZOS_STEPS, of_gram=True)[1]

@@ -51,7 +51,8 @@ def _ritz_values(
     previous, residual, length = start * 0, start, float(start @ start) ** 0.5
     while True:
         vector = residual / length
-        residual = _kernels.there_and_back(matrix, vector)[of_gram] - length * previous
+        there, back = _kernels.there_and_back(matrix, vector)
+        residual = (back if of_gram else there) - length * previous
         diagonal.append(float(residual @ vector))
         residual, previous = residual - diagonal[-1] * vector, vector
         length = float(residual @ residual) ** 0.5
