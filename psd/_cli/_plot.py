@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import plotting
 from .._extras import import_extra
-from ..plotting._axes import PLAIN, add_legend, literal
+from ..plotting._graphs import PLAIN, add_legend, literal
 from ..plotting._grids import first_weight
 from ._contenders import EUCLIDEAN
 from ._experiment import Experiment

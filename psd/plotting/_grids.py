@@ -1,6 +1,7 @@
 """Filters and samples, as grids of images."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from .. import _checks
 from .._backend import to_numpy
-from ._axes import Axes, axes_or_new
+from ._graphs import Axes, axes_or_new
 
 _COLOUR_CHANNELS = (1, 3)
-# By channels. The white pixels of a grey image would run into a white gap.
+# By the number of channels. A white gap would merge with the white pixels of a grey image.
 _GAP_COLOURS = {1: (0.75, 0.85, 0.95), 3: (1.0, 1.0, 1.0)}
 
 
@@ -28,15 +29,15 @@ def filters(
     Parameters
     ----------
     weight : array of shape (out, in) or (out, kh, kw, channels), or a model's parameters
-        Of parameters, the first layer's weight is drawn. Three channels are drawn as colour. With
-        any other number, a filter is a row of grey images, one for each channel.
+        Given parameters, it draws the first layer's weight. Three channels are drawn as colour.
+        With any other number, a filter is a row of grey images, one for each channel.
     shape : (height, width), (height, width, channels) or None
         The image that a row stands for. By default a flat row is a grey square, and one of
         shape (channels, k, k) is in PyTorch's order.
     limit : int
-        Draw the first so many; the title says how many there are.
+        The largest number of filters to draw. The title says how many there are in all.
     columns : int or None
-        Filters side by side. By default the grid is about square.
+        The number of filters side by side. By default the grid is about square.
     ax : matplotlib Axes or None
         By default that of a new pyplot figure.
 
@@ -89,10 +90,9 @@ def samples(
 
 
 def first_weight(params: Mapping[str, Any]) -> Any:
-    """That of an RBM, or of a network's first layer."""
-    for name in "weight", "0.weight":
-        if name in params:
-            return params[name]
+    """The weight of an RBM, or of the first layer of a network that has one."""
+    if names := [name for name in params if re.fullmatch(r"(\d+\.)*weight", str(name))]:
+        return params[min(names)]
     raise ValueError(f"weight must be an array: give one of the entries {list(params)}")
 
 

@@ -13,9 +13,8 @@ from ._log_sum_exp import (
     lse_smoothness,
     lse_smoothness_floor,
 )
-from ._majorization import guaranteed_decrease, majorization, minimizing_step
 from ._networks import layer_smoothness, softmax_bound, ssd_extras, ssd_step_sizes
-from ._norms import dual_norm, norm
+from ._norms import dual_norm, guaranteed_decrease, majorization, minimizing_step, norm
 from ._quadratic import best_step, condition_number, contraction, stable_step, step_count
 from ._rbm import rbm_bound, rbm_smoothness
 from ._smoothness import Comparison, compare_geometries, local_smoothness

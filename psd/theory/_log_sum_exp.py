@@ -8,7 +8,7 @@ from .._backend import Array, cast, namespace
 from ..linalg._exact import _order
 from ..models._partition import log_total
 from ._arguments import alike, real
-from ._majorization import majorization
+from ._norms import majorization
 
 
 def _vectors(**values: Any) -> list[Array]:
@@ -21,6 +21,10 @@ def _vectors(**values: Any) -> list[Array]:
 def log_sum_exp(x: Any) -> float:
     """``log(sum(exp(x)))`` of a vector, with no overflow.
 
+    Parameters
+    ----------
+    x : array of shape (n,)
+
     Examples
     --------
     >>> round(psd.theory.log_sum_exp([1000, 1000]), 4)
@@ -30,10 +34,15 @@ def log_sum_exp(x: Any) -> float:
 
 
 def lse_smoothness(p: float = math.inf) -> float:
-    """The smoothness of log-sum-exp in the p-norm, ``4 ** (-1 / p)``, for any length from 2.
+    """The smoothness of log-sum-exp in the p-norm, ``4 ** (-1 / p)``, for two or more entries.
 
     The curvature along ``d`` is the variance of its entries under the softmax. That is largest when
     two entries of opposite sign share all the weight, so no smaller constant holds everywhere.
+
+    Parameters
+    ----------
+    p : float, at least 1
+        The order of the norm. Infinity is the max norm.
 
     Examples
     --------
@@ -50,7 +59,7 @@ def lse_bound(x: Any, y: Any, p: float = math.inf) -> float:
     ----------
     x, y : arrays of shape (n,)
     p : float, at least 1
-        The norm of ``y - x``.
+        The order of the norm of ``y - x``.
 
     Examples
     --------
@@ -76,6 +85,7 @@ def composite_majorization(
     alpha, new_alpha : arrays of shape (n,)
         ``α(θ)`` and ``α(θ')``.
     p : float, at least 1
+        The order of the norm of their difference.
 
     Examples
     --------
@@ -90,6 +100,11 @@ def lse_smoothness_floor(n: int) -> float:
     """Equation 13: a lower bound, of order ``1 / log(n)``, on the smoothness in the 2-norm.
 
     It is the least constant for which `lse_bound` holds from ``(log n, 0, ..., 0)`` to 0.
+
+    Parameters
+    ----------
+    n : int, at least 2
+        The number of entries.
 
     Examples
     --------
@@ -129,6 +144,11 @@ def lse_gap(n: int) -> Gap:
 
     The ``n`` entries of the change have mean 0, variance 1, and tails no heavier than
     ``2 exp(-t² / 2)``, as normal entries and random signs do. They may depend on each other.
+
+    Parameters
+    ----------
+    n : int, at least 2
+        The number of entries.
 
     Examples
     --------

@@ -25,7 +25,7 @@ def _extremes(a: Any) -> tuple[float, float]:
 
 
 def _progress(least: float, greatest: float, learning_rate: float | None) -> float:
-    """One minus the contraction, kept apart because it may be lost in rounding beside 1."""
+    """One minus the contraction, computed directly because it may be too small to add to 1."""
     rate = 1 / (2 * greatest) if learning_rate is None else learning_rate
     rate = _checks.number("learning_rate", rate)
     return min(rate * least, 2 - rate * greatest)
@@ -49,7 +49,12 @@ def condition_number(a: Any) -> float:
 
 
 def stable_step(a: Any) -> float:
-    """The step size beyond which descent blows up: 2 over the greatest eigenvalue.
+    """The step size above which gradient descent diverges: 2 over the greatest eigenvalue.
+
+    Parameters
+    ----------
+    a : array of shape (n, n) or (n,)
+        A symmetric positive semidefinite matrix, or its eigenvalues.
 
     Examples
     --------
@@ -60,7 +65,12 @@ def stable_step(a: Any) -> float:
 
 
 def best_step(a: Any) -> float:
-    """The step size of the least `contraction`: 2 over the sum of the extreme eigenvalues.
+    """The step size that converges fastest: 2 over the sum of the extreme eigenvalues.
+
+    Parameters
+    ----------
+    a : array of shape (n, n) or (n,)
+        A symmetric positive semidefinite matrix, or its eigenvalues.
 
     Examples
     --------
@@ -75,10 +85,10 @@ def contraction(a: Any, learning_rate: float | None = None) -> float:
 
     Parameters
     ----------
-    a : array
-        See `condition_number`.
+    a : array of shape (n, n) or (n,)
+        A symmetric positive semidefinite matrix, or its eigenvalues.
     learning_rate : float or None
-        None is a half over the greatest eigenvalue, which halves the fastest component.
+        None is ``1 / (2 λ)`` for the greatest eigenvalue ``λ``.
 
     Examples
     --------
@@ -95,9 +105,12 @@ def step_count(a: Any, tolerance: float, learning_rate: float | None = None) -> 
 
     Parameters
     ----------
-    a, learning_rate
-        See `contraction`.
+    a : array of shape (n, n) or (n,)
+        A symmetric positive semidefinite matrix, or its eigenvalues.
     tolerance : float in (0, 1)
+        The final distance, as a fraction of the first.
+    learning_rate : float or None
+        None is ``1 / (2 λ)`` for the greatest eigenvalue ``λ``.
 
     Raises
     ------

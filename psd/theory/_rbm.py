@@ -17,9 +17,13 @@ def rbm_smoothness(rbm: RBM) -> dict[str, float]:
     """Each parameter's smoothness: in the spectral norm for weights, the max norm for biases.
 
     With M visible and J hidden units they are ``M J``, ``M² / 4`` and ``J² / 4``, whatever the data
-    and the parameters; spins lose the division by 4. Their inverses are step sizes at which SSD,
-    with exact gradients, cannot raise the loss by moving one parameter. A third of each is safe for
-    moving all three at once.
+    and the parameters. For spins the last two are ``M²`` and ``J²``. Their inverses are step sizes
+    at which SSD, with exact gradients, cannot raise the loss by moving one parameter. A third of
+    each is safe for moving all three at once.
+
+    Parameters
+    ----------
+    rbm : RBM
 
     Examples
     --------
@@ -47,9 +51,9 @@ def rbm_bound(rbm: RBM, value: float, grads: Leaves, steps: Leaves) -> float:
     value : float
         The mean negative log-likelihood before the step.
     grads : dict of arrays
-        Its exact gradients.
+        Its exact gradients, with the names and shapes of the parameters.
     steps : dict of arrays
-        For any of the parameters; the others stay.
+        The change in each parameter that moves.
 
     Examples
     --------
@@ -62,7 +66,7 @@ def rbm_bound(rbm: RBM, value: float, grads: Leaves, steps: Leaves) -> float:
     shapes = {name: shape for name, shape in rbm.param_shapes().items() if name in steps}
     _tree.require_shapes("steps", steps, shapes)
     _tree.require_shapes("grads", {name: grads[name] for name in grads if name in steps}, shapes)
-    # Standard deviations add at worst, and variances do not.
+    # The three changes in the energy may be correlated, so their standard deviations are added.
     deviation = 0.0
     for name in steps:
         gradient, step = alike(**{f"grads[{name!r}]": grads[name], f"steps[{name!r}]": steps[name]})

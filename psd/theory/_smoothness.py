@@ -17,7 +17,7 @@ from ._norms import dual_norm, norm, steepest_direction
 
 # Outside the 2-norm the iteration has local maxima, so it starts more than once.
 _STARTS = 3
-_SETTLED = 1e-6
+_TOLERANCE = 1e-6
 
 
 def _on_leaves(
@@ -41,10 +41,10 @@ def _hessian_product(
 ) -> Callable[[Array], Array]:
     """One parameter's block of the Hessian, applied by central differences."""
     x = leaves[name]
-    reach = radius * max(norm(x, 2), 1.0)
+    distance = radius * max(norm(x, 2), 1.0)
 
     def product(direction: Array) -> Array:
-        step = reach / norm(direction, 2)
+        step = distance / norm(direction, 2)
         ahead, behind = (gradient(leaves | {name: x + s * direction}) for s in (step, -step))
         return (ahead[name] - behind[name]) / (2 * step)
 
@@ -57,7 +57,7 @@ def _operator_norm(product: Callable[[Array], Array], start: Array, p: float, st
     for _ in range(steps):
         image = product(direction / norm(direction, p))
         previous, best = best, max(best, dual_norm(image, p))
-        if best <= previous * (1 + _SETTLED):
+        if best <= previous * (1 + _TOLERANCE):
             break
         direction = steepest_direction(image, p)
     return best
@@ -85,7 +85,7 @@ def local_smoothness(
     p : float, at least 1
         Infinity is the spectral norm (for vectors, the max norm), and 2 the Frobenius norm.
     radius : float
-        How far to probe, as a share of the parameter's Frobenius norm, or of 1 if that is more.
+        How far to probe, as a fraction of the parameter's Frobenius norm, or of 1 if that is more.
     steps : int
         The most iterations from one start, of two gradients each. There are three starts for each
         parameter, or one if ``p`` is 2.
@@ -139,7 +139,13 @@ def compare_geometries(
 ) -> Tree:
     """Whether spectral descent promises more than gradient descent at this point.
 
-    See `local_smoothness` for the arguments.
+    Parameters
+    ----------
+    gradient : function
+        From parameters, in float64, to their gradients. Fix its batch and its random numbers.
+    params : array, or nested dicts, lists and tuples of arrays
+    radius, steps, rng
+        As for `local_smoothness`.
 
     Returns
     -------
