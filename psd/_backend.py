@@ -1,10 +1,8 @@
-"""Arrays' namespaces, devices, dtypes and containers. The arrays choose the back end."""
+"""Arrays' namespaces, devices and dtypes. The arrays choose the back end."""
 
 import functools
 import importlib
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -21,6 +19,12 @@ _NUMPY_TYPES = np.ndarray, np.generic
 def is_numpy(array: Array) -> bool:
     """Whether this is a NumPy array or scalar."""
     return isinstance(array, _NUMPY_TYPES)
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether this is one of SciPy's sparse arrays or matrices. They go with NumPy's arrays."""
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(value)
 
 
 @functools.cache
@@ -49,12 +53,14 @@ def namespace(array: Array) -> Namespace:
         return np
     if library := foreign_library(array):
         return _foreign_namespace(library)
+    if is_sparse(array):
+        return np
     return array_api_compat.array_namespace(array) if on_host(array) else _cupy.namespace()
 
 
 def device_of(array: Array) -> Any:
     """The device that holds an array; None for one of JAX's that is not tied to just one."""
-    if is_numpy(array):
+    if is_numpy(array) or is_sparse(array):
         return "cpu"
     if (library := foreign_library(array)) == "jax":
         is_placed = not isinstance(array, sys.modules["jax"].core.Tracer) and array.committed
@@ -76,7 +82,8 @@ def cast(array: Array, dtype: Any) -> Array:
     """Change the dtype, with no copy if it is right already."""
     if array.dtype == dtype:
         return array
-    return array.astype(dtype) if is_numpy(array) else namespace(array).astype(array, dtype)
+    xp = namespace(array)
+    return array.astype(dtype) if xp is np else xp.astype(array, dtype)
 
 
 def zeros_like(array: Array, shape: tuple[int, ...]) -> Array:
@@ -92,7 +99,8 @@ def identity_like(square: Array) -> Array:
 def take_rows(array: Array, rows: Array) -> Array:
     """Copy the rows with the given numbers."""
     # NumPy's `take` would first copy the whole of an array that is not contiguous.
-    return array[rows] if is_numpy(array) else namespace(array).take(array, rows, axis=0)
+    xp = namespace(array)
+    return array[rows] if xp is np else xp.take(array, rows, axis=0)
 
 
 def same_place(one: Array, other: Array) -> bool:
@@ -177,31 +185,3 @@ def _tensor_to_numpy(tensor: Array) -> Array:
     if tensor.is_meta:
         raise ValueError("a tensor on the device meta has no values")
     return np.from_dlpack(exportable(tensor if tensor.is_cpu else tensor.cpu()))
-
-
-# Whether a type's values are a tree's containers. Asking `Mapping` each time would be slow.
-is_branch: Callable[[type], bool] = functools.cache(
-    lambda kind: issubclass(kind, list | tuple | Mapping)
-)
-
-
-def branch_like(like: Any, children: dict[Any, Any]) -> Any:
-    """A container of the kind of ``like`` for children that are given by key or index."""
-    if type(like) is dict:
-        return children
-    if isinstance(like, (list, tuple)):
-        return getattr(like, "_make", type(like))(children.values())
-    # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
-    kind: Any = type(like) if isinstance(like, OrderedDict | Hashable) else dict
-    return kind(children)
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Nested dicts, lists and tuples with their leaves mapped. An unchanged part stays itself."""
-    if not is_branch(type(tree)):
-        return function(tree)
-    children, has_changed = {}, False
-    for key, old in enumerate(tree) if isinstance(tree, (list, tuple)) else tree.items():
-        new = children[key] = map_leaves(function, old) if is_branch(type(old)) else function(old)
-        has_changed = has_changed or new is not old
-    return branch_like(tree, children) if has_changed else tree

@@ -8,7 +8,7 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from ._backend import Array, cast, detached, foreign_library, is_numpy, namespace
+from ._backend import Array, cast, detached, foreign_library, is_numpy, is_sparse, namespace
 
 
 def _is_real(value: Any) -> bool:
@@ -78,6 +78,11 @@ def array(name: str, value: Any) -> Array:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
+
+
+def rows(name: str, value: Any) -> Array:
+    """As `array`, but SciPy's sparse arrays stay sparse, in the format that gives rows quickly."""
+    return value.tocsr() if is_sparse(value) else array(name, value)
 
 
 def numeric(name: str, value: Any, allow_complex: bool = False) -> Array:

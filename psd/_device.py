@@ -1,30 +1,12 @@
 """Moving arrays between the host and a GPU."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import array_api_compat
-
 from . import _checks, _cupy
-from ._backend import Array, map_leaves, on_host, to_numpy
+from ._backend import Array, on_host, to_numpy
+from ._tree import map_arrays
 
 DEVICES = ("cpu", "cuda")
-
-
-def map_arrays(move: Callable[[Array], Array], tree: Any) -> Any:
-    """`map_leaves` for the arrays alone, and also for those in records such as a `Run`."""
-
-    def visit(leaf: Any) -> Any:
-        if array_api_compat.is_array_api_obj(leaf):
-            return move(leaf)
-        if not dataclasses.is_dataclass(leaf) or callable(leaf):
-            return leaf
-        fields = {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf) if f.init}
-        moved = map_leaves(visit, fields)
-        return leaf if moved is fields else dataclasses.replace(leaf, **moved)
-
-    return map_leaves(visit, tree)
 
 
 def to_device(arrays: Any, device: str) -> Any:

@@ -17,18 +17,18 @@ from ._backend import (
     exportable,
     foreign_library,
     is_narrow,
-    map_leaves,
     namespace,
+    require_same_place,
     to_numpy,
 )
+from ._tree import leaves_of, map_arrays, map_leaves
 
-Operator = TypeVar("Operator", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _split(tree: Any, is_wanted: Callable[[Any], Any]) -> tuple[list[Any], Callable[..., Any]]:
     """Some leaves, and a function that puts others in their places. JAX's own would sort dicts."""
-    leaves: list[Any] = []
-    map_leaves(lambda leaf: leaves.append(leaf) if is_wanted(leaf) else leaf, tree)
+    leaves = [leaf for _, leaf in leaves_of(tree) if is_wanted(leaf)]
 
     def rebuild(others: Sequence[Any]) -> Any:
         rest = iter(others)
@@ -177,7 +177,7 @@ def _bounded(operator: Callable[[Array], Any], like: Array) -> Callable[[Array],
     return lambda x: map_leaves(check, operator(x))
 
 
-def any_library(operator: Operator) -> Operator:
+def any_library(operator: Function) -> Function:
     """Let a function of an array ``x`` take and return PyTorch's and JAX's too."""
 
     @functools.wraps(operator)
@@ -192,4 +192,35 @@ def any_library(operator: Operator) -> Operator:
         results = bridge.call(function, apply, _checks.floats("x", x, allow_complex=True))
         return map_leaves(lambda result: bridge.restore(result, x), results)
 
-    return cast(Operator, wrapped)
+    return cast(Function, wrapped)
+
+
+def bridge_among(*arguments: Any) -> Bridge | None:
+    """The bridge for the arguments' arrays of PyTorch's or JAX's, if any. NumPy's may join them."""
+    if "torch" not in sys.modules and "jax" not in sys.modules:
+        return None
+    # A list that stands for one array may be long, and its first entry tells its library.
+    trees = [x[:1] if type(x) is list else x for x in arguments if type(x) is not np.ndarray]
+    if not (arrays := [leaf for _, leaf in leaves_of(trees) if foreign_library(leaf)]):
+        return None
+    if any(foreign_library(x) == "jax" and is_tracer(x) for x in arrays):
+        raise TypeError(
+            "psd's models run outside XLA, so JAX cannot trace them: call them outside jit, grad "
+            "and vmap. A network's loss_and_grad gives its gradients"
+        )
+    for array in arrays:
+        require_same_place({"one argument": arrays[0], "another": array})
+    return bridge_for(arrays[0])
+
+
+def across_bridge(method: Function) -> Function:
+    """Let a model's method take PyTorch's and JAX's arrays as views, and return that library's."""
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (bridge := bridge_among(*args, *kwargs.values())):
+            return method(self, *args, **kwargs)
+        args, kwargs = map_arrays(bridge.take, (args, kwargs))
+        return bridge.give(method(self, *args, **kwargs))
+
+    return cast(Function, wrapped)

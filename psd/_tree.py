@@ -1,12 +1,16 @@
-"""Parameters as nested dicts, lists and tuples, and as one flat dict by dotted name."""
+"""Trees: arrays in nested dicts, lists, tuples and dataclasses, and by their dotted names."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from . import _checks
-from ._backend import Array, branch_like, cast, detached, is_branch, require_same_place, same_place
+from ._backend import Array, cast, detached, require_same_place, same_place
 
 Tree: TypeAlias = Any
 Leaves: TypeAlias = dict[str, Array]
@@ -16,35 +20,87 @@ _ROOT = "params"
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _collect(argument: str, branch: Tree, prefix: str, leaves: dict[str, Any]) -> None:
-    for key, child in enumerate(branch) if isinstance(branch, (list, tuple)) else branch.items():
-        name = prefix + str(key)
-        if is_branch(type(child)):
-            _collect(argument, child, name + ".", leaves)
-        elif name in leaves:
-            raise ValueError(f"{argument} has two entries named {name!r}")
+def _is_branch(kind: type) -> bool:
+    is_record = dataclasses.is_dataclass(kind) and not issubclass(kind, Callable)  # type: ignore[arg-type]
+    return is_record or issubclass(kind, list | tuple | Mapping)
+
+
+# Whether a type's values hold other values. Asking `Mapping` each time would be slow.
+is_branch: Callable[[type], bool] = functools.cache(_is_branch)
+
+
+def children(branch: Tree) -> Iterable[tuple[Any, Any]]:
+    """The key, index or field name of each child, with the child."""
+    if isinstance(branch, list | tuple):
+        return enumerate(branch)
+    if isinstance(branch, dict | Mapping):
+        return branch.items()
+    return [(f.name, getattr(branch, f.name)) for f in dataclasses.fields(branch) if f.init]
+
+
+def with_children(like: Tree, new: dict[Any, Any]) -> Tree:
+    """A branch of the same type as ``like``, with other children."""
+    if type(like) is dict:
+        return new
+    if isinstance(like, list | tuple):
+        return getattr(like, "_make", type(like))(new.values())
+    if not isinstance(like, Mapping):
+        return dataclasses.replace(like, **new)
+    # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
+    kind: Any = type(like) if isinstance(like, OrderedDict | Hashable) else dict
+    return kind(new)
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Tree, prefix: str = "") -> Tree:
+    """The tree with ``function(name, leaf)`` for each leaf. This is the one walk over trees."""
+    if not is_branch(type(tree)):
+        return function(_ROOT, tree)
+    # A tuple or a dataclass in which nothing changes stays itself: not all can be built again.
+    new, rebuilds = {}, isinstance(tree, dict | list)
+    for key, old in children(tree):
+        if is_branch(type(old)):
+            new[key] = map_named(function, old, f"{prefix}{key}.")
         else:
-            leaves[name] = child
+            new[key] = function(f"{prefix}{key}", old)
+        rebuilds = rebuilds or new[key] is not old
+    return with_children(tree, new) if rebuilds else tree
 
 
-def _refuse_module(argument: str, value: Any) -> None:
-    if hasattr(value, "__next__") or hasattr(value, "named_parameters"):
-        raise TypeError(
-            f"{argument} must be an array, or a dict, list or tuple of them, not a "
-            f"{type(value).__name__}; for a PyTorch module, use dict(module.named_parameters())"
-        )
+def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """The tree with ``function(leaf)`` for each leaf."""
+    return map_named(lambda _, leaf: function(leaf), tree)
+
+
+def map_arrays(function: Callable[[Array], Any], tree: Tree) -> Tree:
+    """The tree with ``function(array)`` for each array, and its other leaves as they are."""
+    return map_named(lambda _, leaf: function(leaf) if is_array_api_obj(leaf) else leaf, tree)
+
+
+def leaves_of(tree: Tree) -> list[tuple[str, Any]]:
+    """The name and value of every leaf."""
+    found: list[tuple[str, Any]] = []
+
+    def collect(name: str, leaf: Any) -> Any:
+        found.append((name, leaf))
+        return leaf
+
+    map_named(collect, tree)
+    return found
 
 
 def named(argument: str, tree: Tree) -> dict[str, Any]:
-    """The leaves of a tree as they are, by name."""
-    if not is_branch(type(tree)):
-        if not hasattr(tree, "shape"):
-            _refuse_module(argument, tree)
-        return {_ROOT: tree}
-    leaves: dict[str, Any] = {}
-    _collect(argument, tree, "", leaves)
+    """The leaves of a user's argument as they are, by name."""
+    if type(tree) is not dict and (hasattr(tree, "__next__") or hasattr(tree, "named_parameters")):
+        raise TypeError(
+            f"{argument} must be an array, or a dict, list or tuple of them, not a "
+            f"{type(tree).__name__}; for a PyTorch module, use dict(module.named_parameters())"
+        )
+    leaves = dict(pairs := leaves_of(tree))
     if not leaves:
         raise ValueError(f"{argument} holds no arrays")
+    if len(leaves) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"{argument} has two entries named {max(names, key=names.count)!r}")
     return leaves
 
 
@@ -63,18 +119,15 @@ def flatten(argument: str, tree: Tree) -> Leaves:
     return as_floats(argument, named(argument, tree))
 
 
-def _rebuilt(like: Tree, leaves: Leaves, prefix: str) -> Tree:
-    children = {}
-    for key, child in enumerate(like) if isinstance(like, (list, tuple)) else like.items():
-        name = prefix + str(key)
-        is_leaf = not is_branch(type(child))
-        children[key] = leaves[name] if is_leaf else _rebuilt(child, leaves, name + ".")
-    return branch_like(like, children)
-
-
 def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
-    return _rebuilt(like, leaves, "") if is_branch(type(like)) else leaves[_ROOT]
+    return map_named(lambda name, _: leaves[name], like)
+
+
+def retyped(tree: Tree, like: Tree) -> Tree:
+    """A loaded tree in the classes of ``like``, which no file holds, if their leaves correspond."""
+    leaves = dict(leaves_of(tree))
+    return unflatten(like, leaves) if leaves.keys() == dict(leaves_of(like)).keys() else tree
 
 
 def require_names(argument: str, given: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

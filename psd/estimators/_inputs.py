@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from ..models._model import row_slices
+from ..models._rows import row_slices
 
 Matrix: TypeAlias = Any  # a NumPy array or a CSR matrix
 

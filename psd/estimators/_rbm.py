@@ -13,7 +13,6 @@ from .. import _checks, optim
 from .._tree import Leaves
 from ..models import RBM
 from ..training import Run, fit
-from ..training._defaults import default_optimizer
 from ..training._run import RunState
 from ._inputs import Matrix, dense, is_auto, pieces, stored, undone_on_error, working_dtype
 from ._objective import logits
@@ -33,14 +32,14 @@ class _RBMOnRows(RBM):
 
     x: Matrix = field(default=None, repr=False, compare=False)
 
-    def _checked_data(self, *data: Any) -> tuple[np.ndarray, ...]:
+    def check_data(self, data: Any) -> tuple[np.ndarray, ...]:
         return data
 
-    def _gradient(self, params: Leaves, batch: tuple[np.ndarray, ...], *rest: Any) -> Any:
-        return super()._gradient(params, (dense(self.x[batch[0]]),), *rest)
+    def batch_gradient(self, params: Leaves, batch: tuple[np.ndarray, ...], *rest: Any) -> Any:
+        return super().batch_gradient(params, (dense(self.x[batch[0]]),), *rest)
 
-    def _scores(self, params: Leaves, *data: np.ndarray) -> dict[str, float]:
-        return super()._scores(params, dense(self.x[data[0]]))
+    def scores(self, params: Leaves, data: Any) -> dict[str, float]:
+        return super().scores(params, (dense(self.x[data[0]]),))
 
 
 def _require_unit_range(x: Matrix) -> None:
@@ -194,7 +193,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _for_stream(self, x: Matrix) -> optim.Optimizer:
         """A stream has no end to aim at, so each step is the middle one of a default run."""
         steps, seen = 2 * self._state.step + 2 if self._state else 2, self._rows_seen + x.shape[0]
-        return default_optimizer(self._model(), {}, (np.empty((seen, 0)),), steps, x.shape[0])
+        return self._model().default_optimizer({}, (np.empty((seen, 0)),), steps, x.shape[0])
 
     def _start(self, x: Matrix, chains: int) -> None:
         self.random_state_, dtype = check_random_state(self.random_state), working_dtype(x)

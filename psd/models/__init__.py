@@ -7,6 +7,7 @@ from ._model import Model
 from ._network import Network
 from ._partition import Estimate
 from ._rbm import RBM
+from ._shares import Share
 
 __all__ = [
     "CNN",
@@ -23,5 +24,6 @@ __all__ = [
     "Model",
     "Network",
     "ReLU",
+    "Share",
     "Tanh",
 ]

@@ -15,10 +15,10 @@ import numpy as np
 from .. import _keys
 from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
 from ._gibbs import Machine, independent_bias
-from ._model import as_input
 from ._modes import RIVALRY, heavy_modes
 from ._partition import Estimate
 from ._progress import Bar, progress_bar
+from ._rows import as_input
 
 _FIRST_TEMPERATURES = 1200
 _BURN_IN = 500

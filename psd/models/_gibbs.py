@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _kernels, _keys
 from .._backend import Array, cast, namespace, to_numpy
-from ._model import chunks
+from ._rows import chunks
 
 
 class Layer(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 from .. import _checks, _kernels
 from .._backend import Array
 from .._kernels import Axis, Window
+from .._kinds import storable
 from .._tree import Leaves
 from ._layers import Layer, ReLU, Shape
 
@@ -72,6 +73,7 @@ class _Pool(Layer):
         return _kernels.unpool(gradient, *saved), {}
 
 
+@storable("max_pool")
 @dataclass(frozen=True)
 class MaxPool(_Pool):
     """The maximum of each window. Padding never wins, and of equal pixels the first does.
@@ -82,6 +84,7 @@ class MaxPool(_Pool):
     takes_max = True
 
 
+@storable("average_pool")
 @dataclass(frozen=True)
 class AveragePool(_Pool):
     """The mean of each window's real pixels. The arguments are those of `MaxPool`."""
@@ -89,6 +92,7 @@ class AveragePool(_Pool):
     takes_max = False
 
 
+@storable("conv")
 @dataclass(frozen=True)
 class Conv(Layer):
     """A bank of filters, ``weight`` (out, kh, kw, in), and a bias. Filters are not flipped.

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace, zeros_like
+from .._kinds import storable
 from .._tree import Leaves
-from ._model import reshaped
+from ._rows import reshaped
 from ._shares import position
 
 Shape: TypeAlias = tuple[int, ...]
@@ -38,6 +39,7 @@ class Layer:
         raise NotImplementedError
 
 
+@storable("dense")
 @dataclass(frozen=True)
 class Dense(Layer):
     """``x @ weight.T + bias``, on the flattened input."""
@@ -104,6 +106,7 @@ def logistic(x: Array) -> Array:
     return namespace(x).reshape(means, x.shape)
 
 
+@storable("relu")
 @dataclass(frozen=True)
 class ReLU(_Elementwise):
     """``max(x, 0)``."""
@@ -115,6 +118,7 @@ class ReLU(_Elementwise):
         return _kernels.gate(gradient, output)
 
 
+@storable("logistic")
 @dataclass(frozen=True)
 class Logistic(_Elementwise):
     """``1 / (1 + exp(-x))``."""
@@ -126,6 +130,7 @@ class Logistic(_Elementwise):
         return _kernels.through_sigmoid(gradient, output, 0.0)
 
 
+@storable("tanh")
 @dataclass(frozen=True)
 class Tanh(_Elementwise):
     """``tanh(x)``."""
@@ -137,6 +142,7 @@ class Tanh(_Elementwise):
         return _kernels.through_sigmoid(gradient, output, -1.0)
 
 
+@storable("dropout")
 @dataclass(frozen=True)
 class Dropout(Layer):
     """In training, zero each entry with probability ``rate`` and scale up the rest."""

@@ -5,7 +5,7 @@ import math
 from .. import _kernels
 from .._backend import Array, cast, holds_floats, namespace
 from ._layers import logistic
-from ._model import chunks, finite_range
+from ._rows import chunks, finite_range
 
 
 class Loss:

@@ -1,60 +1,204 @@
-"""What `psd.fit` needs from a model, and the checks that all models share."""
+"""The contract between a model and `psd.fit`."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-from .. import _checks, _kernels, _tree
-from .._backend import Array, cast, holds_floats, is_numpy, namespace, require_same_place, to_numpy
-from .._keys import Rng
-from .._tree import Leaves
-from ._shares import Share, Term, key_from_row
-
-# Passes over a data set take this many entries at a time, so that none copies it whole.
-_CHUNK_ENTRIES = 2**20
-_SAMPLE_ROWS = 256
+from .. import _checks, _kernels, _tree, optim
+from .._backend import Array, cast, namespace, zeros_like
+from .._tree import Leaves, Tree
+from ._shares import Share, key_from_row
 
 
 class Model:
-    """A frozen description of a model. It holds no weights and updates nothing."""
+    """What `psd.fit` trains. A model is a frozen description: it holds no weights.
 
-    def param_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of every parameter."""
-        raise NotImplementedError
+    A subclass needs `batch_gradient`, and `initial_params` unless `psd.fit` is given ``params``.
+    The other methods have defaults. ``data`` and ``batch`` are tuples of arrays with the same
+    number of rows, one for each array that `psd.fit` was given. ``key`` is an integer, from which
+    ``numpy.random.default_rng(key)`` makes the only random numbers that a method may use.
 
-    def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
-        """NumPy parameters from which to train on this data."""
-        raise NotImplementedError
+    Attributes
+    ----------
+    takes_views : bool
+        Whether `psd.fit` hands the model PyTorch's and JAX's arrays as NumPy's or CuPy's views.
+    """
 
-    def _checked_data(self, *data: Any) -> tuple[Array, ...]:
-        """The arrays of a data set, not copied, or an error that says what is wrong."""
-        raise NotImplementedError
+    takes_views: ClassVar[bool] = False
 
-    def _gradient(
-        self, params: Leaves, batch: tuple[Array, ...], key: int, chains: Array | None
-    ) -> tuple[Array | None, Leaves, Array | None]:
-        """A batch's loss, if it comes cheaply, its gradients, and the chains for the next batch."""
-        raise NotImplementedError
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        """Parameters that `after_step` sets, and that no gradient trains."""
+        return ()
 
-    def _term(self, params: Leaves, share: Share, key: int, chains: Array | None) -> Term:
-        """A share of `_gradient`. The weights add up to 1, so a penalty counts once."""
-        if not (own := share.of(share.rows)):
-            return Term(0.0, None, {}, None)
-        result = self._gradient(params, share.take(own), key_from_row(key, own.start), chains)
-        return Term(len(own) / share.rows, *result)
+    def initial_params(self, data: tuple[Array, ...], key: int) -> Tree:
+        """The parameters from which to train. `psd.fit` moves them to the data's device.
 
-    def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
-        """``"loss"`` and any other means over a checked data set."""
-        raise NotImplementedError
+        Parameters
+        ----------
+        data : tuple of arrays of shape (rows, ...)
+        key : int
+        """
+        raise TypeError(f"{type(self).__name__} has no initial_params, so fit needs params=")
 
-    def _checked_params(self, params: Any) -> Leaves:
-        """Finite parameters of the right shapes, in one dtype and one place."""
+    def batch_gradient(
+        self, params: Tree, batch: tuple[Array, ...], carry: Tree, key: int
+    ) -> tuple[Array | None, Tree, Tree]:
+        """The mean loss of a batch, its gradient, and what the next batch needs from this one.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        batch : tuple of arrays of shape (batch_size, ...)
+        carry : tree of arrays and numbers
+            What the last call returned, such as Markov chains. It is None at the first step.
+        key : int
+
+        Returns
+        -------
+        loss : number, or None if it is not known
+        grads : with the structure and shapes of ``params``
+            A gradient of None leaves its parameter alone.
+        carry : tree of arrays and numbers, or None
+            Checkpoints keep it. Return new arrays, and do not write to the old ones.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define batch_gradient")
+
+    def after_step(self, params: Tree, carry: Tree) -> Tree:
+        """The parameters to keep after the optimizer's step: for constraints and running means.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        carry : tree of arrays and numbers
+            From this step's `batch_gradient`.
+        """
+        return params
+
+    def scores(self, params: Tree, data: tuple[Array, ...]) -> dict[str, float]:
+        """How well the parameters fit some rows. ``"loss"`` is better when it is lower.
+
+        The default is the loss of `batch_gradient` on all the rows. Slow scores may take a keyword
+        ``seconds``, the time that they may use, and leave out those that would take longer.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        data : tuple of arrays of shape (rows, ...)
+        """
+        result = self.batch_gradient(params, data, None, 0)
+        loss = checked_gradient(result, _tree.flatten("params", params))[0]
+        return {"loss": math.nan if loss is None else float(loss)}
+
+    def default_batch_size(self, data: tuple[Array, ...]) -> int:
+        """The rows in a batch when `psd.fit` is given no ``batch_size``.
+
+        Parameters
+        ----------
+        data : tuple of arrays of shape (rows, ...)
+        """
+        return 100
+
+    def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
+        """The length of a run when `psd.fit` is given neither ``epochs`` nor ``steps``.
+
+        Parameters
+        ----------
+        data : tuple of arrays of shape (rows, ...)
+        batch_size : int
+        """
+        return max(10 * math.ceil(data[0].shape[0] / batch_size) if data else 0, 1000)
+
+    def default_optimizer(
+        self, params: Tree, data: tuple[Array, ...], steps: int, batch_size: int
+    ) -> Any:
+        """The optimizer when `psd.fit` is given none.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        data : tuple of arrays of shape (rows, ...)
+        steps : int
+            The step at which the run ends.
+        batch_size : int
+        """
+        return optim.adamspectral(optim.LinearDecay(0.02, steps, hold=0.3))
+
+    def param_shapes(self) -> dict[str, tuple[int, ...]] | None:
+        """The name and shape of every parameter, or None if the model takes any."""
+        return None
+
+    def check_params(self, params: Any) -> Tree:
+        """The parameters as the other methods take them, or an error that says what is wrong.
+
+        They are finite floats in one place. With `param_shapes` they are a dict of one dtype.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        """
         leaves = finite_leaves(params)
-        _tree.require_shapes("params", leaves, self.param_shapes())
+        if (shapes := self.param_shapes()) is None:
+            return _tree.unflatten(params, leaves)
+        _tree.require_shapes("params", leaves, shapes)
         if len({leaf.dtype for leaf in leaves.values()}) == 1:
             return leaves
         dtype = namespace(next(iter(leaves.values()))).result_type(*leaves.values())
         return {name: cast(leaf, dtype) for name, leaf in leaves.items()}
+
+    def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
+        """The arrays from which batches are cut, or an error that says what is wrong.
+
+        The default takes any arrays and copies none: NaN might mark a missing value.
+
+        Parameters
+        ----------
+        data : tuple of arrays of shape (rows, ...)
+        """
+        return tuple(_checks.rows(f"data[{i}]", array) for i, array in enumerate(data))
+
+    def split_gradient(
+        self, params: Tree, share: Share, carry: Tree, key: int
+    ) -> tuple[Array | None, Tree, Tree]:
+        """`batch_gradient` on MPI ranks. Each does a share of the work, and all get the result.
+
+        By default each rank takes its own rows. Only the model knows how to split a carry, so
+        unless it overrides this method, a model with a carry takes the whole batch on every rank.
+
+        Parameters
+        ----------
+        params, carry, key
+            As for `batch_gradient`, and the same on all ranks.
+        share : Share
+            This rank's part of the batch.
+        """
+        if carry is None:
+            leaves, own = _tree.flatten("params", params), share.of(share.rows)
+            # The order of a dict may differ between processes.
+            names = sorted(leaves)
+            zero, loss, next_carry = zeros_like(leaves[names[0]], ()), None, None
+            grads: Leaves = {}
+            if own:
+                own_key = key_from_row(key, own.start)
+                result = self.batch_gradient(params, share.take(own), None, own_key)
+                loss, grads, next_carry = checked_gradient(result, leaves)
+            loss, has_carry, *sums = share.sum(
+                [loss, None if next_carry is None else zero, *map(grads.get, names)],
+                [zero, zero, *map(leaves.get, names)],
+                weight=len(own) / share.rows,
+            )
+            if has_carry is None:
+                return loss, _tree.unflatten(params, dict(zip(names, sums, strict=True))), None
+        return self.batch_gradient(params, share.take(range(share.rows)), carry, key)
+
+
+def checked_gradient(result: Any, params: Leaves) -> tuple[Array | None, Leaves, Tree]:
+    """What `Model.batch_gradient` returned, with the gradients by name and without the Nones."""
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise TypeError("batch_gradient must return three things: (loss, grads, carry)")
+    loss, grads, carry = result
+    if loss is not None and (loss := _checks.floats("the loss", loss)).shape != ():
+        raise ValueError(f"the loss must be one number, not of shape {loss.shape}")
+    return loss, _tree.flatten_gradients(grads, params, allow_none=True), carry
 
 
 def finite_leaves(params: Any) -> Leaves:
@@ -65,59 +209,3 @@ def finite_leaves(params: Any) -> Leaves:
         if not math.isfinite(peak := _kernels.largest_magnitude(leaf)):
             _checks.require_finite(f"params[{name!r}]", peak)
     return leaves
-
-
-def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
-    """Consecutive slices that cover the rows, each of a bounded number of entries."""
-    size = max(_CHUNK_ENTRIES // max(entries_per_row, 1), 1)
-    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
-
-
-def chunks(x: Array) -> Iterable[Array]:
-    """Views of consecutive rows, each of a bounded size."""
-    if 0 < math.prod(x.shape) <= _CHUNK_ENTRIES:
-        return (x,)
-    return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:])))
-
-
-def host_sample(x: Array) -> Array:
-    """Evenly spaced rows of a data set, enough for its scale, as NumPy float64."""
-    return to_numpy(x[:: math.ceil(x.shape[0] / _SAMPLE_ROWS), ...]).astype(float)
-
-
-def finite_range(name: str, x: Array) -> tuple[float, float]:
-    """The least and greatest entry of a data set, which must be finite and have rows."""
-    if x.shape[0] == 0:
-        raise ValueError(f"{name} has no rows")
-    xp = namespace(x)
-    low, high = math.inf, -math.inf
-    for chunk in chunks(x):
-        if is_numpy(chunk):
-            # The methods take half as long as the functions on a small batch.
-            least, most = chunk.min(), chunk.max()
-        else:
-            numbers = cast(chunk, xp.uint8) if chunk.dtype == xp.bool else chunk
-            least, most = xp.min(numbers), xp.max(numbers)
-        low = min(low, _checks.require_finite(name, least))
-        high = max(high, _checks.require_finite(name, most))
-    return low, high
-
-
-def require_finite_rows(name: str, x: Array) -> None:
-    """As `finite_range`, without the range: one pass on all threads, and none for integers."""
-    if x.shape[0] == 0:
-        raise ValueError(f"{name} has no rows")
-    if holds_floats(x):
-        for chunk in chunks(x):
-            _checks.require_finite(name, _kernels.largest_magnitude(chunk))
-
-
-def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
-    """The same entries in another shape, and ``x`` itself if it has that one."""
-    return x if x.shape == shape else namespace(x).reshape(x, shape)
-
-
-def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:
-    """Rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
-    require_same_place({"params": like, name: x})
-    return reshaped(cast(x, like.dtype), (x.shape[0], *row_shape))

@@ -10,12 +10,15 @@ import numpy as np
 
 from .. import _checks, _keys, _tree
 from .._backend import Array, cast, namespace, require_same_place
+from .._foreign import across_bridge
 from .._keys import Rng
+from .._kinds import storable
 from .._tree import Leaves
-from ._bridging import across_bridge
+from . import _network_defaults
 from ._layers import Dense, Layer, Logistic, Shape
 from ._losses import LOSSES
-from ._model import Model, as_input, host_sample, require_finite_rows, reshaped, row_slices
+from ._model import Model
+from ._rows import as_input, host_sample, require_finite_rows, reshaped, row_slices
 from ._shares import layer_key
 from ._stages import Stage, is_pair, stages_of
 
@@ -27,6 +30,7 @@ def _needs_float64(x: Array, y: Array) -> bool:
     return bool(host_sample(y).var(axis=0).max() * max(np.abs(host_sample(x)).max(), 1) > 1e17)
 
 
+@storable("network")
 @dataclass(frozen=True)
 class Network(Model):
     """Layers applied in turn, with a loss on the last one's output.
@@ -58,6 +62,7 @@ class Network(Model):
     layers: Sequence[Layer]
     loss: str = "cross_entropy"
     penalty: Penalty = 0.0
+    takes_views = True
 
     def __post_init__(self) -> None:
         shape = self.input_shape if np.iterable(self.input_shape) else (self.input_shape,)
@@ -105,23 +110,23 @@ class Network(Model):
         size, weights make up for logistic units, and a regression's last layer starts at the
         targets' mean and spread. Targets too large for float32 give float64.
         """
-        return self._initial_params(rng, *(() if data is None else self._checked_data(*data)))
+        return self.initial_params(() if data is None else self.check_data(data), rng)
 
     @across_bridge
     def loss_and_grad(
         self, params: Leaves, x: Any, y: Any, rng: Rng = None
     ) -> tuple[Array, Leaves]:
         """The rows' mean loss plus the penalty, and its gradients. ``rng`` is for dropout."""
-        params, batch = self._checked_params(params), self._checked_data(x, y)
+        params, batch = self.check_params(params), self.check_data((x, y))
         # Fresh entropy takes as long as half of a small network's gradient.
         seed = 0 if rng is None and not any(stage.draws for stage in self._stages) else rng
-        loss, grads, _ = self._gradient(params, batch, _keys.key_of(seed), None)
+        loss, grads, _ = self.batch_gradient(params, batch, None, _keys.key_of(seed))
         return loss, grads
 
     @across_bridge
     def apply(self, params: Leaves, x: Any) -> Array:
         """The last layer's output for each row, such as logits. Rows are taken a few at a time."""
-        parts = self._outputs(self._checked_params(params), self._checked_rows(x))
+        parts = self._outputs(self.check_params(params), self._checked_rows(x))
         outputs = [outputs for _, outputs in parts]
         joined = namespace(outputs[0]).concat(outputs)
         return reshaped(joined, (joined.shape[0], *self._stages[-1].output_shape))
@@ -129,14 +134,28 @@ class Network(Model):
     @across_bridge
     def predict(self, params: Leaves, x: Any) -> Array:
         """Class numbers, 0 and 1, or values, as suits the loss; (rows,) for one output."""
-        parts = self._outputs(self._checked_params(params), self._checked_rows(x))
+        parts = self._outputs(self.check_params(params), self._checked_rows(x))
         predictions = [LOSSES[self.loss].predict(outputs) for _, outputs in parts]
         return namespace(predictions[0]).concat(predictions)
 
     @across_bridge
     def evaluate(self, params: Leaves, x: Any, y: Any) -> dict[str, float]:
         """The mean ``"loss"``, without penalty or dropout, and for classes the ``"accuracy"``."""
-        return self._scores(self._checked_params(params), *self._checked_data(x, y))
+        return self.scores(self.check_params(params), self.check_data((x, y)))
+
+    def default_batch_size(self, data: tuple[Array, ...]) -> int:
+        """See `Model.default_batch_size`."""
+        return _network_defaults.batch_size(self, data)
+
+    def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
+        """See `Model.default_steps`."""
+        return _network_defaults.steps(self, data, batch_size)
+
+    def default_optimizer(
+        self, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
+    ) -> Any:
+        """See `Model.default_optimizer`."""
+        return _network_defaults.optimizer(self, params, data, steps, batch_size)
 
     def _checked_rows(self, x: Any) -> Array:
         x, shape = _checks.numeric("x", x), self.input_shape
@@ -150,7 +169,8 @@ class Network(Model):
         require_finite_rows("x", x)
         return x
 
-    def _checked_data(self, *data: Any) -> tuple[Array, ...]:
+    def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
+        """See `Model.check_data`."""
         if len(data) != 2:
             raise TypeError(f"a network takes two arrays, x and y, not {len(data)}")
         x, y = self._checked_rows(data[0]), _checks.numeric("y", data[1])
@@ -178,8 +198,9 @@ class Network(Model):
                 units[self._stages[-1].prefix + name] *= math.sqrt(y.var(axis=0).mean()) or 1.0
         return units
 
-    def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
-        generator, units = np.random.default_rng(_keys.key_of(rng)), self._units(*data)
+    def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
+        """See `Model.initial_params`."""
+        generator, units = np.random.default_rng(_keys.key_of(key)), self._units(*data)
         params = {name: np.zeros(shape, np.float32) for name, shape in self.param_shapes().items()}
         for name, param in params.items():
             if param.ndim > 1:
@@ -201,9 +222,10 @@ class Network(Model):
                 tape.append((own, saved))
         return x, tape
 
-    def _gradient(
-        self, params: Leaves, batch: tuple[Array, ...], key: int, chains: None
+    def batch_gradient(
+        self, params: Leaves, batch: tuple[Array, ...], carry: None, key: int
     ) -> tuple[Array, Leaves, None]:
+        """See `Model.batch_gradient`."""
         outputs, tape = self._forward(params, batch[0], key)
         rows, grads = outputs.shape[0], dict.fromkeys(params)
         total, gradient = LOSSES[self.loss].value_and_gradient(
@@ -248,7 +270,8 @@ class Network(Model):
             outputs, _ = self._forward(params, x[rows, ...], None)
             yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 
-    def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
+    def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
+        """See `Model.scores`."""
         (x, y), loss, xp = data, LOSSES[self.loss], namespace(data[0])
         sums: dict[str, Any] = {"loss": 0.0}
         for rows, outputs in self._outputs(params, x):

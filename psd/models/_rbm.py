@@ -10,20 +10,24 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, cast, namespace, zeros_like
+from .._backend import Array, asarray_like, cast, namespace, to_numpy, zeros_like
+from .._foreign import across_bridge
 from .._keys import Rng
+from .._kinds import storable
 from .._tree import Leaves
+from . import _rbm_defaults
 from ._annealing import Budget, annealed_log_partition
-from ._bridging import across_bridge
 from ._contrastive import contrast, start_chains
 from ._gibbs import Machine, independent_bias, machine
-from ._model import Model, as_input, finite_range, row_slices
+from ._model import Model
 from ._partition import Estimate, exact_log_partition, is_quick_to_sum
-from ._shares import Share, Term, rows_in
+from ._rows import as_input, finite_range, row_slices
+from ._shares import Share, rows_in
 
 _OFF = {"binary": 0.0, "spin": -1.0}
 
 
+@storable("rbm")
 @dataclass(frozen=True)
 class RBM(Model):
     """A restricted Boltzmann machine, with energy ``-h @ W @ v - a @ v - b @ h``.
@@ -62,6 +66,7 @@ class RBM(Model):
     units: str = "binary"
     _: KW_ONLY
     n_chains: int | None = None
+    takes_views = True
 
     def __post_init__(self) -> None:
         _checks.store(
@@ -85,13 +90,13 @@ class RBM(Model):
     @across_bridge
     def init(self, rng: Rng = 0, data: Any = None) -> Leaves:
         """Small random weights in float32. With ``data``, the visible biases match its means."""
-        data = () if data is None else self._checked_data(data)
-        return self._initial_params(rng, *data)
+        data = () if data is None else self.check_data((data,))
+        return self.initial_params(data, rng)
 
     @across_bridge
     def energy(self, params: Leaves, v: Any, h: Any) -> Array:
         """The energy of each pair of rows of ``v`` and ``h``."""
-        params = self._checked_params(params)
+        params = self.check_params(params)
         weight, xp = params["weight"], namespace(params["weight"])
         v, h = self._states("v", v, self.n_visible), self._states("h", h, self.n_hidden)
         if v.shape[0] != h.shape[0]:
@@ -126,7 +131,7 @@ class RBM(Model):
     @across_bridge
     def reconstruction_error(self, params: Leaves, v: Any) -> float:
         """The mean over rows of the squared distance from ``v`` to ``E[v | E[h | v]]``."""
-        return self._scores(self._checked_params(params), self._states("v", v))["loss"]
+        return self.scores(self.check_params(params), (self._states("v", v),))["loss"]
 
     @across_bridge
     def gibbs(
@@ -208,10 +213,10 @@ class RBM(Model):
         grads : dict
         chains : array, or None if the model is not persistent
         """
-        params, v = self._checked_params(params), self._states("v", v)
+        params, v = self.check_params(params), self._states("v", v)
         if chains is not None:
             chains = self._states("chains", chains, self.n_hidden)
-        return self._gradient(params, (v,), _keys.key_of(rng), chains)[1:]
+        return self.batch_gradient(params, (v,), chains, _keys.key_of(rng))[1:]
 
     @across_bridge
     def log_partition(
@@ -258,7 +263,7 @@ class RBM(Model):
             still more than ``tolerance`` apart, ``value`` is the higher direction's, which gives
             the worse likelihood. No method can see a mode that no chain finds.
         """
-        params, key = self._checked_params(params), _keys.key_of(rng)
+        params, key = self.check_params(params), _keys.key_of(rng)
         data = None if data is None else self._states("data", data)
         budget = Budget(
             _checks.number("tolerance", tolerance, minimum=1e-3),
@@ -281,7 +286,7 @@ class RBM(Model):
         The options are those of `log_partition`, whose ``data`` is ``x`` unless it is given.
         Only states have a probability, so a grey value stands for one draw, by ``rng``.
         """
-        bound, x = self._bind_float64(self._checked_params(params)), self._states("x", x)
+        bound, x = self._bind_float64(self.check_params(params)), self._states("x", x)
         keys = map(functools.partial(_keys.derive, _keys.key_of(rng), -1), itertools.count())
         weights = _by_chunks(bound, "x", x, lambda v: bound.log_weight(self._drawn(v, next(keys))))
         mean = float(namespace(x).mean(weights))
@@ -299,7 +304,7 @@ class RBM(Model):
         return xp.where(is_on, xp.ones_like(means), off)
 
     def _bind(self, params: Leaves, beta: float = 1.0) -> Machine:
-        return machine(self._checked_params(params), self._off, _checks.number("beta", beta))
+        return machine(self.check_params(params), self._off, _checks.number("beta", beta))
 
     def _bind_float64(self, params: Leaves) -> Machine:
         float64 = namespace(params["weight"]).float64
@@ -320,29 +325,64 @@ class RBM(Model):
             raise ValueError(f"{name} must lie in [{off:g}, 1], not [{low:g}, {high:g}]: {advice}")
         return states
 
-    def _checked_data(self, *data: Any) -> tuple[Array, ...]:
+    def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
+        """See `Model.check_data`."""
         if len(data) != 1:
             raise TypeError(f"an RBM takes one array of data and no labels, not {len(data)} arrays")
         return (self._states("x", data[0]),)
 
-    def _initial_params(self, rng: Rng, *data: Array) -> Leaves:
+    def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
+        """See `Model.initial_params`."""
         params = {name: np.zeros(shape, np.float32) for name, shape in self.param_shapes().items()}
-        generator = np.random.default_rng(_keys.key_of(rng))
+        generator = np.random.default_rng(_keys.key_of(key))
         params["weight"] = 0.01 * generator.standard_normal(params["weight"].shape, np.float32)
         for x in data:
             params["visible_bias"][:] = independent_bias(x, self._off)
         return params
 
-    def _gradient(
-        self, params: Leaves, batch: tuple[Array, ...], key: int, chains: Array | None
+    def default_batch_size(self, data: tuple[Array, ...]) -> int:
+        """See `Model.default_batch_size`."""
+        return _rbm_defaults.batch_size(self, data)
+
+    def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
+        """See `Model.default_steps`."""
+        return _rbm_defaults.steps(self, data, batch_size)
+
+    def default_optimizer(
+        self, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
+    ) -> Any:
+        """See `Model.default_optimizer`."""
+        return _rbm_defaults.optimizer(self, params, data, steps, batch_size)
+
+    def batch_gradient(
+        self, params: Leaves, batch: tuple[Array, ...], carry: Array | None, key: int
     ) -> tuple[None, Leaves, Array | None]:
-        whole = Share(0, 1, batch[0].shape[0], lambda span: (rows_in(batch[0], span),))
-        return None, *self._term(params, whole, key, chains)[2:]
+        """See `Model.batch_gradient`. The carry is the chains' hidden states."""
+        whole = Share(0, 1, batch[0].shape[0], lambda span: (rows_in(batch[0], span),), list)
+        grads, chains = self._contrast(params, whole, carry, key)
+        return None, grads, chains if self.persistent else None
+
+    def split_gradient(
+        self, params: Leaves, share: Share, carry: Array | None, key: int
+    ) -> tuple[None, Leaves, Array | None]:
+        """See `Model.split_gradient`. Every rank ends with all the chains."""
+        grads, chains = self._contrast(params, share, carry, key)
+        count = self._count_chains(carry, share.rows) if self.persistent else 0
+        # The chains travel eight units to an entry, with zeros in the other ranks' rows.
+        packed, own = np.zeros((count, math.ceil(self.n_hidden / 8)), np.float32), share.of(count)
+        if own:
+            packed[own.start : own.stop] = np.packbits(to_numpy(chains) > 0, 1)
+        packed, *sums = share.sum([packed, *grads.values()], [packed, *grads.values()])
+        bits = np.unpackbits(packed.astype(np.uint8), 1, self.n_hidden)
+        states = asarray_like(np.where(bits, 1.0, self._off), chains, chains.dtype)
+        return None, dict(zip(grads, sums, strict=True)), states if self.persistent else None
 
     def _count_chains(self, chains: Array | None, rows: int) -> int:
         return (self.n_chains or rows) if chains is None else chains.shape[0]
 
-    def _term(self, params: Leaves, share: Share, key: int, chains: Array | None) -> Term:
+    def _contrast(
+        self, params: Leaves, share: Share, chains: Array | None, key: int
+    ) -> tuple[Leaves, Array]:
         """Rows and chains are split apart from each other, and a share may lack either."""
         weight, count = params["weight"], self._count_chains(chains, share.rows)
         rows, own = share.of(share.rows), share.of(count)
@@ -357,10 +397,10 @@ class RBM(Model):
             chains = start_chains(bound, data if own == rows else visible(own), key)
         else:
             chains = as_input("chains", rows_in(chains, own), weight, (self.n_hidden,))
-        grads, chains = contrast(bound, data, chains, self.gibbs_steps, key, (share.rows, count))
-        return Term(1.0, None, grads, chains if self.persistent else None)
+        return contrast(bound, data, chains, self.gibbs_steps, key, (share.rows, count))
 
-    def _scores(self, params: Leaves, *data: Array) -> dict[str, float]:
+    def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
+        """See `Model.scores`."""
         bound, xp = machine(params, self._off), namespace(data[0])
 
         def squared_errors(v: Array) -> Array:

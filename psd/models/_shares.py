@@ -5,29 +5,42 @@ from typing import NamedTuple
 
 from .. import _keys
 from .._backend import Array, device_of, namespace, take_rows
-from .._tree import Leaves
 
 
 class Share(NamedTuple):
-    """One of so many parts of a batch. Their sizes differ by at most a row, and may be 0."""
+    """One MPI rank's part of a batch, for `Model.split_gradient`.
+
+    Attributes
+    ----------
+    number, parts : int
+        This rank, from 0, and how many there are.
+    rows : int
+        Of the whole batch.
+    take : function
+        From a range of row numbers to a tuple with those rows of each array. Past the end of the
+        batch, the numbers start over.
+    sum : function
+        ``sum(values, like, weight=1)`` adds a list of arrays over the ranks, each rank's times its
+        ``weight``, in one message. ``like`` is a list of arrays with the shapes and dtypes of the
+        sums. A value of None counts as zeros, but a sum is None if every rank gave None. All ranks
+        must call it in the same order.
+    """
 
     number: int
     parts: int
-    rows: int  # of the whole batch
-    take: Callable[[range], tuple[Array, ...]]  # reads any rows of it, as `rows_in` does
+    rows: int
+    take: Callable[[range], tuple[Array, ...]]
+    sum: Callable[..., list[Array]]
 
     def of(self, count: int) -> range:
-        """Its part of so many rows, or chains."""
+        """The rank's range of so many things. Ranges differ by at most one, and may be empty.
+
+        Parameters
+        ----------
+        count : int
+            Of rows, for example, or of Markov chains.
+        """
         return range(count * self.number // self.parts, count * (self.number + 1) // self.parts)
-
-
-class Term(NamedTuple):
-    """What a share adds to the loss and the gradients of its batch, and its own chains."""
-
-    weight: float
-    loss: Array | None
-    grads: Leaves
-    chains: Array | None
 
 
 def rows_in(x: Array, span: range) -> Array:

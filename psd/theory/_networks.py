@@ -9,7 +9,7 @@ from .._backend import Array, cast, namespace, require_same_place
 from .._tree import Leaves
 from ..models import Dense, Dropout, Layer, Logistic, Network, ReLU, Tanh
 from ..models._losses import LOSSES
-from ..models._model import as_input, row_slices
+from ..models._rows import as_input, row_slices
 from ._arguments import alike, positive
 from ._norms import inner
 
@@ -149,7 +149,7 @@ def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
     {'0.weight': 25.0, '0.bias': 1.0}
     """
     blocks = _blocks(net)
-    params, x = net._checked_params(params), net._checked_rows(x)
+    params, x = net.check_params(params), net._checked_rows(x)
     xp, columns, totals = namespace(x), math.prod(net.input_shape), dict.fromkeys(params, 0.0)
     widths = [block.dense.units for block in blocks]
     for rows in row_slices(x.shape[0], max(widths[-1] * max(widths[:-1], default=1), columns)):

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks, _kernels, _keys
+from .. import _checks, _kernels, _keys, _tree
 from .._backend import Array, asarray_like, cast, namespace
 from .._keys import Rng
-from .._tree import Tree
+from .._tree import Leaves, Tree
 from ..models import Model
-from ._objectives import as_model, starting_params
+from ..models._model import checked_gradient
+from ._function import as_model
+from ._setup import starting_params
 
 _DIRECTIONS = 4
 # A short step is less likely to cross a kink, and a long one suffers less from rounding.
@@ -61,20 +63,25 @@ def check_grad(
     Traceback (most recent call last):
     AssertionError: the gradient disagrees with finite differences: 'params' by 0.33
     """
-    model, key = as_model(model, params), _keys.key_of(rng)
-    data, generator = model._checked_data(*data), np.random.default_rng(key)
+    model, key = as_model(model), _keys.key_of(rng)
+    data, generator = model.check_data(data), np.random.default_rng(key)
     tolerance = math.inf if tolerance == math.inf else _checks.number("tolerance", tolerance)
-    leaves = model._checked_params(starting_params(model, params, key, data))
+    tree = model.check_params(starting_params(model, params, data, key))
+    leaves = _tree.flatten("params", tree)
     xp = namespace(next(iter(leaves.values())))
     leaves = {name: cast(leaf, xp.float64) for name, leaf in leaves.items()}
 
     def noise(like: Array) -> Array:
         return asarray_like(generator.standard_normal(like.shape), like)
 
+    def gradient(point: Leaves) -> Any:
+        result = model.batch_gradient(_tree.unflatten(tree, point), data, None, key)
+        return checked_gradient(result, point)
+
     if params is None:
         # Zero biases put ReLUs on their kinks, and a zero factor would hide a mistake.
         leaves = {name: xp.where(p == 0, _JITTER * noise(p), p) for name, p in leaves.items()}
-    loss, grads, _ = model._gradient(leaves, data, key, None)
+    loss, grads, _ = gradient(leaves)
     if loss is None:
         raise TypeError(f"{type(model).__name__} estimates its gradient by sampling, with no loss")
     if loss.dtype != namespace(loss).float64:
@@ -85,11 +92,11 @@ def check_grad(
         leaf = leaves[name]
         move = step * max(float(_kernels.largest_magnitude(leaf)), 1.0) * noise(leaf)
         points = (leaves | {name: leaf + offset * move} for offset in _OFFSETS)
-        losses: list[Any] = [model._gradient(point, data, key, None)[0] for point in points]
+        losses = [gradient(point)[0] for point in points]
         return float(xp.sum(grads.get(name, 0.0) * move)), [*map(float, losses)]
 
-    errors = dict.fromkeys(leaves, math.inf)
-    for name, step in itertools.product(leaves, _STEPS):
+    errors = {name: math.inf for name in leaves if name not in model.state_names}
+    for name, step in itertools.product(errors, _STEPS):
         if errors[name] > tolerance or errors[name] == math.inf:
             with np.errstate(invalid="ignore"):
                 claimed, losses = zip(*(along(name, step) for _ in range(_DIRECTIONS)), strict=True)

@@ -11,8 +11,6 @@ from ._run import Run
 _MAX_UNREAD_ON_DEVICE = 500
 # The rise of the loss that shows large weights to be a fault. Noise alone doubles a batch's loss.
 _LOSS_RISE = 100
-# So many first steps are remembered, by which a checkpoint recognises a user's code.
-OPENING_STEPS = 3
 
 
 class DivergenceError(ArithmeticError):
@@ -46,20 +44,19 @@ def _floats(numbers: list[Any]) -> list[Any]:
 
 
 class Watch:
-    """Collects each step's loss and peaks, and reads them when that costs no wait or it must.
+    """Collects each step's loss and largest weights, its "peaks", and checks them.
 
+    On the host it reads them at once, and on a GPU only now and then, since that means a wait.
     What it has read is kept by step, so a reading that is interrupted can be done again.
     """
 
-    def __init__(self, peaks: Leaves, factor: float, first_step: int, run: Run) -> None:
-        """``peaks`` are from ``first_step``, and ``run`` is the way from there so far."""
+    def __init__(self, peaks: Leaves, factor: float, run: Run) -> None:
+        """``peaks`` are those of the start, and ``run`` is the way from there so far."""
         self.limits = {name: factor * max(float(peak), 1.0) for name, peak in peaks.items()}
-        self.factor, self._last_of_opening = factor, first_step + OPENING_STEPS
+        self.factor = factor
         self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
-        opening, losses, _ = run.bookmark
-        self.first_loss: float | None = opening[0][0] if opening else None
+        self.first_loss, losses = run.loop_state.first_loss, run.loop_state.losses
         self.pending: list[tuple[int, Any, Leaves]] = []
-        self.opening = dict(enumerate(opening, first_step + 1))
         self.losses = dict(enumerate(losses, run.state.step + 1 - len(losses)))
         self._latest: tuple[int, dict[str, float]] = (0, {})
 
@@ -85,13 +82,11 @@ class Watch:
                 return fault
             if loss is not None:
                 self.losses[step] = loss
-            if step <= self._last_of_opening:
-                self.opening[step] = [loss, *(peaks[name] for name in sorted(peaks))]
         self.pending = []
         return None
 
     @property
-    def has_doubts(self) -> bool:
+    def has_large_weights(self) -> bool:
         """Whether the latest step left weights past their limit, which only a loss can excuse."""
         return any(peak > self.limits[name] for name, peak in self._latest[1].items())
 

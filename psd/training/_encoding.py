@@ -1,36 +1,28 @@
 """Models, optimizers and trees of arrays as JSON values, with the arrays left in place.
 
-The names of the kinds and of their fields are the file format, which docs/checkpoints.md describes.
-None may change, and a new field needs a default that does what was done without it.
+docs/checkpoints.md describes the format. A class has its name there from `psd._kinds.storable`.
 """
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from .. import models, optim
+from .. import _tree, models, optim
 from .._backend import to_numpy
+from .._kinds import KINDS
 from ..optim._geometries import AlongAxis, FromFunction
 from ..optim._newton import Newton, Preconditioned
 from ..optim._partition import ByShape, Partition
 from ..optim._steepest import Steepest
 
-KINDS: dict[str, Any] = {
-    "rbm": models.RBM,
-    "network": models.Network,
-    "dense": models.Dense,
-    "conv": models.Conv,
-    "max_pool": models.MaxPool,
-    "average_pool": models.AveragePool,
-    "dropout": models.Dropout,
-    "relu": models.ReLU,
-    "logistic": models.Logistic,
-    "tanh": models.Tanh,
+KINDS |= {
+    "optimizer_state": optim.State,
     "steepest": Steepest,
     "partition": Partition,
     "by_shape": ByShape,
@@ -48,14 +40,6 @@ KINDS: dict[str, Any] = {
     "exponential_decay": optim.ExponentialDecay,
     "inverse_time_decay": optim.InverseTimeDecay,
 }
-_KIND_OF = {cls: kind for kind, cls in KINDS.items()} | dict.fromkeys(
-    (models.MLP, models.CNN), "network"
-)
-# Where a class leaves the checks of its fields to a function.
-_BUILDERS: dict[str, Callable[..., Any]] = KINDS | {
-    "steepest": optim.steepest,
-    "along_axis": lambda **fields: cast(Steepest, optim.steepest(0.0, **fields)).geometry,
-}
 _SCALARS = type(None), bool, int, float, str
 
 
@@ -64,7 +48,7 @@ class UnknownError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class UsersCode(optim.Optimizer):
+class UsersCode:
     """Stands in a loaded optimizer for a function or an object that no file can hold."""
 
     name: str
@@ -77,27 +61,58 @@ class UsersCode(optim.Optimizer):
             "code; build the optimizer again, and use it with the loaded params and state"
         )
 
-    def rules(self, params: Any) -> NoReturn:
-        """Refuse as a whole optimizer too."""
-        self()
+    init = step = __call__
 
 
-def encode(value: Any, steps: Sequence[int] = (), is_rate: bool = False) -> Any:
+@functools.cache
+def _kind_of(cls: type) -> str | None:
+    """Our own subclasses, such as `psd.models.MLP`, only choose their parents' fields."""
+    ours = cls.__mro__ if cls.__module__ == models.MLP.__module__ else [cls]
+    return next((kind for kind, known in KINDS.items() if known in ours), None)
+
+
+def _defaults(cls: Any) -> dict[str, Any]:
+    """Each field of a dataclass or a named tuple, with its default or `dataclasses.MISSING`."""
+    if dataclasses.is_dataclass(cls):
+        return {field.name: field.default for field in dataclasses.fields(cls) if field.init}
+    return dict.fromkeys(cls._fields, dataclasses.MISSING) | cls._field_defaults
+
+
+def encode_data(name: str, tree: Any) -> Any:
+    """The description of parameters or a state, which must come back whole."""
+    for path, leaf in _tree.leaves_of(tree):
+        if not (isinstance(leaf, _SCALARS) or is_array_api_obj(leaf)):
+            raise TypeError(
+                f"a checkpoint cannot hold the {type(leaf).__name__} at {path!r} of {name}: it "
+                "takes arrays, numbers and strings, in dicts, lists, tuples and dataclasses"
+            )
+    return encode(tree, is_data=True)
+
+
+def encode(
+    value: Any, steps: Sequence[int] = (), is_rate: bool = False, is_data: bool = False
+) -> Any:
     """A value's description. That of a user's schedule has its values at ``steps``."""
-    if type(value) in _SCALARS:
+    cls: type = type(value)
+    if cls is float and not math.isfinite(value):
+        return {"kind": "float", "text": str(value)}
+    if cls in _SCALARS:
         return value
-    if kind := _KIND_OF.get(type(value)):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if kind := _kind_of(cls):
         return {"kind": kind} | {
-            k: encode(x, steps, k == "learning_rate") for k, x in fields.items()
+            name: encode(getattr(value, name), steps, name == "learning_rate", is_data)
+            for name in _defaults(cls)
         }
     if callable(value):
         return _encode_code(value, steps if is_rate else ())
+    if is_data and dataclasses.is_dataclass(value):
+        fields = encode(dict(_tree.children(value)), is_data=True)
+        return {"kind": "dataclass", "name": cls.__name__, "fields": fields}
     if isinstance(value, Mapping):
-        values = [encode(child, steps, is_rate) for child in value.values()]
+        values = [encode(child, steps, is_rate, is_data) for child in value.values()]
         return {"kind": "dict", "keys": [_encode_key(key) for key in value], "values": values}
-    if isinstance(value, list | tuple):
-        return _encode_sequence(value, [encode(child, steps) for child in value])
+    if isinstance(value, list | tuple) and (is_data or not hasattr(value, "init")):
+        return _encode_sequence(value, [encode(x, steps, is_data=is_data) for x in value])
     if isinstance(value, str):
         return str(value)
     # JSON would take a NumPy scalar for a float, and lose its dtype.
@@ -132,30 +147,43 @@ def _encode_code(code: Any, steps: Sequence[int]) -> dict[str, Any]:
     return {"kind": "code", "name": name, "rates": [float(code(step)) for step in steps] or None}
 
 
-def _named_tuple(name: str, fields: Sequence[str], items: Sequence[Any]) -> Any:
-    """An instance of a new class. Pickle could not import that, so it builds another."""
+def _record(kind: str, name: str, fields: dict[str, Any]) -> Any:
+    """A named tuple or a dataclass of a new class. Pickle cannot import that, so builds another."""
     name = name if name.isidentifier() else "Params"
-    cls: Any = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    members: Any = {"__reduce__": lambda self: (_named_tuple, (name, fields, tuple(self)))}
-    return type(name, (cls,), members | {"__slots__": ()})(*items)
+    base: Any = (
+        dataclasses.make_dataclass(name, fields)
+        if kind == "dataclass"
+        else collections.namedtuple(name, fields, rename=True)
+    )
+
+    def reduce(self: Any) -> Any:
+        values = [child for _, child in _tree.children(self)]
+        return _record, (kind, name, dict(zip(fields, values, strict=True)))
+
+    return type(name, (base,), {"__reduce__": reduce, "__slots__": ()})(*fields.values())
 
 
 def decode(value: Any) -> Any:
-    """What a description describes. Nothing is built but the kinds that this module lists."""
+    """What a description describes. Nothing is built but the registered kinds."""
     match value:
         case list():
             return [decode(child) for child in value]
         case {"kind": "tuple"}:
             return tuple(decode(value["items"]))
         case {"kind": "named_tuple"}:
-            return _named_tuple(value["name"], value["fields"], decode(value["items"]))
+            fields = dict(zip(value["fields"], decode(value["items"]), strict=True))
+            return _record("named_tuple", value["name"], fields)
+        case {"kind": "dataclass"}:
+            return _record("dataclass", value["name"], decode(value["fields"]))
+        case {"kind": "float"}:
+            return float(value["text"])
         case {"kind": "dict"}:
             return dict(zip(decode(value["keys"]), decode(value["values"]), strict=True))
         case {"kind": "code"}:
             return UsersCode(value["name"], value["rates"])
         case dict():
             fields = {name: decode(child) for name, child in _fields(value).items()}
-            return _BUILDERS[value["kind"]](**fields)
+            return KINDS[value["kind"]](**fields)
     return value
 
 
@@ -163,7 +191,7 @@ def _fields(description: dict[str, Any]) -> dict[str, Any]:
     """The fields of a model, an optimizer or a part of one. Absent ones take their defaults."""
     if (kind := description["kind"]) not in KINDS:
         raise UnknownError(f"it holds a {kind!r}, which this one does not know")
-    known = {field.name: field.default for field in dataclasses.fields(KINDS[kind])}
+    known = _defaults(KINDS[kind])
     given = {name: child for name, child in description.items() if name != "kind"}
     if unknown := sorted(given.keys() - known.keys()):
         raise UnknownError(f"its {kind!r} has {unknown}, which this one does not know")
@@ -179,6 +207,8 @@ def _children(description: Any, by_name: bool) -> dict[str, Any]:
         case {"kind": "dict"}:
             pairs = zip(description["keys"], description["values"], strict=True)
             return {f"[{decode(key)!r}]": child for key, child in pairs}
+        case {"kind": "float"}:
+            return {"": description["text"]}
         case {"kind": "code"}:
             return {f".{field}": description[field] for field in ["name" if by_name else "rates"]}
         case dict():

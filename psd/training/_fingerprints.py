@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._backend import Array, is_numpy, to_numpy
+from .._backend import Array, is_numpy, is_sparse, to_numpy
 from .._tree import Leaves
-from ..models._model import chunks
+from ..models._rows import chunks
 
 _SAMPLED_ROWS = 4
 
@@ -38,6 +38,10 @@ def _checksum(parts: Iterable[Array]) -> int:
     return total
 
 
+def _stored(x: Array) -> list[Array]:
+    return [x.data, x.indices, x.indptr] if is_sparse(x) else [x]
+
+
 def in_order(params: Leaves) -> list[Array]:
     """The arrays by name, since the order of a dict is no part of a run."""
     return [params[name] for name in sorted(params)]
@@ -46,6 +50,7 @@ def in_order(params: Leaves) -> list[Array]:
 def fingerprint(arrays: Sequence[Array], is_thorough: bool) -> Fingerprint:
     """Unless it is thorough, this reads a few rows of each array and never waits for a device."""
     shapes, sample, whole = [list(x.shape) for x in arrays], None, None
+    arrays = [part for x in arrays for part in _stored(x)]
     if is_thorough or all(map(is_numpy, arrays)):
         sample = _checksum(
             x[:: math.ceil(x.shape[0] / _SAMPLED_ROWS), ...] if x.ndim and x.shape[0] else x

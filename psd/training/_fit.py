@@ -1,29 +1,32 @@
-"""`fit`, as its users see it."""
+"""`fit`: its arguments, and how MPI and a checkpoint wrap the loop."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
+from .. import _keys
 from .._keys import Rng
 from .._tree import Tree
 from ..models import Model
-from ..optim import Optimizer
+from . import _checkpoints, _mpi
 from ._call import Call
-from ._head_start import head_start
-from ._mpi import joined
+from ._divergence import DivergenceError
+from ._progress import Progress
 from ._run import Run, RunState
-from ._setup import train
+from ._setup import Setup
 
 
 def fit(
     model: Model | Callable[..., tuple[Any, Tree]],
     *data: Any,
-    optimizer: Optimizer | None = None,
+    optimizer: Any = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | Literal["auto"] | None = "auto",
     sampling: str = "shuffle",
+    sample_weight: Any = None,
     params: Tree = None,
     state: RunState | None = None,
     extras: Callable[[Tree, tuple[Any, ...]], Mapping[str, Any]] | None = None,
@@ -42,22 +45,23 @@ def fit(
 
     Parameters
     ----------
-    model : a model from `psd.models`, or a function
+    model : psd.models.Model, or a function
         A function is called as ``model(params, batch, rng)`` and returns ``(loss, grads)``.
         ``batch`` is a tuple of rows, one entry for each array, and ``rng`` a NumPy generator.
         A gradient of None leaves its parameter alone.
     *data : arrays with the same number of rows
         ``x`` for an RBM, ``x, y`` for a network. They are never copied whole.
-    optimizer : Optimizer or None
-        Used as it is. Without one, `fit` picks one for the model, whose step size falls to 0 at
-        the end of the run. For a function whose parameters start far from unit size, it first
-        tries a step on each of those, to choose its scale.
+    optimizer : object with ``init`` and ``step``, or None
+        Used as it is. Without one, the model chooses, and the step size falls to 0 at the end of
+        the run.
     epochs, steps : int or None
-        How much to train in this call; give one of the two. The default is 10 epochs.
+        How much to train in this call. Give one of the two, or let the model choose.
     batch_size : int, "auto" or None
         None uses all rows at every step. "auto" suits the model and the number of rows.
     sampling : {"shuffle", "replacement"}
         Visit each row once an epoch, in a new order, or draw every row independently.
+    sample_weight : array of shape (rows,), or None
+        How much each row counts. It joins ``data`` as the last array.
     params : arrays, or None
         Where to start. A function needs them; a model makes its own from ``rng`` and the data.
     state : RunState or None
@@ -105,7 +109,7 @@ def fit(
     DivergenceError
         If the run blows up; see ``divergence_factor``.
     CheckpointError
-        If ``checkpoint`` is a damaged or foreign file, or belongs to another run.
+        If ``checkpoint`` is a damaged or foreign file, belongs to another run, or is in use.
     OSError
         If ``checkpoint`` cannot be written. Once training has begun, its ``run`` is the run so far.
 
@@ -119,7 +123,51 @@ def fit(
     >>> run.history["loss"][:3]
     [9.0, 2.25, 0.5625]
     """
-    arguments = {name: value for name, value in locals().items() if name != "comm"}
-    # Some MPI libraries cannot bear a child process.
-    with joined(comm) as ranks, head_start(params) if comm is None else nullcontext():
-        return train(Call(**arguments), ranks)
+    data += () if sample_weight is None else (sample_weight,)
+    arguments = {name: x for name, x in locals().items() if name not in ("comm", "sample_weight")}
+    with _mpi.joined(comm) as ranks, contextlib.ExitStack() as stack:
+        call, file = Call(**arguments).placed(), None
+        if checkpoint is not None and ranks.number == 0:
+            file = stack.enter_context(_checkpoints.opened(checkpoint, checkpoint_every))
+        try:
+            return call.returned(_train(call, ranks, file))
+        except Exception as error:
+            if isinstance(carried := getattr(error, "run", None), Run):
+                vars(error)["run"] = call.returned(carried)
+            raise
+
+
+def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) -> Run:
+    saved = ranks.from_first(lambda: file and file.saved)
+    setup = Setup(call, ranks.gather(_key(call, saved))[0], saved, ranks.count)
+    params = setup.params
+    if ranks.count > 1:
+        _mpi.require_same_call(ranks, call, setup.origin)
+        params = _mpi.common_params(ranks, params)
+    run = setup.start(params)
+    ranks.from_first(lambda: file and file.require_same_call(run, setup.loop))
+    if saved:
+        run, saved = _checkpoints.resumed(saved, run), None
+    loop = plain_loop = setup.loop(run)
+    if ranks.count > 1:
+        shown = loop if ranks.number == 0 else replace(loop, shows_bar=False)
+        loop = _mpi.SplitLoop(**vars(shown), ranks=ranks)
+    progress = Progress(params, run, call.divergence_factor)
+    try:
+        if file:
+            file.train(loop, progress, plain_loop)
+        else:
+            for _ in loop.steps(progress):
+                pass
+    except DivergenceError as error:
+        # One from another rank comes without a run.
+        error.run = error.run or progress.snapshot()
+        raise
+    return progress.snapshot()
+
+
+def _key(call: Call, saved: Run | None) -> int:
+    """A run that goes on keeps its key, and a fresh seed is drawn only once for a checkpoint."""
+    if call.state is not None:
+        return call.state.key
+    return saved.state.key if saved and call.rng is None else _keys.key_of(call.rng)

@@ -1,25 +1,35 @@
-"""The one training loop."""
+"""The one training loop. It knows a model and an optimizer only by their contracts."""
 
-import contextlib
+import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _keys, _tree
+from .. import _kernels, _keys, _tree
 from .._backend import Array
 from .._tree import Leaves, Tree
 from ..models import Model
+from ..models._model import checked_gradient
 from ..models._progress import Bar, progress_bar
-from ..optim._optimizer import Rule, advance
+from ..optim._stepping import Stepper
 from ._batches import Batches
-from ._checkpoints import Checkpoint
-from ._course import Course
 from ._divergence import DivergenceError
-from ._mpi import Lockstep, Ranks, Split
+from ._progress import Progress
 from ._run import Run, RunState
+from ._validation import Validation, scores_within
+
+
+class Step(NamedTuple):
+    """The outcome of one step, not yet checked."""
+
+    params: Leaves
+    state: RunState
+    loss: Array | None
+    grads: Leaves
+    peaks: Leaves  # each new parameter's largest magnitude, still on its device
 
 
 @dataclass(frozen=True)
@@ -27,138 +37,134 @@ class Loop:
     """The checked settings of one call of `psd.fit`."""
 
     model: Model
-    rules: Mapping[str, Rule]
+    model_tree: Tree  # the parameters' structure as the model takes them
+    user_tree: Tree  # and as the user gave them
+    optimizer_step: Stepper
+    keywords: Sequence[str]  # those of "loss", "carry" and "objective" that the optimizer takes
     batches: Batches
-    template: Tree
     noise_key: int
     extras: Callable[[Tree, tuple[Array, ...]], Mapping[str, Any]] | None
-    validate: Callable[[Leaves], dict[str, float]]
+    validation: Validation
     callbacks: Sequence[Callable[[Run], bool | None]]
     report_every: int
     last_step: int
-    progress: bool | None
-    checkpoint: Checkpoint | None
-    ranks: Ranks
-    split: Split | None = None
+    shows_bar: bool | None
 
-    def run(self, course: Course) -> Run:
-        """Go on to the last step, or until a callback asks to stop."""
-        total, done = self.last_step - course.first_step, course.step - course.first_step
+    def steps(self, progress: Progress) -> Generator[None, None, None]:
+        """Train to the last step, or until a callback asks to stop, and yield after each step."""
+        total, done = self.last_step - progress.first_step, progress.step - progress.first_step
+        with progress_bar(self.shows_bar, total=total, initial=done, unit="step") as bar:
+            # A resumed run may have stopped before its report, or in the middle of it.
+            owes_report = (done and self._reports_at(progress.step)) or progress.awaits_callbacks
+            stops = owes_report and self._report(progress, bar)
+            while not stops and progress.step < self.last_step:
+                self._advance(progress)
+                bar.update()
+                stops = self._reports_at(progress.step) and self._report(progress, bar)
+                yield
+
+    def step(self, params: Leaves, state: RunState) -> Step:
+        """One step from any point. It changes nothing."""
+        batch, key = self._batch(state.step), _keys.derive(self.noise_key, state.step)
+        loss, grads, carry = self._gradient(params, batch, state.carry, key)
+
+        def objective(point: Tree) -> tuple[Array | None, Tree]:
+            loss, grads, _ = self._gradient(_tree.flatten("params", point), batch, state.carry, key)
+            return loss, _tree.unflatten(self.user_tree, dict.fromkeys(params) | grads)
+
+        offered = {"loss": loss, "carry": carry, "objective": objective}
+        extras = {name: offered[name] for name in self.keywords} | self._extras(params, batch)
         try:
-            with progress_bar(self.progress, total=total, initial=done, unit="step") as bar:
-                self._train(course, bar)
-            self._save(course)
-        except DivergenceError as error:
-            # One from another rank comes without a run.
-            error.run = error.run or course.snapshot()
-            # The last sound weights may be large already, and must not displace better ones.
-            raise
-        except BaseException:
-            # The course is consistent wherever an interrupt lands, and none of this meets a rank.
-            if self.checkpoint:
-                with contextlib.suppress(DivergenceError):
-                    self._verify(course)
-                    self._save(course)
-            raise
-        return course.snapshot()
+            params, optimizer_state, peaks = self.optimizer_step(
+                params, grads, state.optimizer, extras
+            )
+        except ValueError:
+            # An optimizer's public step refuses a gradient that is not finite: a divergence.
+            peaks = {name: _kernels.largest_magnitude(x) for name, x in grads.items()}
+            if all(map(math.isfinite, peaks.values())):
+                raise
+            optimizer_state, peaks = state.optimizer, dict.fromkeys(params, 0.0) | peaks
+        if type(self.model).after_step is not Model.after_step:
+            kept = self.model.after_step(_tree.unflatten(self.model_tree, params), carry)
+            params = _tree.flatten("after_step's params", kept)
+        state = RunState(optimizer_state, state.key, carry, state.seconds, state.step + 1)
+        return Step(params, state, loss, grads, peaks)
 
-    def _train(self, course: Course, bar: Bar) -> None:
-        # A resumed run may have stopped before its report, or in the middle of it.
-        owes_report = course.step > course.first_step and self._reports_at(course.step)
-        stops = (owes_report or course.awaits_callbacks) and self._report(course, bar)
-        lockstep = Lockstep(self.ranks, course.step) if self.ranks.count > 1 else None
-        while not stops and course.step < self.last_step:
-            self._step(course)
-            reports = self._reports_at(course.step)
-            saves = self.checkpoint is not None and self.checkpoint.is_due(course.step)
-            if reports or saves or lockstep or course.watch.is_due:
-                self._verify(course)
-            if lockstep:
-                lockstep.follow(course, reports)
-            bar.update()
-            stops = reports and self._report(course, bar)
-            if saves:
-                self._save(course)
-        if lockstep:
-            lockstep.finish(course)
+    def gradient(self, params: Leaves, state: RunState) -> tuple[Array | None, Leaves, Tree]:
+        """The loss, the gradients and the carry that the next step would have at any point."""
+        key = _keys.derive(self.noise_key, state.step)
+        return self._gradient(params, self._batch(state.step), state.carry, key)
+
+    def verify(self, progress: Progress) -> None:
+        """Accept the steps since the last call as sound, or raise `DivergenceError`."""
+        if progress.latest is progress.sound:
+            return
+        # Reading waits for the device, so the clock counts all the queued steps.
+        fault = progress.watch.read()
+        if not fault and progress.step == self.last_step and progress.watch.has_large_weights:
+            # A step's loss is from before it, so no loss has yet judged the last weights.
+            loss = self.gradient(*progress.latest)[0]
+            fault = progress.watch.judge(None if loss is None else float(loss))
+        if fault:
+            raise DivergenceError(*fault, progress.snapshot())
+        progress.accept()
+
+    def _advance(self, progress: Progress) -> None:
+        step = self.step(*progress.latest)
+        progress.watch.note(step.state.step, step.loss, step.peaks)
+        progress.latest = step.params, step.state
+        if progress.watch.is_due or self._reports_at(progress.step):
+            self.verify(progress)
+
+    def _batch(self, step: int) -> Any:
+        return self.batches.at(step)
+
+    def _batch_gradient(self, params: Tree, batch: Any, carry: Tree, key: int) -> Any:
+        return self.model.batch_gradient(params, batch, carry, key)
+
+    def _gradient(
+        self, params: Leaves, batch: Any, carry: Tree, key: int
+    ) -> tuple[Array | None, Leaves, Tree]:
+        # The watch reports an overflow, with the step and the parameter.
+        with np.errstate(over="ignore", invalid="ignore"):
+            tree = _tree.unflatten(self.model_tree, params)
+            return checked_gradient(self._batch_gradient(tree, batch, carry, key), params)
+
+    def _extras(self, params: Leaves, batch: Any) -> dict[str, Any]:
+        if self.extras is None:
+            return {}
+        extras = self.extras(_tree.unflatten(self.user_tree, params), batch)
+        if not isinstance(extras, Mapping):
+            raise TypeError(f"extras must return a dict of keywords, not {type(extras).__name__}")
+        return dict(extras)
 
     def _reports_at(self, step: int) -> bool:
         return step % self.report_every == 0 or step == self.last_step
 
-    def _gradient(
-        self, params: Leaves, state: RunState, batch: tuple[Array, ...], split: Split | None = None
-    ) -> tuple[Array | None, Leaves, Array | None]:
-        key = _keys.derive(self.noise_key, state.step)
-        # The watch reports an overflow, with the step and the parameter.
-        with np.errstate(over="ignore", invalid="ignore"):
-            if split:
-                return split.gradient(params, state, key)
-            return self.model._gradient(params, batch, key, state.chains)
-
-    def _step(self, course: Course) -> None:
-        params, state = course.latest
-        batch = course.batch = () if self.split and not self.extras else self.batches.at(state.step)
-        loss, grads, chains = self._gradient(params, state, batch, self.split)
-        extras = self._extras(params, batch)
-        params, optimizer_state, peaks = advance(
-            self.rules, params, grads, state.optimizer, **extras
-        )
-        course.watch.note(optimizer_state.step, loss, peaks)
-        state = RunState(optimizer_state, state.key, chains, state.seconds, state.scales)
-        course.latest = params, state
-
-    def _extras(self, params: Leaves, batch: tuple[Array, ...]) -> Mapping[str, Any]:
-        if self.extras is None:
-            return {}
-        extras = self.extras(_tree.unflatten(self.template, params), batch)
-        if not isinstance(extras, Mapping):
-            raise TypeError(f"extras must return a dict of keywords, not {type(extras).__name__}")
-        return extras
-
-    def _last_batch(self, course: Course) -> tuple[Array, ...]:
-        return course.batch or self.batches.at(course.step - 1)
-
-    def _verify(self, course: Course) -> None:
-        """Accept the steps since the last call as sound, or raise `DivergenceError`."""
-        if course.latest is course.sound:
-            return
-        # Reading waits for the device, so the clock counts all the queued steps.
-        fault = course.watch.read()
-        if not fault and course.step == self.last_step and course.watch.has_doubts:
-            # A step's loss is from before it, so none has seen the last weights.
-            loss = self._gradient(*course.latest, self._last_batch(course))[0]
-            fault = course.watch.judge(None if loss is None else float(loss))
-        if fault:
-            raise DivergenceError(*fault, course.snapshot())
-        course.accept()
-
-    def _report(self, course: Course, bar: Bar) -> bool:
+    def _report(self, progress: Progress, bar: Bar) -> bool:
         """Add an entry to the history, and say whether a callback wants to stop."""
-        if not course.has_reported:
-            scores = self.ranks.from_first(lambda: self._scores(course))
-            course.report({"epoch": course.step / self.batches.per_epoch} | scores)
+        if not progress.has_reported:
+            scores = self._scores(progress)
+            progress.report({"epoch": progress.step / self.batches.per_epoch} | scores)
             if not bar.disable:
                 bar.set_postfix(scores, refresh=False)
-        if course.awaits_callbacks:
-            if self.ranks.from_first(lambda: self._wants_to_stop(course)):
+        if progress.awaits_callbacks:
+            if self._wants_to_stop(progress):
                 return True
-            course.answered = course.step
-        course.restart_clock()
+            progress.answered = progress.step
+        progress.restart_clock()
         return False
 
-    def _wants_to_stop(self, course: Course) -> bool:
-        wishes = [course.show(callback) for callback in self.callbacks]
+    def _wants_to_stop(self, progress: Progress) -> bool:
+        wishes = [progress.show(callback) for callback in self.callbacks]
         return any(isinstance(wish, bool | np.bool_) and wish for wish in wishes)
 
-    def _scores(self, course: Course) -> dict[str, float]:
-        params = course.sound[0]
-        if losses := course.losses():
+    def _scores(self, progress: Progress) -> dict[str, float]:
+        params, state = progress.sound
+        if losses := progress.losses():
             loss = statistics.fmean(losses)
         else:
-            loss = self.model._scores(params, *self._last_batch(course))["loss"]
-        return {"loss": loss} | self.validate(params)
-
-    def _save(self, course: Course) -> None:
-        if self.checkpoint:
-            self.checkpoint.update(course.snapshot())
-            course.restart_clock()
+            tree, batch = _tree.unflatten(self.model_tree, params), self.batches.at(state.step - 1)
+            scores = scores_within(self.model, tree, batch, seconds=0.0)
+            loss = float(scores.get("loss", next(iter(scores.values()), math.nan)))
+        return {"loss": loss} | self.validation(params, state.seconds, state.step == self.last_step)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from .._backend import Array
 from .._tree import Tree
 from ..models import Model
-from ..optim import Optimizer, State
 from ._encoding import decode, has_code
 from ._fingerprints import Fingerprint
 
@@ -17,28 +16,28 @@ class RunState(NamedTuple):
 
     Attributes
     ----------
-    optimizer : psd.optim.State
+    optimizer : tree of arrays
+        The optimizer's state.
     key : int
         With the step, it fixes every batch and draw.
-    chains : array of shape (n_chains, n_hidden), or None
-        The hidden states of an RBM's persistent chains.
+    carry : tree of arrays, or None
+        What the model passes from one step to the next.
     seconds : float
         Spent on training so far.
-    scales : dict or None
-        By name, the factors of the default step size for a function's parameters, where not 1.
-        None until the default optimizer has chosen them.
+    step : int
+        How many steps the run has taken.
     """
 
-    optimizer: State
+    optimizer: Tree
     key: int
-    chains: Array | None = None
+    carry: Tree = None
     seconds: float = 0.0
-    scales: dict[str, float] | None = None
+    step: int = 0
 
     @property
-    def step(self) -> int:
-        """How many steps the run has taken."""
-        return self.optimizer.step
+    def chains(self) -> Array | None:
+        """The hidden states of an RBM's persistent chains, of shape (n_chains, n_hidden)."""
+        return self.carry.get("chains") if isinstance(self.carry, dict) else self.carry
 
 
 class Origin(NamedTuple):
@@ -52,18 +51,19 @@ class Origin(NamedTuple):
     batch_size: int | None  # None is all the rows
     sampling: str
     report_every: int
-    has_default_optimizer: bool
+    defaults: list[str]  # which of "optimizer", "batch_size" and "steps" were left to the model
     has_extras: bool
     library: str  # of the arrays
-    ranks: int = 1  # that took the first steps
+    ranks: int  # that took the first step
 
 
-class Bookmark(NamedTuple):
-    """What the loop needs, besides the state, to report as if it had never stopped."""
+class LoopState(NamedTuple):
+    """What a resumed loop needs to report and to check as if it had never stopped."""
 
-    opening: Sequence[list[Any]] = ()  # the first steps' losses, each followed by the step's peaks
+    first_loss: float | None = None
     losses: Sequence[float] = ()  # since the last regular report
     awaits_callbacks: bool = False  # they were interrupted, or one of them ended the run
+    trial: list[float | None] | None = None  # what a user's code gave in a trial step
 
 
 @dataclass(frozen=True)
@@ -75,21 +75,21 @@ class Run:
     params : dict of arrays, or the structure that was given
     state : RunState
         With ``params``, what `psd.fit` needs to go on.
-    optimizer : Optimizer
-        The one given, or the one that `psd.fit` chose.
+    optimizer : object with ``init`` and ``step``
+        The one given, or the one that the model chose.
     history : dict of lists
         One entry for each report: ``"step"``, ``"epoch"``, ``"seconds"``, ``"loss"``, and what
         validation adds.
-    origin, bookmark
+    origin, loop_state
         What a checkpoint needs to recognise the call and go on with it. Their form may change.
     """
 
     params: Tree
     state: RunState
-    optimizer: Optimizer
+    optimizer: Any
     history: dict[str, list[float]]
     origin: Origin | None = field(default=None, compare=False)
-    bookmark: Bookmark = field(default=Bookmark(), compare=False)
+    loop_state: LoopState = field(default=LoopState(), compare=False)
 
     @property
     def model(self) -> Model | None:

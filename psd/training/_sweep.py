@@ -133,7 +133,7 @@ def sweep(
 
 def _minus_log_likelihood(rbm: RBM, held_out: Any) -> Callable[[Leaves], dict[str, float]]:
     """Reconstruction error, which `fit` reports, can fall while the model gets worse."""
-    (x,) = rbm._checked_data(*held_out if isinstance(held_out, tuple) else (held_out,))
+    (x,) = rbm.check_data(held_out if isinstance(held_out, tuple) else (held_out,))
 
     def score(params: Leaves) -> dict[str, float]:
         rows = x if same_place(x, params["weight"]) else asarray_like(to_numpy(x), params["weight"])

@@ -10,7 +10,6 @@ from psd._cli._arguments import parse
 from psd._cli._contenders import NAMES
 from psd._cli._experiment import prepare
 from psd._cli._training import Result, train
-from psd.training._clock import Clock
 
 
 def experiment_of(flags):
@@ -63,7 +62,7 @@ def test_ssd_has_the_published_step_sizes(data_dir):
 @pytest.mark.parametrize("name", ["sgd", "default"])
 def test_a_budget_of_seconds_ends_with_the_schedule(monkeypatch, name):
     ticks = itertools.count()
-    monkeypatch.setattr(Clock, "_now", staticmethod(lambda: next(ticks) / 100))
+    monkeypatch.setattr("psd.training._progress._now", lambda: next(ticks) / 100)
     experiment = experiment_of(f"--seconds 2 --hidden 4 --gibbs-steps 1 --optimizers {name}")
     result = train(experiment, *experiment.contenders)
     assert (result.run.state.step, result.seconds[-1]) == (200, pytest.approx(2))

@@ -243,7 +243,7 @@ def check_errors_in_checks_reports_and_saves(path):
 
 
 def check_an_error_at_any_line_stops_all(path):
-    files = "_setup.py", "_loop.py", "_splitting.py", "_agreement.py"
+    files = "_setup.py", "_loop.py", "_split_loop.py", "_agreement.py"
 
     def fail_at_a_new_line(frame, event, argument):
         if not frame.f_code.co_filename.endswith(files):

@@ -1,16 +1,17 @@
-"""The arithmetic of splitting, with one process that takes every share in turn."""
+"""The arithmetic of splitting, with threads in place of ranks."""
+
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import array_api_strict
 import numpy as np
 import pytest
 
 from psd import models
-from psd.optim import State
-from psd.training import RunState
 from psd.training._batches import Batches
-from psd.training._mpi import Ranks, Split
-from psd.training._mpi._threads import Seat, fair_threads
-from psd.training._objectives import as_model
+from psd.training._function import as_model
+from psd.training._mpi._split_loop import _sum, fair_threads
 from tests.cuda.conftest import cupy  # noqa: F401
 from tests.frameworks.conftest import library  # noqa: F401
 from tests.helpers import arrays_in, assert_close, assert_identical, to_xp
@@ -19,13 +20,40 @@ from tests.mpi.cases import MODELS, X, Y, float64_start
 KEY = 12345
 
 
-def in_parts(model, data, params, parts, step=0, chains=None):
+class Threads:
+    """They compute in turn, and wait for each other in a sum."""
+
+    def __init__(self, count):
+        self.barrier, self.turn, self.vectors = threading.Barrier(count), threading.Lock(), []
+
+    def add(self, vector):
+        self.vectors.append(vector.copy())
+        self.turn.release()
+        self.barrier.wait()
+        vector[:] = np.sum(self.vectors, axis=0)
+        self.barrier.wait()
+        self.vectors = []
+        self.barrier.wait()
+        self.turn.acquire()
+
+
+def in_parts(model, data, params, parts, step=0, carry=None):
     """The results of the split and of the whole batch."""
-    batches, state = Batches(data, 7, "shuffle", 0), RunState(State(step, {}), 0, chains)
-    split = Split(model, batches, Ranks(), parts, params, state)
-    return split.gradient(params, state, KEY), model._gradient(
-        params, batches.at(step), KEY, chains
-    )
+    batches, ranks = Batches(data, 7, "shuffle", 0), Threads(parts)
+    take, add = functools.partial(batches.part, step), functools.partial(_sum, ranks)
+
+    def on_rank(number):
+        share = models.Share(number, parts, batches.size_at(step), take, add)
+        with ranks.turn:
+            try:
+                return model.split_gradient(params, share, carry, KEY)
+            except Exception:
+                ranks.barrier.abort()
+                raise
+
+    with ThreadPoolExecutor(parts) as pool:
+        results = list(pool.map(on_rank, range(parts)))
+    return results[-1], model.batch_gradient(params, batches.at(step), carry, KEY)
 
 
 def assert_splits(name, parts, put):
@@ -64,9 +92,9 @@ def test_a_function_keeps_its_library(library):  # noqa: F811
         return (batch[0] ** 2).mean(), w - batch[0].mean(0)
 
     w, x = library.put((np.ones(12, "f"), X.astype("f")))
-    actual, expected = in_parts(as_model(pull, w), (x,), {"params": w}, 3)
+    actual, expected = in_parts(as_model(pull), (x,), w, 3)
     assert all(isinstance(array, library.kind) for array in arrays_in(actual[1]))
-    assert_close(*library.get((actual[1]["params"], expected[1]["params"])), 1e-6)
+    assert_close(*library.get((actual[1], expected[1])), 1e-6)
 
 
 def test_a_users_layer_gets_another_key_in_each_share():
@@ -78,7 +106,7 @@ def test_a_users_layer_gets_another_key_in_each_share():
     net, keys = models.Network(12, [Spy(), Spy(), models.Dense(3)]), []
     in_parts(net, (X, Y), net.init(), parts=3)
     assert len(set(keys[:6])) == 6
-    assert keys[:2] == keys[6:]
+    assert set(keys[6:]) < set(keys[:6])
 
 
 @pytest.mark.parametrize(
@@ -92,5 +120,5 @@ def test_a_users_layer_gets_another_key_in_each_share():
     ],
 )
 def test_ranks_split_the_cores_that_they_have_in_common(seats, threads):
-    seats = [Seat(machine, frozenset(cores)) for machine, cores in seats]
-    assert [fair_threads(seat, seats) for seat in seats] == threads
+    places = [(machine, frozenset(cores)) for machine, cores in seats]
+    assert [fair_threads(rank, places) for rank in range(len(places))] == threads

@@ -207,7 +207,7 @@ def test_a_function_that_returns_the_wrong_thing(result, message):
 
 
 def test_a_long_history_is_lent_to_callbacks_and_copied_for_those_that_keep_it(monkeypatch):
-    monkeypatch.setattr("psd.training._course._SHORT_HISTORY", 0)
+    monkeypatch.setattr("psd.training._progress._SHORT_HISTORY", 0)
     columns, kept = [], []
     callbacks = [lambda run: columns.append(id(run.history["loss"])), kept.append]
     psd.fit(lambda w, *_: (w @ w, 2 * w), params=np.ones(2), steps=4, callbacks=callbacks)

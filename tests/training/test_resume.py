@@ -5,7 +5,6 @@ import itertools
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def test_ten_steps_equal_five_and_the_rest(path, name):
 
 
 def test_an_interrupt_at_any_line_of_the_loop_saves_a_consistent_run(path, monkeypatch):
-    files, hit, calls, written = ("_loop.py", "_course.py", "_divergence.py"), set(), [], []
+    files, hit, calls, written = ("_loop.py", "_progress.py", "_divergence.py"), set(), [], []
 
     def interrupt_at_a_new_place(frame, event, argument):
         if not frame.f_code.co_filename.endswith(files):
@@ -77,7 +76,7 @@ def test_an_interrupt_at_any_line_of_the_loop_saves_a_consistent_run(path, monke
                 break
             except KeyboardInterrupt:
                 run = written[-1]
-                saved[repr((run.params, run.history | {"seconds": 0}, run.bookmark))] = run
+                saved[repr((run.params, run.history | {"seconds": 0}, run.loop_state))] = run
             finally:
                 sys.settrace(tracer)
     assert {run.state.step for run in saved.values()} == {0, 1, 2, 3}
@@ -123,7 +122,8 @@ def test_a_process_that_gets_a_real_signal(path, name, every):
     ) as child:
         try:
             assert child.stdout.readline(), child.stderr.read()
-            time.sleep(0.02)
+            with pytest.raises(psd.CheckpointError, match="in use"):
+                fit("rbm", checkpoint=path)
             child.send_signal(getattr(signal, name))
             assert child.wait(60) == -getattr(signal, name)
         finally:
@@ -168,7 +168,7 @@ def test_fresh_randomness_is_drawn_once(path, tmp_path):
 def test_the_default_optimizer_is_the_files(path, monkeypatch):
     whole = fit("default")
     interrupted("default", path)
-    monkeypatch.setattr("psd.training._defaults._RBM_RATE", 0.1)
+    monkeypatch.setattr("psd.models.RBM.default_optimizer", lambda *_: optim.sgd(0.1))
     assert_same_run(fit("default", checkpoint=path), whole)
 
 
@@ -302,15 +302,16 @@ def test_a_field_that_the_file_lacks_has_its_default(path):
     assert_same_run(fit("rbm", checkpoint=path), fit("rbm"))
 
 
-def test_a_job_does_not_overwrite_another_that_took_its_path(path):
+def test_a_second_writer_is_refused_while_the_first_runs(path):
     def intrude(run):
-        path.unlink()
-        fit("rbm", checkpoint=path, rng=1)
-        return True
+        for second in lambda: fit("rbm", checkpoint=path, steps=16), lambda: psd.save(path, run):
+            assert_refused(path, second, "in use by another run")
+            with ThreadPoolExecutor() as pool:
+                assert_refused(path, lambda f=second: pool.submit(f).result(), "in use")
 
-    with pytest.raises(psd.CheckpointError, match="another seed"):
-        fit("rbm", checkpoint=path, callbacks=[intrude])
-    assert_same_run(psd.load(path), fit("rbm", rng=1))
+    assert_same_run(fit("rbm", checkpoint=path, callbacks=[intrude]), psd.load(path))
+    assert list(path.parent.iterdir()) == [path]
+    assert fit("rbm", checkpoint=path, steps=16).state.step == 16
 
 
 @pytest.mark.parametrize(("cost", "expected"), [(0, [0, 3, 6, 9, 10]), (0.1, [0, 5, 10])])
@@ -324,7 +325,8 @@ def test_saves_are_seconds_apart_and_cost_a_hundredth(
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
-    monkeypatch.setattr("psd.training._files._sync_folder", lambda folder: spend(cost))
+    monkeypatch.setattr("psd.training._checkpoints._files._sync_folder", lambda folder: spend(cost))
+    monkeypatch.setattr("psd.training._checkpoints._resuming.needs_trial", lambda run: False)
     run = fit("function", lambda *a: spend(2.1) or least_squares(*a), X, checkpoint=path)
     assert saved_steps == expected
     assert run.state.seconds == pytest.approx(21)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...training._files import replacing
+from ...training._checkpoints._files import replacing
 
 
 class Ledger:

@@ -12,7 +12,6 @@ from ...datasets import Dataset, binarize
 from ...models import RBM
 from ...optim import LinearDecay, Optimizer
 from ...training import CheckpointError, DivergenceError, fit, sweep
-from ...training._defaults import default_batch_size
 from .._data import validation_split
 from ._ledger import Ledger
 from ._studies import Protocol
@@ -63,7 +62,7 @@ class Trials:
     def _batch_size(self, name: str) -> int:
         model, given = self.protocol.model, self.protocol.batch_size
         if name == "default":
-            return given or default_batch_size(model, self._arrays(self.dataset))
+            return given or model.default_batch_size(self._arrays(self.dataset))
         return given or presets.batch_size(name, model)
 
     def _steps(self, name: str, length: int) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import math
 import os
 import zipfile
 from collections.abc import Iterator
@@ -14,15 +13,11 @@ import numpy as np
 
 from ..._backend import Array, to_numpy
 from .._encoding import UnknownError
-from .._files import replacing
+from ._files import CheckpointError, replacing
 
-VERSION = 1
+VERSION = 2
 _MANIFEST = "psd_checkpoint"
 _ZIP_START = b"PK\x03\x04"
-
-
-class CheckpointError(ValueError):
-    """A file is not a checkpoint that can be read, or belongs to another run. It is left alone."""
 
 
 def write(path: Path, manifest: dict[str, Any]) -> None:
@@ -34,15 +29,9 @@ def write(path: Path, manifest: dict[str, Any]) -> None:
         return {"kind": "array", "member": str(len(arrays) - 1)}
 
     text = json.dumps({"version": VERSION} | manifest, default=reference, allow_nan=False)
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        _write_member(archive, _MANIFEST, np.array(text.encode()))
-        for number, array in enumerate(arrays):
-            _write_member(archive, str(number), np.asarray(to_numpy(array)))
-
-
-def _write_member(archive: zipfile.ZipFile, name: str, array: np.ndarray) -> None:
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-        np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+    members = {str(number): to_numpy(array) for number, array in enumerate(arrays)}
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **{_MANIFEST: np.array(text.encode())}, **members)
 
 
 @contextlib.contextmanager
@@ -50,10 +39,12 @@ def blaming(path: Path) -> Iterator[None]:
     """Turn whatever goes wrong in making sense of a file into an error that names it."""
     try:
         yield
-    except (CheckpointError, MemoryError):
+    except CheckpointError:
         raise
     except UnknownError as error:
         raise CheckpointError(f"{path} needs a newer release of psd: {error}") from None
+    except MemoryError as error:
+        raise CheckpointError(f"{path} is damaged, or too large for the memory: {error}") from None
     # Bad bytes draw a dozen kinds of exception from zipfile, json and NumPy.
     except Exception as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or repr(error)
@@ -61,10 +52,10 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The manifest with its arrays in place. They take no more memory than the file has bytes."""
+    """The manifest with its arrays in place."""
     with path.open("rb") as file, blaming(path), _opened(path, file) as archive:
         _require_plain(path, archive, os.fstat(file.fileno()).st_size)
-        text = _read_member(archive, _MANIFEST, kinds="S").item()
+        text = _read_member(archive, _MANIFEST).item()
         _require_version(json.loads(text)["version"])
         unread = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
@@ -73,7 +64,7 @@ def read(path: Path) -> dict[str, Any]:
                 return value
             # Each member is read once, or a small file could fill the memory.
             del unread[value["member"]]
-            return _read_member(archive, value["member"], kinds="biuf")
+            return _read_member(archive, value["member"])
 
         return json.loads(text, object_hook=resolve)
 
@@ -107,15 +98,7 @@ def _require_version(version: Any) -> None:
         raise UnknownError(f"it has format version {version}, and this one reads up to {VERSION}")
 
 
-def _read_member(archive: zipfile.ZipFile, name: str, kinds: str) -> np.ndarray:
+def _read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     # Reading it whole checks its checksum before its header is believed.
-    stream = io.BytesIO(content := archive.read(f"{name}.npy"))
-    np.lib.format.read_magic(stream)
-    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-    if dtype.kind not in kinds:
-        raise ValueError(f"its entry {name!r} has dtype {dtype}")
-    promised, held = math.prod(shape) * dtype.itemsize, len(content) - stream.tell()
-    if promised != held:
-        raise ValueError(f"its entry {name!r} promises {promised:,} bytes, but has {held:,}")
-    view = np.ndarray(shape, dtype, content, stream.tell(), order="F" if is_fortran else "C")
-    return view.astype(dtype.newbyteorder("="))
+    array = np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,12 @@ import numpy as np
 from ... import _checks, _tree
 from ..._backend import namespace
 from ..._device import DEVICES, to_device
-from ...models import RBM
-from ...optim import Optimizer, State
-from ...optim._optimizer import require_state
-from ...optim._state import SKIPPED
-from .._encoding import UnknownError, decode, differences, encode, has_code
-from .._files import checked_path
+from ...optim._stepping import is_optimizer, stepper
+from .._encoding import UnknownError, decode, differences, encode, encode_data, has_code
 from .._fingerprints import Fingerprint
-from .._run import Bookmark, Origin, Run, RunState
+from .._run import LoopState, Origin, Run, RunState
 from . import _archive
-from ._archive import CheckpointError
+from ._files import CheckpointError, checked_path, locked
 
 # A user's schedule is recognised by its values at this many of the steps that were taken.
 _PROBED_STEPS = 64
@@ -40,7 +37,7 @@ def save(path: str | os.PathLike[str], run: Run) -> None:
     Raises
     ------
     CheckpointError
-        If any other file is there.
+        If any other file is there, or a run that is still going writes to the path.
 
     Examples
     --------
@@ -56,9 +53,10 @@ def save(path: str | os.PathLike[str], run: Run) -> None:
     if not isinstance(run, Run):
         raise TypeError(f"run must be a Run, as fit returns, not {type(run).__name__}")
     _require_consistent(run)
-    if target.exists():
-        refuse(target, changes_of_method(read(target), run))
-    write(target, run)
+    with locked(target):
+        if target.exists():
+            refuse(target, changes_of_method(read(target), run))
+        write(target, run)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu") -> Run:
@@ -74,7 +72,7 @@ def load(path: str | os.PathLike[str], device: str = "cpu") -> Run:
     -------
     Run
         Its ``params``, ``state`` and ``optimizer`` go on in `fit` bit for bit. In place of your own
-        schedule or geometry, the optimizer has a stand-in that raises a TypeError when it is used.
+        code, the optimizer has a stand-in that raises a TypeError when it is used.
 
     Raises
     ------
@@ -106,7 +104,7 @@ def changes_of_method(saved: Run, run: Run, by_name: bool = True) -> Iterator[st
             yield f"a different model: {change}"
     for change in differences("params", _layout(saved), _layout(run), by_name):
         yield f"a different model: {change}"
-    if not all(x.origin and x.origin.has_default_optimizer for x in (saved, run)):
+    if not all(x.origin and "optimizer" in x.origin.defaults for x in (saved, run)):
         given = encode(run.optimizer, () if by_name else _probed_steps(saved))
         for change in differences("optimizer", encode(saved.optimizer), given, by_name):
             yield f"a different optimizer: {change}"
@@ -123,19 +121,19 @@ def refuse(path: Path, changes: Iterator[str]) -> None:
 
 def write(path: Path, run: Run) -> None:
     """Replace whatever is there."""
-    state, losses = run.state, np.array(run.bookmark.losses, float)
+    state, params = run.state, _tree.unflatten(run.params, _tree.flatten("params", run.params))
+    loop_state = run.loop_state._replace(losses=np.array(run.loop_state.losses, float))  # type: ignore[arg-type]
     manifest = {
-        "params": encode(_tree.unflatten(run.params, _tree.flatten("params", run.params))),
+        "params": encode_data("params", params),
         "optimizer": encode(run.optimizer, _probed_steps(run)),
+        "optimizer_state": encode_data("the optimizer's state", state.optimizer),
+        "carry": encode_data("the model's carry", state.carry),
         "step": int(state.step),
-        "slots": encode(state.optimizer.slots),
         "key": int(state.key),
-        "chains": encode(state.chains),
         "seconds": float(state.seconds),
-        "scales": encode(state.scales),
         "history": encode({name: _column(name, x) for name, x in run.history.items()}),
         "origin": run.origin and _origin_fields(run.origin),
-        "bookmark": run.bookmark._asdict() | {"losses": losses},
+        "loop": loop_state._asdict(),
     }
     _archive.write(path, manifest)
 
@@ -144,6 +142,8 @@ def read(path: Path) -> Run:
     """The run in a file, on the host, and checked."""
     manifest = _archive.read(path)
     with _archive.blaming(path):
+        if manifest["version"] == 1:
+            manifest = _from_version_1(manifest)
         history = {
             name: _column(name, x).tolist() for name, x in decode(manifest["history"]).items()
         }
@@ -153,10 +153,32 @@ def read(path: Path) -> Run:
             decode(manifest["optimizer"]),
             history,
             None if manifest["origin"] is None else _origin(manifest["origin"]),
-            _bookmark(manifest["bookmark"]),
+            _loop_state(manifest["loop"]),
         )
+        if not has_code(manifest["optimizer"]):
+            state = _tree.retyped(run.state.optimizer, run.optimizer.init(run.params))
+            run = replace(run, state=run.state._replace(optimizer=state))
         _require_consistent(run)
     return run
+
+
+def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
+    """A manifest of version 2. The old ``scales`` are in the stored optimizer's step sizes."""
+    opening, origin = old["bookmark"]["opening"], old["origin"]
+    if origin is not None:
+        rows = origin["data"]["shapes"][0][0] if origin["data"]["shapes"] else 0
+        epoch = math.ceil(rows / origin["batch_size"]) if origin["batch_size"] else 1
+        # The file does not say whether these two were given. The default length was ten epochs.
+        defaults = ["batch_size"]
+        defaults += ["steps"] if origin["last_step"] - origin["first_step"] == 10 * epoch else []
+        defaults += ["optimizer"] if origin.pop("has_default_optimizer") else []
+        origin = {"ranks": 1, "defaults": defaults} | origin
+    return old | {
+        "optimizer_state": {"kind": "optimizer_state", "step": old["step"], "slots": old["slots"]},
+        "carry": old["chains"],
+        "origin": origin,
+        "loop": old["bookmark"] | {"first_loss": opening[0][0] if opening else None, "trial": None},
+    }
 
 
 def _column(name: str, values: Any) -> np.ndarray:
@@ -167,21 +189,12 @@ def _column(name: str, values: Any) -> np.ndarray:
 
 
 def _state(manifest: dict[str, Any]) -> RunState:
-    chains, scales = decode(manifest["chains"]), decode(manifest.get("scales"))
-    slots = {
-        name: {slot: _checks.numeric(f"state[{name!r}]", x) for slot, x in own.items()}
-        for name, own in decode(manifest["slots"]).items()
-    }
-    step = _checks.count("step", manifest["step"], minimum=0)
-    for name, own in slots.items():
-        if SKIPPED in own and _checks.count(f"{SKIPPED} of {name!r}", own[SKIPPED][()], 0) > step:
-            raise ValueError(f"{name!r} has {SKIPPED} {own[SKIPPED]} of {step} steps")
     return RunState(
-        State(step, slots),
+        decode(manifest["optimizer_state"]),
         _checks.count("key", manifest["key"], minimum=0),
-        None if chains is None else _checks.floats("chains", chains),
+        decode(manifest["carry"]),
         _checks.number("seconds", manifest["seconds"], minimum=-math.inf),
-        scales and {name: _checks.number(f"scales[{name!r}]", x) for name, x in scales.items()},
+        _checks.count("step", manifest["step"], minimum=0),
     )
 
 
@@ -194,32 +207,34 @@ def _origin(fields: dict[str, Any]) -> Origin:
     start = None if fields["start"] is None else Fingerprint(**fields["start"])
     if unknown := sorted(fields.keys() - set(Origin._fields)):
         raise UnknownError(f"its origin has {unknown}, which this one does not know")
-    for name, minimum in ("first_step", 0), ("last_step", 1), ("report_every", 1):
+    for name, minimum in ("first_step", 0), ("last_step", 1), ("report_every", 1), ("ranks", 1):
         _checks.count(name, fields[name], minimum)
-    _checks.count("ranks", fields.get("ranks", 1))
+    if fields["batch_size"] is not None:
+        _checks.count("batch_size", fields["batch_size"])
+    fields = fields | {"defaults": list(fields["defaults"])}
     return Origin(**fields)._replace(data=Fingerprint(**fields["data"]), start=start)
 
 
-def _bookmark(fields: dict[str, Any]) -> Bookmark:
-    opening = [
-        [None if loss is None else float(loss), *map(float, peaks)]
-        for loss, *peaks in fields["opening"]
-    ]
-    losses = _column("losses", fields["losses"]).tolist()
-    return Bookmark(opening, losses, _checks.flag("awaits_callbacks", fields["awaits_callbacks"]))
+def _loop_state(fields: dict[str, Any]) -> LoopState:
+    def number(value: Any) -> float | None:
+        return None if value is None else float(value)
+
+    return LoopState(
+        number(fields["first_loss"]),
+        _column("losses", fields["losses"]).tolist(),
+        _checks.flag("awaits_callbacks", fields["awaits_callbacks"]),
+        None if fields["trial"] is None else [number(x) for x in fields["trial"]],
+    )
 
 
 def _require_consistent(run: Run) -> None:
     """Refuse parts that do not belong together, as far as that shows without a user's code."""
-    if not isinstance(run.optimizer, Optimizer):
+    if not is_optimizer(run.optimizer):
         raise TypeError(f"the run's optimizer is a {type(run.optimizer).__name__}")
     if not isinstance(run.state, RunState):
         raise TypeError(f"the run's state must be a RunState, not a {type(run.state).__name__}")
-    leaves, state = _tree.flatten("params", run.params), run.state.optimizer
-    _tree.require_names("state", state.slots, leaves)
+    leaves = _tree.flatten("params", run.params)
     if not has_code(encode(run.optimizer)):
-        require_state(run.optimizer.checked_rules(leaves), leaves, state)
-    if model := run.model:
-        _tree.require_shapes("params", leaves, model.param_shapes())
-    if isinstance(model, RBM) and run.state.chains is not None:
-        model._states("chains", run.state.chains, model.n_hidden)
+        stepper(run.optimizer, run.params, run.state.optimizer)
+    if (model := run.model) and (shapes := model.param_shapes()):
+        _tree.require_shapes("params", leaves, shapes)

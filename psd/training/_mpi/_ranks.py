@@ -1,6 +1,6 @@
 """The processes that make one run together, and how any of them stops all the others.
 
-Ranks meet in two ways, each on a communicator of its own: they `add` numbers, or `gather` values.
+Ranks have two collectives, each on a communicator of its own: `add` for numbers, and `gather`.
 A rank that fails cannot know which of the two the others will come to next, so it goes to both at
 once with the news. Whoever hears it in one then goes to the other, and nothing is left pending.
 """
@@ -25,7 +25,7 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """One process, which meets nobody. All ranks must call these methods in the same order."""
+    """The communicator for a run without MPI. With MPI, ranks call these in the same order."""
 
     number, count = 0, 1
 
@@ -39,9 +39,6 @@ class Ranks:
             return self.gather(None)[0]  # type: ignore[return-value]
         self.gather(value := function())
         return value
-
-    def expect(self, size: int, dtype: np.dtype) -> None:
-        """Agree on the vectors that `add` takes from now on."""
 
     def add(self, vector: np.ndarray) -> None:
         """Replace a vector by its sum over the ranks. Its last entry is not the caller's."""
@@ -94,13 +91,13 @@ class _Communicator(Ranks):
             raise self._settle(values).as_error()
         return values
 
-    def expect(self, size: int, dtype: np.dtype) -> None:
-        alarm = np.zeros(size, dtype)
-        alarm[-1] = 1
-        self.gather(None)
-        self._alarm = alarm
-
     def add(self, vector: np.ndarray) -> None:
+        if (vector.size, vector.dtype) != (self._alarm.size, self._alarm.dtype):
+            # All ranks must agree on the vector with which one that fails joins the next sum.
+            alarm = np.zeros_like(vector)
+            alarm[-1] = 1
+            self.gather(None)
+            self._alarm = alarm
         self._require_going()
         vector[-1] = 0
         # The standard requires that all ranks get identical sums.
@@ -146,7 +143,7 @@ def _deliver(held_signals: list[Callable[[], Any]]) -> None:
 
 @contextlib.contextmanager
 def _holding_signals() -> Iterator[list[Callable[[], Any]]]:
-    """Put off the handlers that may raise: within a meeting, that would leave the ranks apart."""
+    """Put off the handlers that may raise: within a collective, the others would hang."""
     held: list[Callable[[], Any]] = []
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()

@@ -1,36 +1,38 @@
 """How far a run has come, kept so that an interrupt at any moment finds it consistent."""
 
 import math
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from .. import _kernels, _tree
-from .._backend import Array
 from .._tree import Leaves
-from ._clock import Clock
 from ._divergence import Watch
-from ._run import Bookmark, Run, RunState
+from ._run import LoopState, Run, RunState
 
 _COLUMNS = "step", "epoch", "seconds", "loss"
 # Copying a longer one at every report would make a run's time grow as the square of its length.
 _SHORT_HISTORY = 1000
 
 
+def _now() -> float:
+    """A clock that stands still while kernels are compiled or loaded."""
+    return time.perf_counter() - _kernels.compile_seconds()
+
+
 class _LentHistory(dict[str, list[float]]):
     """Unlike a plain dict, it can be referred to weakly."""
 
 
-class Course:
+class Progress:
     """All that changes in a run. Steps write to no array, and a change counts by one assignment.
 
     Attributes
     ----------
     latest, sound : (parameters, RunState)
         After the last step, and after the last one that the watch has passed.
-    batch : tuple of arrays
-        The last step's, if all of it was drawn.
     answered : int or None
         The step at which the callbacks last let the run go on.
     """
@@ -40,10 +42,9 @@ class Course:
         assert run.origin is not None
         self.first_step, self._report_every = run.origin.first_step, run.origin.report_every
         peaks = {name: _kernels.largest_magnitude(param) for name, param in start.items()}
-        self.watch = Watch(peaks, divergence_factor, self.first_step, run)
+        self.watch = Watch(peaks, divergence_factor, run)
         self.latest = self.sound = _tree.flatten("params", run.params), run.state
-        self.batch: tuple[Array, ...] = ()
-        self.answered = None if run.bookmark.awaits_callbacks else run.state.step
+        self.answered = None if run.loop_state.awaits_callbacks else run.state.step
         self._run = run
         self._history = {
             name: list(run.history.get(name, ())) for name in (*_COLUMNS, *run.history)
@@ -68,12 +69,12 @@ class Course:
 
     def restart_clock(self) -> None:
         """Leave out the time since the last sound step."""
-        self._clock = Clock(self.sound[1].seconds)
+        self._clock_offset = self.sound[1].seconds - _now()
 
     def accept(self) -> None:
         """Take the latest step to be sound."""
         params, state = self.latest
-        self.sound = self.latest = params, state._replace(seconds=self._clock.read())
+        self.sound = self.latest = params, state._replace(seconds=self._clock_offset + _now())
 
     def adopt(self, params: Leaves, state: RunState) -> None:
         """Take another rank's version of the last sound step."""
@@ -116,11 +117,10 @@ class Course:
 
     def _with_history(self, history: dict[str, list[float]]) -> Run:
         params, state = self.sound
-        opening = [numbers for at, numbers in self.watch.opening.items() if at <= state.step]
         return replace(
             self._run,
             params=_tree.unflatten(self._run.params, params),
             state=state,
             history=history,
-            bookmark=Bookmark(opening, self.losses(), self.awaits_callbacks),
+            loop_state=LoopState(self.watch.first_loss, self.losses(), self.awaits_callbacks),
         )

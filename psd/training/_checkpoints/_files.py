@@ -1,14 +1,17 @@
-"""Writing a whole file or none of it, whenever the process or the machine stops."""
+"""A file with one writer, which writes all of it or nothing, whenever the machine stops."""
 
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+
+class CheckpointError(ValueError):
+    """A file is not a checkpoint that can be read, or belongs to another run. It is left alone."""
 
 
 def checked_path(name: str, value: Any) -> Path:
@@ -21,12 +24,35 @@ def checked_path(name: str, value: Any) -> Path:
     return path
 
 
-def _new_draft(path: Path) -> Path:
-    """A name that no other writer has. The drafts that killed writers left are removed."""
-    prefix = f".psd-{zlib.crc32(os.fsencode(path.name)):08x}"
-    for stale in path.parent.glob(f"{prefix}-*.part"):
-        stale.unlink(missing_ok=True)
-    return path.with_name(f"{prefix}-{secrets.token_hex(8)}.part")
+def _companion(path: Path, suffix: str) -> Path:
+    """A hidden file beside this one. Its name is short, however long that one's is."""
+    return path.with_name(f".psd-{zlib.crc32(os.fsencode(path.name)):08x}{suffix}")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Be the only writer of a path. The system frees the lock of a process that is killed."""
+    import filelock
+
+    lock = _companion(path, ".lock")
+    with contextlib.ExitStack() as stack:
+        # Where nothing can be written, a finished run can still be read, and a save says why not.
+        if os.access(path.parent, os.W_OK):
+            try:
+                stack.enter_context(filelock.FileLock(lock, timeout=0))
+            except filelock.Timeout:
+                raise CheckpointError(
+                    f"{path} is in use by another run that is still going; wait for it to end, "
+                    "or choose another path"
+                ) from None
+            stack.callback(_remove, lock)
+        yield
+
+
+def _remove(lock: Path) -> None:
+    # It is still held, and filelock never takes a file that has lost its name. Windows refuses.
+    with contextlib.suppress(OSError):
+        lock.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
@@ -44,7 +70,9 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
     # A rename asks only the folder's permission.
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    draft = _new_draft(path)
+    draft = _companion(path, ".part")
+    # A writer that was killed leaves its draft.
+    draft.unlink(missing_ok=True)
     try:
         with draft.open("xb") as file:
             with contextlib.suppress(OSError):
@@ -60,7 +88,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of ``path`` once it is complete and on the disk."""
+    """A file that takes the place of ``path`` once it is whole. The caller holds the lock."""
     try:
         with _replacing(path) as file:
             yield file

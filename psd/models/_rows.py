@@ -1,0 +1,67 @@
+"""Passes over the rows of a data set, which may be too large to copy whole."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from .. import _checks, _kernels
+from .._backend import Array, cast, holds_floats, is_numpy, namespace, require_same_place, to_numpy
+
+# A pass takes this many entries at a time.
+_CHUNK_ENTRIES = 2**20
+_SAMPLE_ROWS = 256
+
+
+def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
+    """Consecutive slices that cover the rows, each of a bounded number of entries."""
+    size = max(_CHUNK_ENTRIES // max(entries_per_row, 1), 1)
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def chunks(x: Array) -> Iterable[Array]:
+    """Views of consecutive rows, each of a bounded size."""
+    if 0 < math.prod(x.shape) <= _CHUNK_ENTRIES:
+        return (x,)
+    return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:])))
+
+
+def host_sample(x: Array) -> Array:
+    """Evenly spaced rows of a data set, enough for its scale, as NumPy float64."""
+    return to_numpy(x[:: math.ceil(x.shape[0] / _SAMPLE_ROWS), ...]).astype(float)
+
+
+def finite_range(name: str, x: Array) -> tuple[float, float]:
+    """The least and greatest entry of a data set, which must be finite and have rows."""
+    if x.shape[0] == 0:
+        raise ValueError(f"{name} has no rows")
+    xp = namespace(x)
+    low, high = math.inf, -math.inf
+    for chunk in chunks(x):
+        if is_numpy(chunk):
+            # The methods take half as long as the functions on a small batch.
+            least, most = chunk.min(), chunk.max()
+        else:
+            numbers = cast(chunk, xp.uint8) if chunk.dtype == xp.bool else chunk
+            least, most = xp.min(numbers), xp.max(numbers)
+        low = min(low, _checks.require_finite(name, least))
+        high = max(high, _checks.require_finite(name, most))
+    return low, high
+
+
+def require_finite_rows(name: str, x: Array) -> None:
+    """As `finite_range`, without the range: one pass on all threads, and none for integers."""
+    if x.shape[0] == 0:
+        raise ValueError(f"{name} has no rows")
+    if holds_floats(x):
+        for chunk in chunks(x):
+            _checks.require_finite(name, _kernels.largest_magnitude(chunk))
+
+
+def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
+    """The same entries in another shape, and ``x`` itself if it has that one."""
+    return x if x.shape == shape else namespace(x).reshape(x, shape)
+
+
+def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:
+    """Rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
+    require_same_place({"params": like, name: x})
+    return reshaped(cast(x, like.dtype), (x.shape[0], *row_shape))

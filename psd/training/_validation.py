@@ -1,0 +1,56 @@
+"""The scores that ``validation=`` adds to the history."""
+
+import functools
+import inspect
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _tree
+from .._backend import Array
+from .._tree import Leaves, Tree
+from ..models import Model
+
+# Slow scores may take this multiple of the training time, which is a third of the whole.
+_TIME_SHARE = 0.5
+
+
+@functools.cache
+def _takes_seconds(kind: type[Model]) -> bool:
+    return "seconds" in inspect.signature(kind.scores).parameters
+
+
+def scores_within(
+    model: Any, params: Tree, data: tuple[Array, ...], seconds: float
+) -> Mapping[str, Any]:
+    """`Model.scores`, with a limit on its time if it takes one."""
+    kind: type = type(model)
+    return model.scores(params, data, **{"seconds": seconds} if _takes_seconds(kind) else {})
+
+
+class Validation:
+    """Scores parameters on held-out data, or by a user's function, at each report."""
+
+    def __init__(self, model: Model, given: Any, model_tree: Tree, user_tree: Tree) -> None:
+        self._model, self._given, self._spent = model, given, 0.0
+        self._tree = user_tree if callable(given) else model_tree
+        if given is not None and not callable(given):
+            try:
+                self._given = model.check_data(given if isinstance(given, tuple) else (given,))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"validation: {error}") from None
+
+    def __call__(self, params: Leaves, training_seconds: float, is_last: bool) -> dict[str, float]:
+        """The history's entries. The last report has all the time that it needs."""
+        if self._given is None:
+            return {}
+        tree, began = _tree.unflatten(self._tree, params), time.perf_counter()
+        if callable(self._given):
+            result = self._given(tree)
+            scores = result if isinstance(result, Mapping) else {"score": result}
+        else:
+            seconds = math.inf if is_last else max(_TIME_SHARE * training_seconds - self._spent, 0)
+            scores = scores_within(self._model, tree, self._given, seconds)
+        self._spent += time.perf_counter() - began
+        return {f"validation_{name}": float(score) for name, score in scores.items()}
