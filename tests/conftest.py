@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+BACK_ENDS = "numpy", "array_api_strict", "cupy"
+
 
 @functools.cache
 def why_no_gpu():
@@ -16,7 +18,7 @@ def why_no_gpu():
         return f"CuPy is not usable ({type(error).__name__})"
 
 
-@pytest.fixture(params=["numpy", "array_api_strict", "cupy"])
+@pytest.fixture(params=BACK_ENDS)
 def xp(request):
     """Each back end's namespace. array_api_strict runs the portable definitions."""
     if request.param == "numpy":

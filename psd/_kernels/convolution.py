@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from .._backend import Array, namespace, on_host
-from .dispatch import empty_like
+from .dispatch import cpu_kernels, empty_like
 from .layers import gate
-from .products import column_sums, cpu_kernels, matmul
+from .products import column_sums, matmul
 from .windows import Axis, Window, col2im, contiguous_as, im2col, pool, unpool
 
 Gradients: TypeAlias = tuple[Array | None, Array, Array]

@@ -1,36 +1,89 @@
-"""Which compiled kernels serve an array."""
+"""Which compiled kernels serve an array, and how long they took to compile."""
 
+import contextlib
 import functools
 import importlib
+import threading
+import time
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .._backend import Array, on_host
+from .._backend import Array, is_numpy, on_host
 from .allocation import aligned_empty
-from .compiling import compiling
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
+class _Tally(threading.local):
+    seconds = 0.0
+
+
+_tally = _Tally()
+
+
+def compile_seconds() -> float:
+    """The time that the calling thread has spent on compiling and loading kernels."""
+    return _tally.seconds
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Count the time of a block, once even where blocks nest."""
+    before, start = _tally.seconds, time.perf_counter()
+    try:
+        yield
+    finally:
+        _tally.seconds = before + time.perf_counter() - start
+
+
+class JitDisabledError(Exception):
+    """The user has set ``NUMBA_DISABLE_JIT``."""
+
+
 @functools.cache
-def _load(back_end: str) -> Any:
+@compiling()
+def _cpu() -> Any:
     # On first use, because importing Numba takes longer than all the rest of the package.
-    with compiling():
-        return importlib.import_module(f"{__package__}.{back_end}")
+    try:
+        return importlib.import_module(f"{__package__}.cpu")
+    except JitDisabledError:
+        return None
+    except Exception as error:
+        # A change inside Numba can show as any kind of exception.
+        warnings.warn(
+            "psd's compiled kernels do not work with the installed Numba, so slower NumPy code "
+            f"runs in their place. The cause is {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
 
 
-def tuned_for(array: Array) -> Any:
+@functools.cache
+@compiling()
+def _cuda() -> Any:
+    return importlib.import_module(f"{__package__}.cuda")
+
+
+def kernels_for(array: Array) -> Any:
     """The module of kernels for this array, or None where the portable definitions serve."""
     if type(array) is np.ndarray and array.dtype in _FLOATS and array.size:
-        return _load("cpu")
+        return _cpu()
     return cuda_kernels(array)
+
+
+def cpu_kernels(array: Array) -> Any:
+    """The CPU's kernels, for what the GPU leaves to its libraries, or None."""
+    return kernels_for(array) if is_numpy(array) else None
 
 
 def cuda_kernels(array: Array) -> Any:
     """The GPU's kernels, some of which only spare it launches, or None."""
     if not on_host(array) and array.dtype.char in "fd" and array.size:
-        return _load("cuda")
+        return _cuda()
     return None
 
 
@@ -48,7 +101,7 @@ def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
 
 def empty_like(like: Array, shape: tuple[int, ...]) -> Array:
     """Room for a kernel's result, with the dtype of ``like``."""
-    allocate = aligned_empty if isinstance(like, np.ndarray) else _load("cuda").empty
+    allocate = aligned_empty if isinstance(like, np.ndarray) else _cuda().empty
     return allocate(shape, like.dtype)
 
 

@@ -4,25 +4,24 @@ import numpy as np
 
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
-from .dispatch import as_flat, empty_flat, empty_like, tuned_for
-from .products import cpu_kernels
+from .dispatch import as_flat, cpu_kernels, empty_flat, empty_like, kernels_for
 from .windows import contiguous_as
 
 
 def gate(values: Array, gates: Array) -> Array:
     """``values`` where ``gates`` is positive, and 0 elsewhere: a ReLU, and its backward pass."""
-    if tuned := tuned_for(values):
+    if kernels := kernels_for(values):
         out = empty_flat(values)
-        tuned.gate(*as_flat(values, values, gates), out)
+        kernels.gate(*as_flat(values, values, gates), out)
         return out.reshape(values.shape)
     return formulas.gated(namespace(values), values, gates)
 
 
-def through_sigmoid(gradient: Array, output: Array, low: float) -> Array:
+def sigmoid_backward(gradient: Array, output: Array, low: float) -> Array:
     """The backward pass of the logistic function, whose ``low`` limit is 0, or of tanh."""
     if cpu := cpu_kernels(gradient):
         out = empty_flat(gradient)
-        cpu.through_sigmoid(*as_flat(gradient, gradient, output), low, out)
+        cpu.sigmoid_backward(*as_flat(gradient, gradient, output), low, out)
         return out.reshape(gradient.shape)
     return gradient * formulas.sigmoid_slope(output, low)
 

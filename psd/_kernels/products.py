@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from .._backend import Array, identity_like, is_numpy, namespace, on_host
-from .dispatch import as_flat, empty_flat, tuned_for
+from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
@@ -16,11 +16,6 @@ class Factor(NamedTuple):
 
     matrix: Array
     packed: Any
-
-
-def cpu_kernels(array: Array) -> Any:
-    """The CPU's kernels, which alone do their own matrix products, or None."""
-    return tuned_for(array) if is_numpy(array) else None
 
 
 def contiguous(matrix: Array) -> Array:
@@ -79,21 +74,21 @@ def column_sums(matrix: Array) -> Array:
     return xp.ones(matrix.shape[0], dtype=matrix.dtype) @ matrix
 
 
-def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
+def gram_matvec(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """``y = matrix @ vector`` and ``matrix.T @ y``, in one pass over the matrix."""
     small = matrix.shape[0] * matrix.shape[1] <= _SMALL_MATRIX
     cpu = None if small else cpu_kernels(matrix)
     if cpu and vector.shape == matrix.shape[1:] and vector.dtype == matrix.dtype:
-        return cpu.there_and_back(cpu.contiguous(matrix), vector.ravel())
-    there = matrix @ vector
-    return there, there @ matrix
+        return cpu.gram_matvec(cpu.contiguous(matrix), vector.ravel())
+    product = matrix @ vector
+    return product, product @ matrix
 
 
 def mix(a: float, first: Array, b: float, second: Array) -> Array:
     """``a * first + b * second``, in one pass."""
-    if tuned := tuned_for(first):
+    if kernels := kernels_for(first):
         out = empty_flat(first)
-        tuned.descend(*as_flat(first, first, second, None), b, None, None, 0, a, -1.0, out)
+        kernels.descend(*as_flat(first, first, second, None), b, None, None, 0, a, -1.0, out)
         return out.reshape(first.shape)
     return a * first + b * second
 
@@ -101,7 +96,7 @@ def mix(a: float, first: Array, b: float, second: Array) -> Array:
 def combine(a: float, b: float, first: Array, c: float, second: Array) -> Array:
     """``a * I + b * first + c * second`` for square matrices."""
     out = mix(b, first, c, second)
-    if tuned_for(out) is None:
+    if kernels_for(out) is None:
         return a * identity_like(out) + out
     out.ravel()[:: out.shape[0] + 1] += a
     return out

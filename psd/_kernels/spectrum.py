@@ -48,7 +48,7 @@ def drop_noise(values: Array, vectors: Array, matrix: Array) -> tuple[Array, Arr
     return values * kept, vectors * kept
 
 
-def levelling_factor(
+def low_rank_term(
     left: Array, image: Array, values: Array, residual_norm: Array, rank: int
 ) -> tuple[Array, Array]:
     """``w`` and ``L`` that make ``w X + L V.T`` Algorithm 5's result, given ``U`` and ``X V``.
@@ -58,7 +58,7 @@ def levelling_factor(
     xp, stabilizer = namespace(left), _STABILIZER * _eps(left)
     if cuda := cuda_kernels(left):
         outputs = empty_like(left, ()), empty_like(left, left.shape)
-        cuda.levelling_factor(left, image, values, residual_norm, stabilizer, rank, *outputs)
+        cuda.low_rank_term(left, image, values, residual_norm, stabilizer, rank, *outputs)
         return outputs
     total = xp.sum(values[:rank])
     # If the next singular value is rounding noise, then so is the residual, and it is dropped.

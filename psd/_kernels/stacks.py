@@ -1,4 +1,4 @@
-"""Operators that the CPU runs whole, on a small matrix or a stack of them, which must be finite.
+"""Operators that take one CPU kernel each, for a finite small matrix or a stack of them.
 
 Their portable definitions are the general methods in `psd.linalg`.
 """
@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._backend import Array
-from .dispatch import empty_flat
-from .products import cpu_kernels
+from .dispatch import cpu_kernels, empty_flat
 from .spectrum import noise_levels
 
 # One matrix gets one thread, so the limit is the size at which all threads would do better.
@@ -17,7 +16,7 @@ _MAX_SIDE, _MAX_MULTIPLY_ADDS = 160, 140**3
 _MAX_STACKED_ENTRIES = 2**17
 
 
-def runs_whole(x: Array) -> bool:
+def has_small_kernel(x: Array) -> bool:
     """Whether the functions here serve this matrix or stack."""
     (rows, columns), side = x.shape[-2:], min(x.shape[-2:])
     if side > _MAX_SIDE or cpu_kernels(x) is None:
@@ -32,28 +31,28 @@ def _as_stack(x: Array) -> Array:
     return x.ravel().reshape(-1, *x.shape[-2:])
 
 
-def levelled(x: Array, rank: int, weighs: bool) -> tuple[Array, Array]:
+def small_truncated_sharp(x: Array, rank: int, scales: bool) -> tuple[Array, Array]:
     """Algorithm 5 with an exact SVD, from a float64 Gram matrix, and the singular values.
 
-    The first ``rank`` values become their sum, or 1 unless it ``weighs``, and the rest keep their
+    The first ``rank`` values become their sum, or 1 unless it ``scales``, and the rest keep their
     ratios to the next. Those that are rounding noise become 0.
     """
     out = empty_flat(x)
     # Equal terms round the same way, so the Gram matrix's error can grow as fast as its sums.
     noise = max(noise_levels(x)[0], (2.0**-53 * max(x.shape[-2:])) ** 0.5)
-    values = cpu_kernels(x).level(_as_stack(x), rank, weighs, noise, out)
+    values = cpu_kernels(x).truncated_sharp(_as_stack(x), rank, scales, noise, out)
     return out.reshape(x.shape), values.reshape(*x.shape[:-2], -1)
 
 
-def largest_singular_values(x: Array) -> Array:
-    """Infinite where one overflows."""
+def small_spectral_norm(x: Array) -> Array:
+    """Each matrix's largest singular value; infinite where it overflows."""
     out = np.empty(x.shape[:-2], x.dtype)
-    cpu_kernels(x).norms(_as_stack(x), out.reshape(-1))
+    cpu_kernels(x).spectral_norm(_as_stack(x), out.reshape(-1))
     return out
 
 
-def iterated(x: Array, quintics: Sequence[tuple[float, float, float]]) -> Array:
+def small_newton_schulz(x: Array, quintics: Sequence[tuple[float, float, float]]) -> Array:
     """The odd quintics applied in turn to the singular values of ``x / ‖x‖_F``."""
     out = empty_flat(x)
-    cpu_kernels(x).iterate(_as_stack(x), np.array(quintics), out)
+    cpu_kernels(x).newton_schulz(_as_stack(x), np.array(quintics), out)
     return out.reshape(x.shape)

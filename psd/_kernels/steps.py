@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._backend import Array, asarray_like, namespace, on_host
 from . import formulas
-from .dispatch import as_flat, cuda_kernels, empty_flat, tuned_for
+from .dispatch import as_flat, cuda_kernels, empty_flat, kernels_for
 from .formulas import History
 
 # A float32 sum of squares below this may have lost terms to underflow.
@@ -35,8 +35,8 @@ class Direction(NamedTuple):
 
 def largest_magnitude(x: Array) -> Array:
     """The peak of ``x``; 0 if it is empty."""
-    if tuned := tuned_for(x):
-        return tuned.largest_magnitude((x.T if x.flags.f_contiguous else x).ravel())
+    if kernels := kernels_for(x):
+        return kernels.largest_magnitude((x.T if x.flags.f_contiguous else x).ravel())
     xp = namespace(x)
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
@@ -63,9 +63,9 @@ def diagonal_step(
     param: Array, gradient: Array, moments: Moments, history: History, keep: float, rate: float
 ) -> tuple[Array, Moments, Array]:
     """A whole Euclidean step: the new parameter, the new moments and the parameter's peak."""
-    if tuned := tuned_for(param):
+    if kernels := kernels_for(param):
         inputs, outputs = as_flat(param, param, gradient, *moments), _room_for(param, *moments)
-        peak = tuned.diagonal_step(*inputs, history, keep, rate, *outputs)
+        peak = kernels.diagonal_step(*inputs, history, keep, rate, *outputs)
         param, momentum, square = _shaped(param, outputs)
         return param, Moments(momentum, square), peak
     xp = namespace(param)
@@ -82,10 +82,10 @@ def precondition(
     """The way into a geometry: ``blend / P``, ``1 / P``, the new moments and the first's peak."""
     if moments.momentum is None and moments.square is None:
         return gradient, None, moments, largest_magnitude(gradient)
-    if tuned := tuned_for(gradient):
+    if kernels := kernels_for(gradient):
         inputs = as_flat(gradient, gradient, *moments)
         outputs = _room_for(gradient, moments.square, *moments)
-        peak = tuned.precondition(*inputs, history, *outputs)
+        peak = kernels.precondition(*inputs, history, *outputs)
         scaled, scale, momentum, square = _shaped(gradient, outputs)
         return scaled, scale, Moments(momentum, square), peak
     xp = namespace(gradient)
@@ -108,10 +108,10 @@ def _recombine(
 ) -> tuple[Array, Array]:
     """The moved parameter and its peak or, without one, the direction and its sum of squares."""
     dense, weight, left, right, rank = direction
-    if tuned := tuned_for(dense):
+    if kernels := kernels_for(dense):
         out = empty_flat(dense) if out is None else out.ravel()
         inputs = as_flat(dense, param, dense, scale)
-        summary = tuned.descend(*inputs, weight, left, right, rank, keep, rate, out)
+        summary = kernels.descend(*inputs, weight, left, right, rank, keep, rate, out)
         return out.reshape(dense.shape), summary
     formed = weight * dense
     if left is not None and right is not None:

@@ -7,8 +7,7 @@ import numpy as np
 
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
-from .dispatch import empty_like, tuned_for
-from .products import cpu_kernels
+from .dispatch import cpu_kernels, empty_like, kernels_for
 
 
 def _words(key: int) -> tuple[int, int]:
@@ -31,10 +30,10 @@ def _checked(field: Array, bias: Array) -> tuple[Array, Array]:
 
 def add_noise(matrix: Array, amplitude: float, key: int) -> Array:
     """``matrix`` plus noise that is uniform between ``-amplitude`` and ``amplitude``."""
-    if tuned := tuned_for(matrix):
+    if kernels := kernels_for(matrix):
         out = empty_like(matrix, matrix.shape)
         out[...] = matrix
-        tuned.add_noise(out, amplitude, *_words(key))
+        kernels.add_noise(out, amplitude, *_words(key))
         return out
     return matrix + formulas.centred(_random_odds(matrix, key), amplitude)
 
@@ -47,10 +46,10 @@ def activate(
     With a key the result is a draw, and without one the mean.
     """
     xp = namespace(field)
-    if tuned := tuned_for(field):
+    if kernels := kernels_for(field):
         out = empty_like(field, field.shape)
         words = _words(key or 0)
-        tuned.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
+        kernels.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
         return out
     logit = gain * (field + bias)
     # An exponential that overflows gives the right answer: the unit is off.
@@ -64,9 +63,9 @@ def activate(
 def softplus_sums(field: Array, bias: Array, gain: float) -> Array:
     """Each row's sum of ``log(1 + exp(gain * (field + bias)))``, in float64."""
     xp = namespace(field)
-    if tuned := tuned_for(field):
+    if kernels := kernels_for(field):
         out = xp.empty(field.shape[0], dtype=xp.float64)
-        tuned.softplus_sums(*_checked(field, bias), gain, out)
+        kernels.softplus_sums(*_checked(field, bias), gain, out)
         return out
     linear, factor = formulas.softplus_parts(xp, gain * (field + bias))
     return xp.sum(linear + xp.log(factor), axis=1, dtype=xp.float64)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._backend import Array, asarray_like, cast, device_of, namespace, zeros_like
-from .dispatch import empty_like, tuned_for
+from .dispatch import empty_like, kernels_for
 
 
 class Axis(NamedTuple):
@@ -78,20 +78,20 @@ def _gather(images: Array, window: Window, fill: float) -> Array:
 
 def im2col(images: Array, window: Window) -> Array:
     """The patches, of shape (N, rows, columns, taps, C), with zeros for padding."""
-    if tuned := tuned_for(images):
+    if kernels := kernels_for(images):
         *positions, channels = window.output_shape(images)
         out = empty_like(images, (*positions, window.taps, channels))
-        tuned.im2col(contiguous_as(images, window.input_shape(images)), window, out)
+        kernels.im2col(contiguous_as(images, window.input_shape(images)), window, out)
         return out
     return _gather(images, window, 0.0)
 
 
 def col2im(patches: Array, window: Window) -> Array:
     """The adjoint of `im2col`: each pixel gets the sum of its copies."""
-    if tuned := tuned_for(patches):
+    if kernels := kernels_for(patches):
         *positions, channels = window.output_shape(patches)
         out = empty_like(patches, window.input_shape(patches))
-        tuned.col2im(contiguous_as(patches, (*positions, window.taps, channels)), window, out)
+        kernels.col2im(contiguous_as(patches, (*positions, window.taps, channels)), window, out)
         return out
     padded, inside = _padded(window, patches, 0.0)
     for tap, index in enumerate(_tap_indices(window)):
@@ -110,10 +110,10 @@ def pool(images: Array, window: Window, takes_max: bool) -> tuple[Array, Array |
     Padding takes no part in either.
     """
     xp = namespace(images)
-    if tuned := tuned_for(images):
+    if kernels := kernels_for(images):
         out = empty_like(images, window.output_shape(images))
         winners = xp.empty(out.shape, dtype=xp.uint32) if takes_max else None
-        tuned.pool(contiguous_as(images, window.input_shape(images)), window, out, winners)
+        kernels.pool(contiguous_as(images, window.input_shape(images)), window, out, winners)
         return out, winners
     if not takes_max:
         return xp.sum(_gather(images, window, 0.0), axis=3) / _real_pixels(window, images), None
@@ -124,13 +124,13 @@ def pool(images: Array, window: Window, takes_max: bool) -> tuple[Array, Array |
 def unpool(gradient: Array, window: Window, winners: Array | None) -> Array:
     """The gradient for the input of `pool`."""
     xp = namespace(gradient)
-    if tuned := tuned_for(gradient):
+    if kernels := kernels_for(gradient):
         out, shape = (
             empty_like(gradient, window.input_shape(gradient)),
             window.output_shape(gradient),
         )
         winners = None if winners is None else contiguous_as(winners, shape)
-        tuned.unpool(contiguous_as(gradient, shape), window, winners, out)
+        kernels.unpool(contiguous_as(gradient, shape), window, winners, out)
         return out
     if winners is None:
         return col2im(

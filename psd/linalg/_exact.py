@@ -1,5 +1,6 @@
 """The exact operators: `polar`, `sharp` and `flat`."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,9 +9,65 @@ import numpy as np
 from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
 from .._foreign import any_library
-from ._common import checked_matrices, each_matrix, normalized, representable, rescaled
-from ._polar import by_svd, polar_and_nuclear_norm
-from ._stacks import is_small, levelled
+from ._common import (
+    SURELY_FINITE,
+    checked_matrices,
+    each_matrix,
+    normalized,
+    representable,
+    rescaled,
+)
+from ._polar import FLOAT64_GRAM_CONDITION, MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
+
+
+def is_stack_of_small(x: Array) -> bool:
+    """Whether one call of the library's SVD beats a loop over the stack."""
+    return x.ndim > 2 and min(x.shape[-2:]) < 2 * MIN_GRAM_SIDE
+
+
+def is_small(x: Array) -> bool:
+    """Whether `truncated_sharp` is the fastest way."""
+    return _kernels.has_small_kernel(x) or is_stack_of_small(x)
+
+
+def _new_values(rank: int, scales: bool, values: Array) -> Array:
+    xp = namespace(values)
+    floor = values[..., rank : rank + 1] if rank < values.shape[-1] else 0 * values
+    ratios = values / xp.where(values > 0, xp.maximum(values, floor), 1.0)
+    return ratios * xp.sum(values[..., :rank], axis=-1, keepdims=True) if scales else ratios
+
+
+def _by_svd(x: Array, rank: int, scales: bool) -> Array:
+    if not scales:
+        xp = namespace(x)
+        # Singular values can overflow where the entries do not.
+        x = xp.where(xp.max(xp.abs(x), axis=(-2, -1), keepdims=True) > 1e30, x * 2.0**-64, x)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return by_svd(x, functools.partial(_new_values, rank, scales))[0]
+
+
+def small_truncated_sharp(x: Array, rank: int, scales: bool = True) -> Array:
+    """`truncated_sharp` without checks, for a finite ``x`` that `_kernels.has_small_kernel`."""
+    result, values = _kernels.small_truncated_sharp(x, rank, scales)
+    if x.itemsize == 8:
+        # The Gram matrix resolves all of float32, but not of float64.
+        is_hard = ~(values[..., 0] / FLOAT64_GRAM_CONDITION < values[..., -1])
+        if is_hard.any():
+            result[is_hard] = _by_svd(x[is_hard], rank, scales)
+    return result
+
+
+def truncated_sharp(x: Array, rank: int, scales: bool = True) -> Array:
+    """Algorithm 5 with an exact SVD, for small matrices.
+
+    With a rank that covers ``x`` it is `sharp` if it ``scales``, and otherwise `polar`.
+    """
+    peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
+    rank = min(rank, *x.shape[-2:])
+    if not _kernels.has_small_kernel(x):
+        return representable(_by_svd(x, rank, scales))
+    result = small_truncated_sharp(x, rank, scales)
+    return result if peak * x.size < SURELY_FINITE else representable(result)
 
 
 def _finite(x: Array) -> Array:
@@ -39,7 +96,7 @@ def polar(x: Any) -> Array:
     if 0 in x.shape:
         return namespace(x).zeros_like(x)
     if is_small(x):
-        return levelled(x, x.shape[-1], weighs=False)
+        return truncated_sharp(x, x.shape[-1], scales=False)
     return each_matrix(lambda matrix: polar_and_nuclear_norm(normalized(matrix)[0])[:1], x)[0]
 
 
@@ -92,7 +149,9 @@ def sharp(x: Any, p: float = math.inf) -> Array:
     if 0 in x.shape:
         return xp.zeros_like(x)
     if p == math.inf:
-        return levelled(x, x.shape[-1]) if is_small(x) else each_matrix(_spectral_sharp, x)[0]
+        return (
+            truncated_sharp(x, x.shape[-1]) if is_small(x) else each_matrix(_spectral_sharp, x)[0]
+        )
     with np.errstate(over="ignore", invalid="ignore"):
         return representable(by_svd(_finite(x), lambda values: _dual_magnitudes(values, p))[0])
 

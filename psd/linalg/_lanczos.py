@@ -51,14 +51,14 @@ def _ritz_values(
     previous, residual, length = start * 0, start, float(start @ start) ** 0.5
     while True:
         vector = residual / length
-        there, back = _kernels.there_and_back(matrix, vector)
-        residual = (back if of_gram else there) - length * previous
+        product, gram_product = _kernels.gram_matvec(matrix, vector)
+        residual = (gram_product if of_gram else product) - length * previous
         diagonal.append(float(residual @ vector))
         residual, previous = residual - diagonal[-1] * vector, vector
         length = float(residual @ residual) ** 0.5
         exhausted = length <= eps * max(diagonal)
         if exhausted or len(diagonal) % every == 0:
-            values = np.linalg.eigvalsh(np.diag(diagonal) + np.diag(couplings, -1))
+            values = _kernels.eigvalsh(np.diag(diagonal) + np.diag(couplings, -1))
             yield float(values[0]), float(values[-1])
         if exhausted:
             return
@@ -96,9 +96,9 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
 
 
 def _norms(x: Array, key: int) -> Array:
-    if _kernels.runs_whole(x):
+    if _kernels.has_small_kernel(x):
         peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
-        norms = _kernels.largest_singular_values(x)
+        norms = _kernels.small_spectral_norm(x)
         return norms if peak * x.size < SURELY_FINITE else representable(norms)
     return each_matrix(lambda matrix: (_norm(matrix, key),), x)[0]
 

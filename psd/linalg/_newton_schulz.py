@@ -36,8 +36,8 @@ def quintics(polynomial: str, steps: int) -> list[Quintic]:
 
 def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     """Apply the polynomials to the singular values of ``matrix / ‖matrix‖_F``, with no wait."""
-    if _kernels.runs_whole(matrix):
-        return _kernels.iterated(matrix, polynomials)
+    if _kernels.has_small_kernel(matrix):
+        return _kernels.small_newton_schulz(matrix, polynomials)
     xp = namespace(matrix)
     tiny = float(xp.finfo(matrix.dtype).smallest_normal)
     matrix = matrix / (_kernels.largest_magnitude(matrix) + tiny)
@@ -81,7 +81,7 @@ def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Arr
     polynomials = quintics(_checks.choice("polynomial", polynomial, POLYNOMIALS), steps)
     if 0 in x.shape:
         return namespace(x).zeros_like(x)
-    if _kernels.runs_whole(x):
+    if _kernels.has_small_kernel(x):
         _checks.require_finite("x", _kernels.largest_magnitude(x))
-        return _kernels.iterated(x, polynomials)
+        return _kernels.small_newton_schulz(x, polynomials)
     return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]

@@ -4,7 +4,7 @@
 method          serves                                               costs
 ==============  ===================================================  =====================
 iteration       condition up to about 12                             products alone
-Halley's step   condition up to 2e4; large matrices, with AVX-512    two inverses more
+Halley's step   condition up to 2e4; large matrices on the CPU       two inverses more
 eigenvectors    any float32 matrix; float64 up to condition 1e3      a float64 ``eigh``
 SVD             small and complex matrices, and the rest of float64  the most
 ==============  ===================================================  =====================
@@ -20,7 +20,6 @@ from .._backend import Array, cast, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
 from ._common import tall
-from ._halley import halley_multiplier
 from ._lanczos import eigenvalue_range
 
 # Below these sides the overhead of a cleverer method outweighs its saving.
@@ -28,44 +27,46 @@ MIN_GRAM_SIDE = 12
 _MIN_ITERATION_SIDE = 64
 _MIN_HALLEY_SIDE = 300
 
-_LANCZOS_STEPS = 16
+_ITERATION_LANCZOS_STEPS, _HALLEY_LANCZOS_STEPS = 16, 8
 # The Gram matrix squares the condition number, and the error grows with that square.
 _ITERATION_CONDITION = 12.0
 FLOAT64_GRAM_CONDITION = 1e3
 _FLOAT32_PRODUCT_CONDITION = 300.0
+# Halley's step brings this down to 11.
+_HALLEY_CONDITION = 2e4
 
 
-def times_on_short_side(
-    matrix: Array, square: Array, product: Callable[..., Array] = _kernels.matmul
-) -> Array:
+def times_on_short_side(matrix: Array, square: Array) -> Array:
     """Multiply by a symmetric matrix on the shorter side."""
-    wide = matrix.shape[0] < matrix.shape[1]
-    return product(square, matrix) if wide else product(matrix, square)
+    is_wide = matrix.shape[0] < matrix.shape[1]
+    return _kernels.matmul(square, matrix) if is_wide else _kernels.matmul(matrix, square)
 
 
-def by_svd(matrices: Array, reshape: Callable[[Array], Array] | None = None) -> tuple[Array, Array]:
-    """For a finite matrix or stack. With ``reshape``, the singular values become that, not 1."""
+def by_svd(
+    matrices: Array, new_values: Callable[[Array], Array] | None = None
+) -> tuple[Array, Array]:
+    """For a finite matrix or stack. The singular values become 1, or ``new_values`` of them."""
     xp = namespace(matrices)
     precise = cast(matrices, xp.result_type(matrices.dtype, xp.float64))
-    left, values, right = xp.linalg.svd(precise, full_matrices=False)
+    left, values, right = _kernels.svd(precise)
     # A value that has overflowed stays, to spoil the result: it is not noise.
     values = xp.where(above_noise(values, matrices) | xp.isinf(values), values, 0.0)
-    result = (left * (reshape or xp.sign)(values)[..., None, :]) @ right
+    left = left * (new_values or xp.sign)(values)[..., None, :]
+    result = _kernels.matmul(left, right) if left.ndim == 2 else left @ right
     return cast(result, matrices.dtype), xp.sum(values, axis=-1)
 
 
 def _eigh(gram: Array) -> tuple[Array, Array]:
     side = gram.shape[0]
     if not is_numpy(gram) or side % 256:
-        return namespace(gram).linalg.eigh(gram)
+        return _kernels.eigh(gram)
     # Columns a power of two apart crowd the cache, which costs LAPACK a quarter of its time.
     # The padding adds eigenvalues of 0, which sort first.
-    squares, vectors = np.linalg.eigh(np.pad(gram, (0, 8)))
+    squares, vectors = _kernels.eigh(np.pad(gram, (0, 8)))
     return squares[8:], vectors[:side, 8:]
 
 
 def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
-    # `eigh` wakes BLAS's threads, so the products after it use them too.
     xp, (squares, vectors) = namespace(matrix), _eigh(gram)
     values = xp.sqrt(xp.abs(xp.flip(squares)))
     if matrix.dtype == xp.float64 and values[0] > FLOAT64_GRAM_CONDITION * values[-1]:
@@ -73,16 +74,16 @@ def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     rank = int(xp.count_nonzero(above_noise(values, matrix) & (xp.flip(squares) > 0)))
     values = values[:rank]
     half = vectors[:, vectors.shape[0] - rank :] / xp.sqrt(xp.flip(values))
-    inverse_root = half @ half.T
+    inverse_root = _kernels.gram(half.T)
     if rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]:
         precise, inverse_root = matrix, cast(inverse_root, matrix.dtype)
-    return cast(times_on_short_side(precise, inverse_root, xp.matmul), matrix.dtype), xp.sum(values)
+    return cast(times_on_short_side(precise, inverse_root), matrix.dtype), xp.sum(values)
 
 
 def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     xp = namespace(matrix)
     gram = _kernels.gram(tall(matrix))
-    least, greatest = eigenvalue_range(gram, _LANCZOS_STEPS)
+    least, greatest = eigenvalue_range(gram, _ITERATION_LANCZOS_STEPS)
     if not least * _ITERATION_CONDITION**2 > greatest:
         return None
     # Both estimates lie inside the spectrum, so leave a margin. The test below has the last word.
@@ -105,22 +106,57 @@ def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     return times_on_short_side(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
 
 
-def _by_halley(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
-    if (multiplier := halley_multiplier(gram)) is None:
+def _eigenvalue_bounds(gram: Array) -> tuple[float, float] | None:
+    """Outer bounds for a float64 Gram matrix, or None if its condition is past Halley's step."""
+    # Both estimates lie inside the spectrum, so leave a margin.
+    top = 1.05 * eigenvalue_range(gram, _HALLEY_LANCZOS_STEPS)[1]
+    floor = top / _HALLEY_CONDITION**2
+    if floor == 0 or (root := _kernels.inverse_cholesky(gram, floor)) is None:
         return None
+    least = 0.9 / eigenvalue_range(root, _HALLEY_LANCZOS_STEPS, of_gram=True)[1]
+    return None if least < floor else (least, top)
+
+
+def _halley_weights(least: float) -> tuple[float, float, float]:
+    """The best ``a, b, c`` for squared singular values from ``least`` to 1."""
+    gamma = (4 * (1 - least) / least**2) ** (1 / 3)
+    root = (1 + gamma) ** 0.5
+    a = root + (2 - gamma + 2 * (2 - least) / (least * root)) ** 0.5
+    b = (a - 1) ** 2 / 4
+    return a, b, a + b - 1
+
+
+def _affine(constant: float, slope: float, square: Array) -> Array:
+    return _kernels.combine(constant, slope, square, 0.0, square)
+
+
+def _by_halley(
+    matrix: Array, precise: Array, gram: Array, least: float, top: float
+) -> tuple[Array, Array] | None:
+    """One step of the dynamically weighted Halley iteration (Nakatsukasa, Bai and Gygi 2010).
+
+    It maps each singular value ``s`` to ``s (a + b s²) / (1 + c s²)``. That keeps the polar factor,
+    and takes the condition number to less than its cube root, from where the polynomials finish.
+    """
+    a, b, c = _halley_weights(least / top)
+    # This matrix has no eigenvalue below 1.
+    root = _kernels.inverse_cholesky(_affine(1.0, c / top, gram), 0.5)
+    multiplier = _affine(b / c / top**0.5, (a - b / c) / top**0.5, _kernels.gram(root))
     result = _by_iteration(cast(times_on_short_side(precise, multiplier), matrix.dtype))
     return result and (result[0], np.einsum("ij,ij->i", result[0], matrix).sum(dtype=float))
 
 
 def _by_float64_gram(matrix: Array) -> tuple[Array, Array] | None:
     precise = cast(matrix, namespace(matrix).float64)
-    arguments = matrix, precise, _kernels.gram(tall(precise))
-    if min(matrix.shape) >= _MIN_HALLEY_SIDE and _kernels.has_quick_cholesky(matrix):
-        result = _by_halley(*arguments)
-        # What is too hard for that step in float64 is too hard for the eigenvectors.
-        if result or precise is matrix:
-            return result
-    return _by_eigenvectors(*arguments)
+    arguments, is_float64 = (matrix, precise, _kernels.gram(tall(precise))), precise is matrix
+    if min(matrix.shape) < _MIN_HALLEY_SIDE or not _kernels.cpu_kernels(matrix):
+        return _by_eigenvectors(*arguments)
+    if (bounds := _eigenvalue_bounds(arguments[-1])) is None:
+        return None if is_float64 else _by_eigenvectors(*arguments)
+    # In float64 the polynomials cost twice as much, so eigenvectors come first where they suffice.
+    if is_float64 and bounds[1] <= FLOAT64_GRAM_CONDITION**2 * bounds[0]:
+        return _by_eigenvectors(*arguments)
+    return _by_halley(*arguments, *bounds) or _by_eigenvectors(*arguments)
 
 
 def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:

@@ -10,9 +10,8 @@ from .._backend import Array, namespace
 from .._foreign import any_library
 from .._kernels import Direction, matmul
 from ._common import checked_matrices, each_matrix, normalized, representable, rescaled, tall
-from ._exact import sharp
+from ._exact import is_stack_of_small, sharp, truncated_sharp
 from ._lanczos import random_columns, random_vector
-from ._stacks import is_stack_of_small, levelled
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
 _COLD_NORM_STEPS, _WARM_NORM_STEPS = 5, 2
@@ -95,7 +94,7 @@ def recombined(matrix: Array, parts: Split) -> Direction:
     ``V``, so that equals ``X - (X V) V.T``.
     """
     rank, left, values, right, norm = parts
-    weight, left = _kernels.levelling_factor(left, matmul(matrix, right), values, norm, rank)
+    weight, left = _kernels.low_rank_term(left, matmul(matrix, right), values, norm, rank)
     return Direction(matrix, weight, left, right, rank)
 
 
@@ -145,7 +144,7 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     if rank >= min(x.shape[-2:]):
         return sharp(x)
     if _is_faster_exactly(x.shape[-2:], rank):
-        return levelled(x, rank)
+        return truncated_sharp(x, rank)
 
     def approximate(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(_kernels.contiguous(matrix))
@@ -163,7 +162,7 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
 def _completed(columns: Array) -> Array:
     """Vectors of singular values near zero may be short; make them orthonormal."""
     xp = namespace(columns)
-    basis, triangle = xp.linalg.qr(columns)
+    basis, triangle = _kernels.qr(columns)
     return xp.where(xp.linalg.diagonal(triangle) < 0, -basis, basis)
 
 
@@ -181,7 +180,7 @@ def _leading_svd(matrix: Array, width: int, power_steps: int, key: int) -> tuple
 def _truncated_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
     _checks.require_finite("x", _kernels.largest_magnitude(stack))
     with np.errstate(over="ignore"):
-        left, values, right = namespace(stack).linalg.svd(stack, full_matrices=False)
+        left, values, right = _kernels.svd(stack)
     rank = min(rank, values.shape[-1])
     return left[..., :rank], representable(values[..., :rank]), right[..., :rank, :]
 

@@ -6,9 +6,9 @@ from .. import _kernels
 from .._backend import Array, namespace, on_host
 from .._kernels import Direction
 from ._common import normalized, tall
+from ._exact import small_truncated_sharp
 from ._polar import polar_and_nuclear_norm
 from ._randomized import power_step, recombined, split
-from ._stacks import levelled_whole
 
 # Up to this side, one thin SVD is the fastest exact method, and it never waits for a device.
 _THIN_SIDE = 48
@@ -20,7 +20,7 @@ _REFRESH = 0.01
 
 def exact_direction(matrix: Array) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
-    side, is_whole = min(matrix.shape), _kernels.runs_whole(matrix)
+    side, is_whole = min(matrix.shape), _kernels.has_small_kernel(matrix)
     prefers_whole = is_whole and (matrix.size <= _WHOLE_ENTRIES or matrix.itemsize == 8)
     if side <= _THIN_SIDE and not prefers_whole:
         left, values, right = _kernels.thin_svd(tall(matrix))
@@ -31,7 +31,7 @@ def exact_direction(matrix: Array) -> Direction:
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
         return Direction(matrix)
     if is_whole:
-        return Direction(levelled_whole(matrix, side))
+        return Direction(small_truncated_sharp(matrix, side))
     matrix, unit = normalized(matrix)
     factor, norm = polar_and_nuclear_norm(matrix)
     return Direction(factor, float(norm) * unit)

@@ -15,7 +15,7 @@ def symmetric_spectrum(name: str, matrix: Array) -> tuple[Array, Array]:
     # Loose enough for a Hessian from finite differences.
     if (skew := 2 * float(xp.max(xp.abs(half - half.T)))) > 1e-3 * size:
         raise ValueError(f"{name} must be symmetric, but differs from its transpose by {skew:.3g}")
-    values, vectors = xp.linalg.eigh(half + half.T)
+    values, vectors = _kernels.eigh(half + half.T)
     falling = xp.flip(xp.sort(xp.abs(values)))
     least = xp.min(xp.where(_kernels.above_noise(falling, matrix), falling, math.inf))
     return xp.where(xp.abs(values) >= least, values, 0.0), vectors

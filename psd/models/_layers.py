@@ -127,7 +127,7 @@ class Logistic(_Elementwise):
         return logistic(x)
 
     def _chain(self, output: Array, gradient: Array) -> Array:
-        return _kernels.through_sigmoid(gradient, output, 0.0)
+        return _kernels.sigmoid_backward(gradient, output, 0.0)
 
 
 @storable("tanh")
@@ -139,7 +139,7 @@ class Tanh(_Elementwise):
         return namespace(x).tanh(x)
 
     def _chain(self, output: Array, gradient: Array) -> Array:
-        return _kernels.through_sigmoid(gradient, output, -1.0)
+        return _kernels.sigmoid_backward(gradient, output, -1.0)
 
 
 @storable("dropout")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _checks
+from .. import _checks, _kernels
 from .._backend import to_numpy
 from .._extras import import_extra
 from ..linalg import approx_sharp, sharp
@@ -145,7 +145,7 @@ def _checked_matrix(gradient: Any) -> np.ndarray:
 
 
 def _singular_values(matrix: np.ndarray) -> np.ndarray:
-    values = np.linalg.svdvals(matrix)
+    values = _kernels.svd(matrix)[1]
     shares = values / values[0]
     # Rounding each entry moves a singular value by at most eps times the Frobenius norm.
     return values[shares > np.finfo(values.dtype).eps * np.linalg.norm(shares)]

@@ -6,7 +6,7 @@ As in the optimizers, a parameter of three or more axes is one ``out x rest`` ma
 import math
 from typing import Any
 
-from .. import _checks
+from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
 from ..linalg import flat, sharp
 from ..linalg._exact import _order
@@ -36,7 +36,7 @@ def norm(x: Any, p: float = math.inf) -> float:
     x, p = _vector_or_matrix(finite("x", x)), _order(p)
     xp = namespace(x)
     x = cast(x, xp.float64)
-    values = xp.abs(x) if x.ndim == 1 or p == 2 else xp.linalg.svd(x, full_matrices=False)[1]
+    values = xp.abs(x) if x.ndim == 1 or p == 2 else _kernels.svd(x)[1]
     if (largest := float(xp.max(values))) == 0 or p == math.inf:
         return largest
     # Ratios, since a high power of the values would overflow.

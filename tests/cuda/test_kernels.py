@@ -12,6 +12,7 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     map_arrays,
+    svd_sharp,
     to_numpy,
     to_xp,
     with_spectrum,
@@ -213,11 +214,13 @@ def test_arithmetic_on_singular_values(agrees, grid, normal, dtype, last):
     values = np.array([4, 3, 1000 * eps, 5 * eps, 0], dtype)
     agrees(_kernels.drop_noise, values, normal(131, 5), normal(9, 131), roundings=0)
     values, norm = np.array([4, 3, 2, last], dtype), np.array(100 * eps, dtype)
-    agrees(_kernels.levelling_factor, normal(231, 4), normal(231, 4), values, norm, 3)
+    agrees(_kernels.low_rank_term, normal(231, 4), normal(231, 4), values, norm, 3)
 
 
-def test_the_exact_operators_report_a_failed_solver(emulated, monkeypatch, rng):
+def test_the_host_takes_over_from_a_failed_solver(emulated, monkeypatch, rng):
     monkeypatch.setattr(emulated, "failing_solvers", {"eigh", "svd"})
     for side in 4, 20:
-        with pytest.raises(np.linalg.LinAlgError):
-            psd.sharp(psd.to_device(rng.standard_normal((side, side)), "cuda"))
+        x = rng.standard_normal((side, side))
+        result = psd.sharp(psd.to_device(x, "cuda"))
+        assert isinstance(result, emulated.arrays.ndarray)
+        assert_close(result, svd_sharp(x), 1e-9)

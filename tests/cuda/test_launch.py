@@ -71,7 +71,7 @@ def test_the_gpu_has_every_kernel_that_entry_points_ask_of_any_back_end(cuda):
         node.attr
         for path in Path(formulas.__file__).parent.glob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("tuned", "cuda")
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("kernels", "cuda")
     }
     assert "descend" in asked
     assert asked <= vars(cuda).keys()

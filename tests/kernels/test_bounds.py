@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from numba.core import config
-from threadpoolctl import threadpool_limits
+from numba import config
 
 from psd._kernels import cpu
+from tests.kernels.teams import team_of
 
 pytestmark = pytest.mark.skipif(not config.BOUNDSCHECK, reason="needs NUMBA_BOUNDSCHECK=1")
 
@@ -16,5 +16,5 @@ pytestmark = pytest.mark.skipif(not config.BOUNDSCHECK, reason="needs NUMBA_BOUN
 def test_one_entry_too_far_is_caught(dtype, threads, size, short):
     arrays = [*np.ones((3, size), dtype)]
     arrays[short] = arrays[short][:-1]
-    with threadpool_limits(threads), pytest.raises(IndexError, match="out of bounds"):
+    with team_of(threads), pytest.raises(IndexError, match="out of bounds"):
         cpu.gate(*arrays)

@@ -1,16 +1,18 @@
 """Every way through a convolution against naive loops: fused, sparse, im2col and portable."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
 from psd import _kernels
 from psd._kernels import convolution
+from tests.conftest import BACK_ENDS
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 from tests.kernels import sliding
 from tests.kernels.sliding import window
+from tests.kernels.teams import team_of
 
 # The window, the numbers of images, channels and filters, and a pooling's size, stride and padding.
 CASES = {
@@ -43,13 +45,22 @@ def both_passes(images, weight, bias, way, pooling):
     return out, *_kernels.convolve_backward(images, weight, out, way, pooling, winners, True)
 
 
-@pytest.fixture(params=["own_kernels", "own_strips", "im2col", "im2col_image_by_image"])
-def path(request, xp, monkeypatch):
-    is_own = request.param.startswith("own")
-    if is_own and xp is not np:
-        pytest.skip("only NumPy has convolution kernels")
+# Only NumPy has convolution kernels of its own.
+every_path = pytest.mark.parametrize(
+    ("xp", "path"),
+    [
+        ("numpy", "own_kernels"),
+        ("numpy", "own_strips"),
+        *itertools.product(BACK_ENDS, ["im2col", "im2col_image_by_image"]),
+    ],
+    indirect=True,
+)
+
+
+@pytest.fixture
+def path(request, monkeypatch):
     monkeypatch.setattr(convolution, "_FEWEST_IMAGES", 99 if request.param == "own_strips" else 1)
-    if not is_own:
+    if not request.param.startswith("own"):
         monkeypatch.setattr(convolution, "cpu_kernels", lambda array: None)
     if request.param == "im2col_image_by_image":
         monkeypatch.setattr(convolution, "_HOST_PATCHES", 1)
@@ -60,6 +71,7 @@ def path(request, xp, monkeypatch):
     ("pooled", "share"), [(True, 0.7), (False, 1), (False, 0.2)], ids=["pooled", "dense", "sparse"]
 )
 @pytest.mark.parametrize("name", CASES)
+@every_path
 def test_both_passes(xp, path, dtype, rng, name, pooled, share):
     images, weight, bias, way, pooling = problem(name, rng, dtype, pooled)
     tolerance = 50 * np.finfo(dtype).eps
@@ -122,17 +134,18 @@ def test_the_same_bits_for_any_number_of_threads(dtype, rng, pooling):
     shapes = (29, 16, 16, 9), (35, 3, 3, 9), (35,)
     arrays, results = [rng.standard_normal(shape).astype(dtype) for shape in shapes], []
     for threads in 1, 2:
-        with threadpool_limits(threads):
+        with team_of(threads):
             results.append(both_passes(*arrays, window(16, 3, 1, 1), pooling))
     assert_identical(*results)
 
 
 @pytest.mark.parametrize("pooling", [None, window(16, 2, 2)], ids=["plain", "pooled"])
-@pytest.mark.parametrize("path", ["own_kernels", "im2col"], indirect=True)
+@pytest.mark.parametrize(
+    ("xp", "path"),
+    [("numpy", "own_kernels"), ("numpy", "im2col"), ("array_api_strict", "im2col")],
+    indirect=True,
+)
 def test_memory_for_patches_does_not_grow_with_the_batch(xp, path, pooling):
-    if "cupy" in xp.__name__:
-        pytest.skip("only host memory is traced")
-
     def peak(count):
         arrays = to_xp(xp, [np.ones((count, 16, 16, 16)), np.ones((2, 7, 7, 16)), np.ones(2)])
         tracemalloc.start()

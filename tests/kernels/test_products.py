@@ -64,9 +64,9 @@ def test_gram(xp, dtype, rng, shape, transposed):
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (257, 257), (1, 70001), (70001, 1), (2051, 33)], ids=str)
-def test_there_and_back(xp, dtype, rng, shape):
+def test_gram_matvec(xp, dtype, rng, shape):
     matrix, vector = rng.random(shape).astype(dtype), rng.random(shape[1]).astype(dtype)
-    there, back = _kernels.there_and_back(*to_xp(xp, (matrix, vector)))
+    there, back = _kernels.gram_matvec(*to_xp(xp, (matrix, vector)))
     expected = matrix.astype(float) @ vector
     assert_close(there, expected, 4 * tolerance(dtype))
     assert_close(back, expected @ matrix, 4 * tolerance(dtype))

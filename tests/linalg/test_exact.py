@@ -67,7 +67,8 @@ def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
 def by_halley(x):
     precise = x.astype(float)
     gram = precise @ precise.T if len(x) < x.shape[1] else precise.T @ precise
-    return _polar._by_halley(x, precise, gram)
+    bounds = _polar._eigenvalue_bounds(gram)
+    return bounds and _polar._by_halley(x, precise, gram, *bounds)
 
 
 @pytest.mark.parametrize("shape", [(150, 150), (67, 400), (333, 131)], ids=str)
@@ -86,10 +87,9 @@ def test_halleys_step_declines_what_is_past_its_range(dtype, spectrum, least):
 
 
 @pytest.mark.parametrize("rank", [0, 1, 170, 300, 301])
-@pytest.mark.parametrize("tries_halley", [False, True])
-def test_large_matrices_of_any_rank(dtype, rank, tries_halley, monkeypatch):
-    monkeypatch.setattr(psd._kernels, "has_quick_cholesky", lambda matrix: tries_halley)
-    x = with_spectrum((301, 320), np.geomspace(1, 2e-3, rank)).astype(dtype)
+@pytest.mark.parametrize("least", [2e-3, 7e-4])
+def test_large_matrices_of_any_rank(dtype, rank, least):
+    x = with_spectrum((301, 320), np.geomspace(1, least, rank)).astype(dtype)
     assert_close(psd.sharp(x), svd_sharp(x, rank), TOLERANCE[dtype])
 
 

@@ -298,10 +298,10 @@ def check_sweep(path):
 
 
 def check_ranks_share_the_cores(path):
-    from psd._kernels.cpu.team import _blas_threads
+    from psd._kernels.threads import allowed_threads
 
     def threads(*_):
-        return max(_blas_threads(), *(library["num_threads"] for library in threadpool_info()))
+        return max(allowed_threads(), *(library["num_threads"] for library in threadpool_info()))
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with threadpool_limits(cores):

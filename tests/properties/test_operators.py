@@ -135,8 +135,9 @@ def test_randomized_svd_is_orthonormal_and_never_overstates(x, rank, seed):
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [("level", "sharp"), ("level", "polar"), ("level", "approx_sharp"), ("norms", "spectral_norm"),
-     ("iterate", "newton_schulz")],
+    [("truncated_sharp", "sharp"), ("truncated_sharp", "polar"),
+     ("truncated_sharp", "approx_sharp"), ("spectral_norm", "spectral_norm"),
+     ("newton_schulz", "newton_schulz")],
 )  # fmt: skip
 @for_all(x=matrices(small_shapes), rng=rngs, count=sizes(1, 14), layouts=layout_lists())
 def test_whole_stacks_against_the_general_methods(kernel, name, x, rng, count, layouts):
@@ -144,5 +145,5 @@ def test_whole_stacks_against_the_general_methods(kernel, name, x, rng, count, l
     # More matrices than tasks, so that each finds what the last left in its scratch space.
     stack = np.stack([rng.choice([1, -3, 0]) * rng.permutation(x) for _ in range(count)])
     stack, operator = stack.astype(x.dtype), OPERATORS[name][0]
-    assert _kernels.runs_whole(stack)
+    assert _kernels.has_small_kernel(stack)
     assert_twins(kernel, operator, [stack], layouts, 30 * tolerance(x))

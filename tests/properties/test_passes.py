@@ -77,9 +77,9 @@ def test_gate(rng, dtype, layouts, shape):
 
 @pytest.mark.parametrize("low", [0.0, -1.0], ids=["logistic", "tanh"])
 @for_all(**anything)
-def test_through_sigmoid(low, rng, dtype, layouts, shape):
+def test_sigmoid_backward(low, rng, dtype, layouts, shape):
     arguments = normal(rng, dtype, *shape), rng.uniform(low, 1, shape).astype(dtype), low
-    assert_twins("through_sigmoid", _kernels.through_sigmoid, arguments, layouts, 4 * eps(dtype))
+    assert_twins("sigmoid_backward", _kernels.sigmoid_backward, arguments, layouts, 4 * eps(dtype))
 
 
 @for_all(spread=st.sampled_from([1, 50, 1e30]), shift=st.sampled_from([0, -1e4, 1e4]), **anything)

@@ -74,10 +74,10 @@ def test_gram(rng, dtype, layouts, side, more):
 
 
 @for_all(columns=sizes(1, 2100), more=sizes(1, 9), **anything)
-def test_there_and_back(rng, dtype, layouts, columns, more):
+def test_gram_matvec(rng, dtype, layouts, columns, more):
     shapes = (_SMALL_MATRIX // columns + more, columns), columns
     arrays = [rng.integers(-2, 3, shape).astype(dtype) for shape in shapes]
-    assert_twins("there_and_back", _kernels.there_and_back, arrays, layouts, 0)
+    assert_twins("gram_matvec", _kernels.gram_matvec, arrays, layouts, 0)
 
 
 @for_all(rows=sizes(1, 130), columns=sizes(1, 130), **anything)
@@ -110,7 +110,7 @@ def test_thin_factorisations(rng, dtype, layouts, columns, more, power):
         return values, left @ right.T
 
     kernel, tolerance = ("gram_svd", 1e-4) if dtype == np.float32 else ("cholesky_qr", 1e-11)
-    with mock.patch.object(_kernels.thin, "_LAPACK_ENTRIES", 0):
+    with mock.patch.object(_kernels.factorizations, "_LAPACK_ENTRIES", 0):
         assert_twins("cholesky_qr", projection, [tall], layouts, tolerance)
         assert_twins(kernel, factorised, [tall], layouts, tolerance)
 
@@ -125,10 +125,10 @@ def test_residual_norm(rng, dtype, layouts, rows, columns, steps):
 
 
 @for_all(rows=sizes(1, 70), width=sizes(2, 33), **anything)
-def test_levelling_factor(rng, dtype, layouts, rows, width):
+def test_low_rank_term(rng, dtype, layouts, rows, width):
     values = np.linspace(2, 1, width, dtype=dtype)
     arguments = *normal(rng, dtype, 2, rows, width), values, np.array(1.5, dtype), width // 2
-    assert_twins("descend", _kernels.levelling_factor, arguments, layouts, 20 * eps(dtype))
+    assert_twins("descend", _kernels.low_rank_term, arguments, layouts, 20 * eps(dtype))
 
 
 @for_all(dtype=dtypes, real=sizes(1, 20), noisy=sizes(0, 20), power=st.integers(-25, 25))

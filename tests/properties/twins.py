@@ -34,7 +34,7 @@ def hostile(threads):
     try:
         with (
             mock.patch.object(np, "empty", _full_of_nans),
-            mock.patch.multiple(team, _blas_threads=lambda: threads, _SMALL_WORK=-1),
+            mock.patch.multiple(team, allowed_threads=lambda: threads, _SMALL_WORK=-1),
         ):
             team._team.wake()
             yield

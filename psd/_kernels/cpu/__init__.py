@@ -2,23 +2,31 @@
 
 import numpy as np
 
-from .cholesky import invert_cholesky
 from .convolution import convolve
-from .dense_backward import dense_backward
+from .convolution_backward import dense_backward, sparse_backward
 from .descent import descend
-from .layers import cross_entropy, gate, through_sigmoid
-from .matvec import residual_norm, there_and_back
-from .products import contiguous, multiply, pack
-from .simd import VECTOR_BYTES
-from .sketching import is_thin, thin_product
+from .factorizations import cholesky_qr, gram_svd, invert_cholesky
+from .layers import cross_entropy, gate, sigmoid_backward
+from .matvec import gram_matvec, residual_norm
+from .products import contiguous, is_thin, multiply, pack, thin_product
 from .sparse import is_sparse, sparse_product
-from .sparse_backward import sparse_backward
-from .stacks import iterate, level, norms
+from .stacks import newton_schulz, spectral_norm, truncated_sharp
 from .steps import diagonal_step, largest_magnitude, precondition
-from .thin import cholesky_qr, gram_svd
 from .units import activate, add_noise, softplus_sums, weighted_signs
 from .windows import col2im, im2col, pool, unpool
 
 # glibc returns freed blocks to the system, and a step then spends a third of its time on page
 # faults, until it has seen a block this large freed. The block's pages are never touched.
 np.empty(31 << 20, np.uint8)
+
+
+def _try_a_kernel() -> None:
+    """Raise now, while the portable definitions can still take over, if Numba works differently."""
+    values, out = np.array([-1, 2, 3], np.float32), np.ones(3, np.float32)
+    values.flags.writeable = False
+    gate(values, values, out)
+    if out.tolist() != [0, 2, 3]:
+        raise RuntimeError(f"a ReLU of {values} gave {out}")
+
+
+_try_a_kernel()

@@ -5,18 +5,18 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .compiler import array_memory, call_subroutine, stack_slot, unpack_tuple
 from .simd import I32, I64, call
 
-# failed = task(address of its arguments, task number)
-_TASK = ir.FunctionType(I64, [I64, I64])
+# failed = task(address of its arguments, task number, address of the thread's workspace)
+_TASK = ir.FunctionType(I64, [I64, I64, I64])
 
 
 def _word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, args[0])
-    return builder.gep(array.data, [args[1]])
+    data, _ = array_memory(context, builder, signature.args[0], args[0])
+    return builder.gep(data, [args[1]])
 
 
 @intrinsic
@@ -52,7 +52,7 @@ def replace(typing: Any, words: Any, index: Any, old: Any, new: Any) -> Any:
 
 
 @intrinsic
-def give_way(typing: Any) -> Any:
+def yield_core(typing: Any) -> Any:
     """Let any other thread that is ready have this core."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -62,37 +62,34 @@ def give_way(typing: Any) -> Any:
 
 
 @intrinsic
-def run_task(typing: Any, function: Any, arguments: Any, number: Any) -> Any:
+def run_task(typing: Any, function: Any, arguments: Any, number: Any, workspace: Any) -> Any:
     """Call a task through the two addresses from `binder`; the result is 1 if it raised."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.call(builder.inttoptr(args[0], _TASK.as_pointer()), args[1:])
 
-    return types.int64(types.int64, types.int64, types.int64), emit
+    return types.int64(*[types.int64] * 4), emit
 
 
-def binder(task: Any) -> Any:
+def binder(task: Any, takes_workspace: bool) -> Any:
     """Make ``bind(args)``, which gives the addresses of ``task`` and of a copy of ``args``.
 
     The copy is on the stack of the function that calls ``bind``.
     """
 
     def bind(typing: Any, arguments: Any) -> Any:
-        compiled = task.get_compile_result(types.void(types.int64, *arguments))
-
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            copy = cgutils.alloca_once_value(builder, args[0])
+            copy = stack_slot(builder, args[0].type)
+            builder.store(args[0], copy)
             wrapper = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
             wrapper.linkage = "internal"
             body = ir.IRBuilder(wrapper.append_basic_block())
-            values = cgutils.unpack_tuple(
-                body, body.load(body.inttoptr(wrapper.args[0], copy.type))
+            address, *leading = wrapper.args if takes_workspace else wrapper.args[:2]
+            values = unpack_tuple(body, body.load(body.inttoptr(address, copy.type)))
+            kinds = *[types.int64] * len(leading), *arguments
+            body.ret(
+                body.zext(call_subroutine(context, body, task, kinds, [*leading, *values]), I64)
             )
-            context.add_linking_libs([compiled.library])
-            status, _ = context.call_internal_no_propagate(
-                body, compiled.fndesc, compiled.signature, [wrapper.args[1], *values]
-            )
-            body.ret(body.zext(status.is_error, I64))
             addresses = [builder.ptrtoint(pointer, I64) for pointer in (wrapper, copy)]
             return context.make_tuple(builder, signature.return_type, addresses)
 

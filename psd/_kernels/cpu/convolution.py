@@ -1,4 +1,4 @@
-"""Convolution whose patches are never copied, and what its two backward passes share."""
+"""Convolution whose patches are never copied, with pooling and ReLU in registers."""
 
 import math
 from typing import Any
@@ -7,12 +7,12 @@ from ..._backend import Array
 from .. import formulas
 from ..windows import Axis, Window
 from . import simd
-from .jit import inline, subroutine
-from .memory import full, lanes, load, load_like, own_registers, scratch, store
+from .compiler import inline, subroutine
+from .memory import full, lanes, load, load_like, never_inline, on_stack, store
 from .products import ceil_div, pack
 from .team import parallel
-from .tiles import TILE_ROWS, copy_run, dense_tile, row_starts
-from .windows import NO_WINNERS, contest, reach
+from .tiles import TILE_ROWS, dense_tile, row_starts
+from .windows import NO_WINNERS, running_max, taps_inside
 
 
 @subroutine
@@ -27,10 +27,10 @@ def _filtered(
     bias: Any,
 ) -> Any:
     """One pixel of six images. They share its border, so taps in the padding are left out."""
-    own_registers()
+    never_inline()
     (count, height, width, channels), lane_count = images.shape, lanes(images)
-    top, first_row, last_row = reach(window.rows, y)
-    left, first, last = reach(window.columns, x)
+    top, first_row, last_row = taps_inside(window.rows, y)
+    left, first, last = taps_inside(window.columns, x)
     sums = bias, bias, bias, bias, bias, bias
     for row in range(first_row, last_row):
         pixel = (first_image * height + top + row) * width + left + first
@@ -63,8 +63,8 @@ def _convolve(
     depth = window.rows.size * window.columns.size * images.shape[3]
     task_row = first_image * height + y
     # Up to 32 lanes for each of six images.
-    maxima, taps = scratch(out, 192), scratch(winners, 192)
-    top, first_row, last_row = reach(pooling.rows, y)
+    maxima, taps = on_stack(out, 192), on_stack(winners, 192)
+    top, first_row, last_row = taps_inside(pooling.rows, y)
     for channel in range(0, channels, vector):
         offsets = load(bias, channel, channels - channel)
         for x in range(width):
@@ -78,7 +78,7 @@ def _convolve(
                         pixel = _finished(sums[i], rectifies)
                         store(out, to + i * apart, channels - channel, pixel)
                 continue
-            left, first, last = reach(pooling.columns, x)
+            left, first, last = taps_inside(pooling.columns, x)
             for i in range(0, TILE_ROWS * vector, vector):
                 first_tap = first_row * pooling.columns.size + first
                 store(maxima, i, vector, full(out, -math.inf))
@@ -101,7 +101,7 @@ def _convolve(
                             load(maxima, at, vector),
                             load_like(taps, at, vector, offsets),
                         )
-                        best, winner = contest(best, winner, sums[i], tap)
+                        best, winner = running_max(best, winner, sums[i], tap)
                         store(maxima, at, vector, best)
                         store(taps, at, vector, winner)
             for i in range(min(TILE_ROWS, count - first_image)):
@@ -130,18 +130,3 @@ def convolve(
     tasks, work = ceil_div(len(out), TILE_ROWS) * out.shape[1], out.size * weight[0].size // 16
     pooling, winners = pooling or no_pooling(window), NO_WINNERS if winners is None else winners
     _convolve(tasks, work, images, panels, bias, window, pooling, rectifies, out, winners)
-
-
-def padding_of(window: Window, depth: int) -> tuple[int, int]:
-    """Where the first real pixel lies in a padded image, and how far apart its rows are."""
-    pitch = window.columns.padded * depth
-    return window.rows.padding * pitch + window.columns.padding * depth, pitch
-
-
-@inline
-def copy_padded(images: Array, image: int, padded: Array, padding: tuple[int, int]) -> None:
-    """Copy an image into the middle of a flat one."""
-    (_, height, width, depth), (inside, pitch) = images.shape, padding
-    for y in range(height):
-        run = width * depth
-        copy_run(images, (image * height + y) * run, padded, inside + y * pitch, run, False)

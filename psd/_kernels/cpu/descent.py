@@ -7,7 +7,7 @@ import numpy as np
 from ..._backend import Array
 from .. import formulas
 from . import simd
-from .jit import inline
+from .compiler import inline
 from .memory import full, lanes, load, prefetch, store
 from .products import ceil_div, pack
 from .steps import CHUNK, NOTHING, largest

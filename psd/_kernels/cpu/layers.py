@@ -27,16 +27,16 @@ def gate(values: Array, gates: Array, out: Array) -> None:
 
 
 @parallel
-def _through_sigmoid(task: int, gradient: Array, output: Array, low: float, out: Array) -> None:
+def _sigmoid_backward(task: int, gradient: Array, output: Array, low: float, out: Array) -> None:
     for at in chunk(task, gradient):
         count = gradient.size - at
         slope = formulas.sigmoid_slope(load(output, at, count), low)
         store(out, at, count, load(gradient, at, count) * slope)
 
 
-def through_sigmoid(gradient: Array, output: Array, low: float, out: Array) -> None:
+def sigmoid_backward(gradient: Array, output: Array, low: float, out: Array) -> None:
     """Fill ``out`` with the gradient times the slope."""
-    _through_sigmoid(ceil_div(gradient.size, CHUNK), gradient.size, gradient, output, low, out)
+    _sigmoid_backward(ceil_div(gradient.size, CHUNK), gradient.size, gradient, output, low, out)
 
 
 @parallel

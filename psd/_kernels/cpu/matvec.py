@@ -1,4 +1,4 @@
-"""The power method: a product with a vector, and the product back while each row is in cache."""
+"""The power method. Both products of a step are taken while each row is in the cache."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._backend import Array
 from . import simd, small
-from .jit import compiled
+from .compiler import compiled
 from .memory import full, lanes, load, prefetch, store
 from .products import ceil_div, copy_transposed
 from .small import dot_rows, mix_rows
@@ -17,14 +17,14 @@ _MAX_ROW_BLOCKS = 16
 
 
 @parallel
-def _there_and_back(
-    task: int, matrix: Array, vector: Array, scale: float, there: Array, backs: Array
+def _gram_matvec(
+    task: int, matrix: Array, vector: Array, scale: float, product: Array, parts: Array
 ) -> None:
     (rows, columns), width = matrix.shape, lanes(matrix)
-    height = (rows + len(backs) - 1) // len(backs)
+    height = (rows + len(parts) - 1) // len(parts)
     bottom = min(task * height + height, rows)
     for j in range(0, columns, width):
-        store(backs, task * backs.shape[1] + j, width, full(backs, 0))
+        store(parts, task * parts.shape[1] + j, width, full(parts, 0))
     for i in range(task * height, bottom, 2):
         # Two rows at a time halve the traffic to the vector and the sum.
         paired = i + 1 < bottom
@@ -34,34 +34,34 @@ def _there_and_back(
             entries = load(vector, j, columns - j)
             upper_sum += entries * load(matrix, upper + j, columns - j)
             lower_sum += entries * load(matrix, lower + j, columns - j)
-        there[i], there[i + paired] = scale * simd.sum(upper_sum), scale * simd.sum(lower_sum)
-        upper_weight, lower_weight = there[i], there[i + paired] * paired
+        product[i], product[i + paired] = scale * simd.sum(upper_sum), scale * simd.sum(lower_sum)
+        upper_weight, lower_weight = product[i], product[i + paired] * paired
         for j in range(0, columns, width):
             # This loop reads from the cache, so memory is free to bring the next two rows.
             prefetch(matrix, lower + columns + j)
             prefetch(matrix, lower + 2 * columns + j)
-            at = task * backs.shape[1] + j
-            back = load(backs, at, width) + upper_weight * load(matrix, upper + j, columns - j)
-            store(backs, at, width, back + lower_weight * load(matrix, lower + j, columns - j))
+            at = task * parts.shape[1] + j
+            part = load(parts, at, width) + upper_weight * load(matrix, upper + j, columns - j)
+            store(parts, at, width, part + lower_weight * load(matrix, lower + j, columns - j))
 
 
 def _room(matrix: Array) -> tuple[Array, Array]:
-    """For the product, and for each task's part of the product back."""
+    """Room for the product, and for each task's part of the product with the transpose."""
     rows, columns = matrix.shape
     shape = min(_MAX_ROW_BLOCKS, 2 * ceil_div(rows, 256)), small.padded(columns, matrix.itemsize)
     return np.empty(rows, matrix.dtype), np.empty(shape, matrix.dtype)
 
 
-def there_and_back(matrix: Array, vector: Array) -> tuple[Array, Array]:
+def gram_matvec(matrix: Array, vector: Array) -> tuple[Array, Array]:
     """``y = matrix @ vector`` and ``matrix.T @ y``."""
-    there, backs = _room(matrix)
-    _there_and_back(len(backs), matrix.size, matrix, vector, 1.0, there, backs)
-    return there, np.add.reduce(backs[:, : len(vector)])
+    product, parts = _room(matrix)
+    _gram_matvec(len(parts), matrix.size, matrix, vector, 1.0, product, parts)
+    return product, np.add.reduce(parts[:, : len(vector)])
 
 
 @compiled
 def _lanczos_step(
-    backs: Array,
+    parts: Array,
     scale: float,
     basis: Array,
     rank: int,
@@ -71,8 +71,8 @@ def _lanczos_step(
     exhausted: float,
 ) -> None:
     """Finish an image, enter it into their Gram matrix, and put the next vector in ``basis``."""
-    for part in range(len(backs)):
-        mix_rows(images, step, 1.0, backs, part, scale)
+    for part in range(len(parts)):
+        mix_rows(images, step, 1.0, parts, part, scale)
     for known in range(rank):
         mix_rows(images, step, 1.0, basis, known, -dot_rows(images, step, basis, known))
     fresh = rank + step + 1
@@ -98,15 +98,13 @@ def residual_norm(
     guess = float(values[rank])
     if not guess > 0:
         return matrix.dtype.type(1)
-    there, backs = _room(matrix)
-    basis = np.zeros((rank + 1 + 2 * steps, backs.shape[1]), matrix.dtype)
+    product, parts = _room(matrix)
+    basis = np.zeros((rank + 1 + 2 * steps, parts.shape[1]), matrix.dtype)
     _copy_columns(np.ascontiguousarray(right), rank + 1, basis.ravel(), basis.shape[1])
     side = small.padded(steps)
     images, gram, estimates = basis[-steps:], np.zeros((side, side)), np.empty(steps)
     for step in range(steps):
-        _there_and_back(
-            len(backs), matrix.size, matrix, basis[rank + step], 1 / guess, there, backs
-        )
-        _lanczos_step(backs, 1 / guess, basis, rank, step, images, gram, exhausted)
+        _gram_matvec(len(parts), matrix.size, matrix, basis[rank + step], 1 / guess, product, parts)
+        _lanczos_step(parts, 1 / guess, basis, rank, step, images, gram, exhausted)
     small.gram_factors(gram, steps, 0.0, np.zeros((2, side, side)), estimates)
     return matrix.dtype.type(guess * math.sqrt(estimates[0]))

@@ -5,11 +5,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, config
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
+from .compiler import CHECKS_BOUNDS, array_memory, array_over, check_bounds, stack_slot
 from .simd import (
+    I8,
     I32,
     I64,
     VECTOR_BYTES,
@@ -26,18 +26,22 @@ from .simd import (
 SQUARE = 8
 # The lanes whose flags make one byte.
 OCTET = 8
+# A thread's stack may be small, so large temporaries go to its workspace, which has two slots.
+_MAX_STACK_BYTES = 2**11
+SLOT_BYTES = 320 * 2**10
+WORKSPACE_BYTES = 2 * SLOT_BYTES
 
 
 def _address(
     context: Any, builder: Any, kind: Any, array: Any, offset: Any, count: Any, target: Any
 ) -> Any:
     """Emit a pointer to ``count`` entries, checked when NUMBA_BOUNDSCHECK is set."""
-    fields = context.make_array(kind)(context, builder, array)
-    if config.BOUNDSCHECK:
+    data, size = array_memory(context, builder, kind, array)
+    if CHECKS_BOUNDS:
         with builder.if_then(builder.icmp_signed(">", count, I64(0))):
             for index in offset, builder.add(offset, builder.sub(count, I64(1))):
-                cgutils.do_boundscheck(context, builder, index, fields.nitems)
-    return builder.bitcast(builder.gep(fields.data, [offset]), target.as_pointer())
+                check_bounds(context, builder, index, size)
+    return builder.bitcast(builder.gep(data, [offset]), target.as_pointer())
 
 
 def _partial_access(context: Any, builder: Any, signature: Any, args: Any, vector: Any) -> Any:
@@ -81,7 +85,7 @@ def item(typing: Any, array: Any, offset: Any) -> Any:
 def _reader(vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
-        result = cgutils.alloca_once(builder, kind)
+        result = stack_slot(builder, kind)
         with builder.if_else(whole, likely=True) as (plain, masked):
             with plain:
                 builder.store(builder.load(pointer, align=1), result)
@@ -167,10 +171,10 @@ def append_nonzeros(typing: Any, indices: Any, values: Any, at: Any, x: Any, fir
     Returns the new end of the lists. A table spares it all branches; it writes ``OCTET`` entries.
     """
     orders = [sorted(range(OCTET), key=lambda i: not byte >> i & 1) for byte in range(2**OCTET)]
-    table = cgutils.make_bytearray(b"".join(map(bytes, orders)))
+    table = ir.ArrayType(I8, OCTET * len(orders))(bytearray(b"".join(map(bytes, orders))))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        end, entries, octet = args[2], args[3], ir.VectorType(ir.IntType(8), OCTET)
+        end, entries, octet = args[2], args[3], ir.VectorType(I8, OCTET)
         flags = builder.fcmp_unordered("!=", entries, entries.type(0.0))
         byte = builder.zext(builder.bitcast(flags, octet.element), I64)
         rows = context.insert_unique_const(builder.module, "nonzeros_first", table)
@@ -198,8 +202,8 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
     """Start to fetch the vector at ``offset`` into the second-level cache. It may lie outside."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        entry = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
-        start = builder.bitcast(entry, cgutils.voidptr_t)
+        entry = builder.gep(array_memory(context, builder, array, args[0])[0], [args[1]])
+        start = builder.bitcast(entry, I8.as_pointer())
         for line in range(0, VECTOR_BYTES, 64):
             address = builder.gep(start, [I64(line)])
             call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
@@ -208,7 +212,7 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def own_registers(typing: Any) -> Any:
+def never_inline(typing: Any) -> Any:
     """Keep the calling function from being inlined, so that its loops have every register."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -246,20 +250,31 @@ def transpose_square(
 
 
 @intrinsic(prefer_literal=True)
-def scratch(typing: Any, like: Any, size: Any) -> Any:
-    """An uninitialised array on the calling function's stack.
-
-    ``like`` is an array or a NumPy scalar type, and ``size`` is a constant.
-    """
+def on_stack(typing: Any, like: Any, size: Any) -> Any:
+    """A small uninitialised array with the dtype of ``like``. ``size`` is a constant."""
     kind = types.Array(like.dtype, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        element = context.get_data_type(like.dtype)
-        data = cgutils.alloca_once(builder, element, size=size.literal_value)
+        data = stack_slot(builder, context.get_data_type(like.dtype), size=size.literal_value)
         data.align = VECTOR_BYTES
-        itemsize = I64(context.get_abi_sizeof(element))
-        array = context.make_array(kind)(context, builder)
-        populate_array(array, data, [I64(size.literal_value)], [itemsize], itemsize, meminfo=None)
-        return array._getvalue()
+        return array_over(context, builder, kind, data, size.literal_value)
 
-    return kind(like, size), emit
+    return (kind(like, size), emit) if _fits(like, size, _MAX_STACK_BYTES) else None
+
+
+@intrinsic(prefer_literal=True)
+def in_workspace(typing: Any, workspace: Any, slot: Any, like: Any, size: Any) -> Any:
+    """As `on_stack`, in slot 0 or 1 of the workspace that `parallel` gives a task."""
+    kind = types.Array(like.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.add(args[0], I64(slot.literal_value * SLOT_BYTES))
+        data = builder.inttoptr(address, context.get_data_type(like.dtype).as_pointer())
+        return array_over(context, builder, kind, data, size.literal_value)
+
+    is_inside = slot.literal_value in (0, 1) and _fits(like, size, SLOT_BYTES)
+    return (kind(types.int64, slot, like, size), emit) if is_inside else None
+
+
+def _fits(like: Any, size: Any, room: int) -> bool:
+    return size.literal_value * like.dtype.bitwidth // 8 <= room

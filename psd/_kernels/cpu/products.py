@@ -1,7 +1,7 @@
-"""Matrix products on the thread team.
+"""Dense matrix products on the thread team.
 
-BLAS has threads of its own, which spin and starve the team, and it spends much
-of a thin product on copying the large factor.
+BLAS has threads of its own, which spin and starve the team, and it spends much of a thin product
+on copying the large factor.
 """
 
 import functools
@@ -10,20 +10,34 @@ import numpy as np
 
 from ..._backend import Array
 from ..allocation import aligned_empty
-from .blocks import (
+from .compiler import inline, subroutine
+from .memory import (
+    SQUARE,
+    full,
+    in_workspace,
+    item,
+    lanes,
+    load,
+    never_inline,
+    store,
+    transpose_square,
+)
+from .simd import VECTOR_BYTES
+from .team import parallel, thread_count
+from .tiles import (
     BLOCK_SIZE,
     DEPTH,
     MAX_COLUMNS,
     MAX_ROWS,
+    TILE_ROWS,
     Block,
     Panels,
+    dense_tile,
     multiply_block,
+    put_tile,
+    row_starts,
+    zero_tile,
 )
-from .jit import inline, subroutine
-from .memory import SQUARE, full, item, lanes, load, own_registers, scratch, store, transpose_square
-from .simd import VECTOR_BYTES
-from .team import parallel, thread_count
-from .tiles import TILE_ROWS
 
 _STRIP = 64
 _MIN_ROWS = 48
@@ -58,7 +72,7 @@ def copy_transposed(
     to_stride: int,
 ) -> None:
     """Write the transpose of a block of ``source`` into the flat array ``target``."""
-    own_registers()
+    never_inline()
     for j in range(0, columns, SQUARE):
         for i in range(0, rows, SQUARE):
             at, to_at = start + i * stride + j, to + j * to_stride + i
@@ -130,6 +144,7 @@ def share(number: int, pieces: int, total: int, unit: int) -> tuple[int, int]:
 @parallel
 def _multiply(
     task: int,
+    workspace: int,
     left: Array,
     shape: tuple[int, int, int],
     options: tuple[bool, bool],
@@ -145,15 +160,12 @@ def _multiply(
     if first >= last or top >= bottom:
         return
     # Partial sums stay private: cache lines on a block's edge would bounce between cores.
-    held, holds = (
-        scratch(out, BLOCK_SIZE),
-        right.inner > DEPTH,
-    )
+    held, holds = in_workspace(workspace, 1, out, BLOCK_SIZE), right.inner > DEPTH
     target, origin, pitch = (
         (held, -top * _HELD_PITCH - first, _HELD_PITCH) if holds else (out, 0, columns)
     )
     block = Block(top, bottom, first, last, target, origin, pitch)
-    multiply_block(left, transposed, right, block)
+    multiply_block(workspace, left, transposed, right, block)
     if holds:
         for i in range(top, bottom):
             for j in range(first, last, lanes(out)):
@@ -195,3 +207,80 @@ def multiply(left: Array, right: Panels, symmetric: bool) -> Array:
     if symmetric:
         _mirror(ceil_div(rows, _STRIP), out.size, out.reshape(rows, rows), out)
     return out.reshape(rows, columns)
+
+
+_THIN_VECTORS = 4
+# In bytes. It stays in the second-level cache.
+_SMALL_RESULT = 2**17
+# Inner indices per pass. Down columns each is a stream of its own, and few can be followed.
+_DEPTH_ALONG, _DEPTH_DOWN = 1024, 64
+# Columns that are copied at once: whole tiles, and whole vectors.
+_GATHERED = 3 * max(VECTOR_BYTES // 4, 16)
+_GATHERED_SIZE = _GATHERED * _DEPTH_DOWN
+_MAX_BLOCKS = 8
+
+
+@parallel
+def _multiply_thin(
+    task: int,
+    workspace: int,
+    left: Array,
+    transposed: bool,
+    strips: int,
+    thin: Panels,
+    parts: Array,
+) -> None:
+    (blocks, rows, columns), block, width = parts.shape, task // strips, lanes(left)
+    first, last = share(block, blocks, thin.inner, 1)
+    top, bottom = share(task % strips, strips, rows, TILE_ROWS)
+    depth = _DEPTH_DOWN if transposed else _DEPTH_ALONG
+    gathered = in_workspace(workspace, 0, left, _GATHERED_SIZE)
+    for k in range(first, last, depth):
+        inner = range(min(depth, last - k))
+        for i in range(top, bottom, TILE_ROWS):
+            source, start, stride, step = left, i * thin.inner + k, thin.inner, 1
+            if transposed:
+                # In place, a tile's rows would often compete for the same few cache sets.
+                source, start, stride, step = gathered, (i - top) % _GATHERED, 1, _GATHERED
+                for index in range(0 if start else len(inner)):
+                    for j in range(0, _GATHERED, width):
+                        entries = load(left, (k + index) * rows + i + j, bottom - i - j)
+                        store(gathered, index * _GATHERED + j, width, entries)
+            starts = row_starts(start, stride, bottom - i)
+            for j in range(0, columns, width):
+                at, to = j * thin.across + k * thin.down, (block * rows + i) * columns + j
+                sums = dense_tile(
+                    zero_tile(left), source, starts, step, thin.entries, at, thin.down, inner
+                )
+                put_tile(parts, to, columns, bottom - i, columns - j, sums, k > first)
+
+
+def is_thin(left: Array, right: Array) -> bool:
+    """Whether the right factor is a few vectors wide, or the result a small sum over many rows."""
+    (rows, inner), row_bytes = left.shape, right.shape[1] * right.itemsize
+    is_long_sum = left.flags.f_contiguous and inner > 8 * rows and rows * row_bytes <= _SMALL_RESULT
+    return is_long_sum or row_bytes <= _THIN_VECTORS * VECTOR_BYTES
+
+
+def thin_product(left: Array, thin: Array, packed: Panels | None) -> Array:
+    """``left @ thin``, for a large matrix or its transpose and a thin one such as a sketch.
+
+    Either way threads split the rows of the stored matrix, so each finds its own in its cache.
+    For the transpose, the price is a partial sum for each block of those rows.
+    """
+    (rows, inner), columns, (stored, transposed) = left.shape, thin.shape[1], row_major(left)
+    if packed is None:
+        in_place = thin.flags.c_contiguous and not columns * thin.itemsize % VECTOR_BYTES
+        packed = Panels(thin.ravel(), 1, columns, inner, columns) if in_place else pack(thin)
+    # Blocks depend on the shape alone, so sums do not depend on the number of threads.
+    has_blocks = transposed and inner > 4 * _DEPTH_DOWN
+    blocks = min(2 * ceil_div(inner, 4 * rows), _MAX_BLOCKS) if has_blocks else 1
+    tasks, least = (2, 32) if transposed else (4, 4)
+    strips = min(ceil_div(tasks * thread_count(), blocks), ceil_div(rows, least * TILE_ROWS))
+    parts = aligned_empty((blocks, rows, columns), left.dtype)
+    work = left.size * columns // MULTIPLY_ADDS_PER_ENTRY
+    _multiply_thin(blocks * strips, work, stored.ravel(), transposed, strips, packed, parts)
+    total = parts[0]
+    for block in range(1, blocks):
+        np.add(total, parts[block], out=total)
+    return total

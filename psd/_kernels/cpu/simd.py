@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-# An empty setting means a processor with no extensions, not this one.
-_TARGET = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-_FEATURES = _TARGET.split(",")
-# Two registers to a vector: that hides latency, and is the width of a matrix product's tile.
-VECTOR_BYTES = 128 if "+avx512f" in _FEATURES else 64 if "+avx" in _FEATURES else 32
+from .compiler import CPU_FEATURES, declare_function
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+# Two registers to a vector: that hides latency, and is the width of a matrix product's tile.
+VECTOR_BYTES = 128 if "+avx512f" in CPU_FEATURES else 64 if "+avx" in CPU_FEATURES else 32
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 class Vector(types.Type):
@@ -76,7 +74,7 @@ def llvm_suffix(kind: Any) -> str:
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     """Emit a call of an LLVM built-in or a C function."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    return builder.call(declare_function(builder.module, kind, name), args)
 
 
 def _lanewise(name: str) -> Callable[..., Any]:

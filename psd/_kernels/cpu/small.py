@@ -7,7 +7,7 @@ import math
 
 from ..._backend import Array
 from . import simd
-from .jit import compiled, inline, subroutine
+from .compiler import compiled, inline, subroutine
 from .memory import full, item, lanes, load, store
 
 _MAX_SWEEPS = 40

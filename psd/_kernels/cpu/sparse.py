@@ -11,29 +11,29 @@ import numpy as np
 from ..._backend import Array
 from ..allocation import aligned_empty
 from . import simd
-from .blocks import Panels
-from .jit import subroutine
+from .compiler import subroutine
 from .memory import (
     OCTET,
     append_nonzeros,
     full,
+    in_workspace,
     item,
     lanes,
     load,
     load_octet,
-    own_registers,
-    scratch,
+    never_inline,
     store,
 )
 from .products import ceil_div, copy_transposed, row_major, share
 from .team import parallel, thread_count
+from .tiles import Panels
 
 # A row needs four vectors of sums to keep the adders busy. A slice of that width is 32 KiB.
 _VECTORS = 4
 _SPAN_BYTES = _VECTORS * simd.VECTOR_BYTES
 _DEPTH = min(2**15 // _SPAN_BYTES, 256)
 _STRIP_ROWS, _MAX_STRIPS = 16, 16
-# Room on the stack, in entries of the narrower dtype.
+# Room in the workspace, in entries of the narrower dtype.
 _SLICE_SIZE, _STRIP_SIZE = _DEPTH * _SPAN_BYTES // 4, _STRIP_ROWS * _DEPTH
 _SUMS_SIZE = _MAX_STRIPS * _STRIP_ROWS * _SPAN_BYTES // 4
 # Costs in multiply-adds of a dense product: of one here, of listing an entry of the left factor,
@@ -51,8 +51,11 @@ class _Lists(NamedTuple):
 
 
 @parallel
-def _list(strip: int, left: Array, rows: int, transposed: bool, lists: _Lists) -> None:
-    inner, top, flipped = left.size // rows, strip * _STRIP_ROWS, scratch(left, _STRIP_SIZE)
+def _list(
+    strip: int, workspace: int, left: Array, rows: int, transposed: bool, lists: _Lists
+) -> None:
+    inner, top = left.size // rows, strip * _STRIP_ROWS
+    flipped = in_workspace(workspace, 0, left, _STRIP_SIZE)
     height = min(_STRIP_ROWS, rows - top)
     count = lists.ends[strip, 0] = strip * (_STRIP_ROWS * inner + OCTET)
     for k in range(0, inner, _DEPTH):
@@ -70,7 +73,7 @@ def _list(strip: int, left: Array, rows: int, transposed: bool, lists: _Lists) -
 @subroutine
 def _add_strip(lists: _Lists, first: int, piece: Array, sums: Array, to: int, adds: bool) -> None:
     """Add a strip's product with a slice of the right factor to ``sums``, or else start them."""
-    own_registers()
+    never_inline()
     width = lanes(piece)
     for i in range(_STRIP_ROWS):
         s0 = s1 = s2 = s3 = full(piece, 0)
@@ -89,6 +92,7 @@ def _add_strip(lists: _Lists, first: int, piece: Array, sums: Array, to: int, ad
 @parallel
 def _multiply(
     task: int,
+    workspace: int,
     lists: _Lists,
     shape: tuple[int, int],
     options: tuple[bool, bool],
@@ -100,7 +104,8 @@ def _multiply(
     left_edge = task // groups * span
     count = min(span, right.columns - left_edge)
     first, last = share(task % groups, groups, strips, 1)
-    piece, sums = scratch(out, _SLICE_SIZE), scratch(out, _SUMS_SIZE)
+    piece = in_workspace(workspace, 0, out, _SLICE_SIZE)
+    sums = in_workspace(workspace, 1, out, _SUMS_SIZE)
     # Lanes past the edge are never stored, but subnormal numbers in them would be slow.
     for at in range(0, _DEPTH * span * (count < span), width):
         store(piece, at, width, full(out, 0))

@@ -11,8 +11,8 @@ import numpy as np
 from ..._backend import Array
 from ..allocation import aligned_empty
 from . import small
-from .jit import inline, subroutine
-from .memory import item, lanes, load, own_registers, store
+from .compiler import inline, subroutine
+from .memory import item, lanes, load, never_inline, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, share
 from .team import parallel, thread_count
 from .tiles import TILE_ROWS, clear, dense_tile, put_tile, row_starts, zero_tile
@@ -21,7 +21,7 @@ from .tiles import TILE_ROWS, clear, dense_tile, put_tile, row_starts, zero_tile
 @subroutine
 def _multiply(left: Array, stride: int, step: int, right: Array, rows: int, out: Array) -> None:
     """Fill ``rows`` rows of ``out``. In ``left``, rows lie ``stride`` apart, entries ``step``."""
-    own_registers()
+    never_inline()
     (inner, pitch), width = right.shape, lanes(out)
     for i in range(0, rows, TILE_ROWS):
         starts = row_starts(i * stride, stride, rows - i)
@@ -60,10 +60,10 @@ def _copy_out(tall: Array, factor: float, out: Array, start: int, strides: Any, 
 
 
 @parallel
-def _level(
+def _truncated_sharp(
     task: int, stack: Array, rule: Any, talls: Array, squares: Array, values: Array, out: Array
 ) -> None:
-    (rank, weighs, of_entries), side, pitch = rule, values.shape[1], talls.shape[3]
+    (rank, scales, of_entries), side, pitch = rule, values.shape[1], talls.shape[3]
     tall, result, gram, factor = talls[task, 0], talls[task, 1], squares[task, 0], squares[task, 1]
     first, last = share(task, len(talls), len(stack), 1)
     for number in range(first, last):
@@ -86,14 +86,14 @@ def _level(
                 factor[k, j] = gain * item(gram, j * pitch + k)
         _multiply(gram, pitch, 1, factor[:side], side, squares[task, 2])
         _multiply(tall, pitch, 1, squares[task, 2, :side], len(tall), result)
-        scale = total * peak if weighs else 1.0
+        scale = total * peak if scales else 1.0
         _copy_out(result, scale, out, number * matrix.size, _strides(matrix), side)
         for k in range(side):
             own[k] *= peak
 
 
 @parallel
-def _norms(task: int, stack: Array, talls: Array, squares: Array, out: Array) -> None:
+def _spectral_norm(task: int, stack: Array, talls: Array, squares: Array, out: Array) -> None:
     tall, gram, side, pitch = talls[task, 0], squares[task, 0], min(stack[0].shape), talls.shape[3]
     first, last = share(task, len(talls), len(stack), 1)
     for number in range(first, last):
@@ -104,7 +104,7 @@ def _norms(task: int, stack: Array, talls: Array, squares: Array, out: Array) ->
 
 
 @parallel
-def _iterate(
+def _newton_schulz(
     task: int, stack: Array, quintics: Array, talls: Array, squares: Array, out: Array
 ) -> None:
     side, pitch, width = squares.shape[2], squares.shape[3], lanes(out)
@@ -140,24 +140,24 @@ def _plan(stack: Array, dtype: np.dtype) -> tuple[int, int, Array]:
     return tasks, work, aligned_empty((tasks, 2, long, pitch), dtype)
 
 
-def level(stack: Array, rank: int, weighs: bool, of_entries: float, out: Array) -> Array:
+def truncated_sharp(stack: Array, rank: int, scales: bool, of_entries: float, out: Array) -> Array:
     """Fill the flat ``out``, and return the singular values in float64."""
     tasks, work, talls = _plan(stack, np.dtype(float))
     squares = aligned_empty((tasks, 3, talls.shape[3], talls.shape[3]), talls.dtype)
     values = np.empty((len(stack), min(stack.shape[1:])))
-    _level(tasks, work, stack, (rank, weighs, of_entries), talls, squares, values, out)
+    _truncated_sharp(tasks, work, stack, (rank, scales, of_entries), talls, squares, values, out)
     return values
 
 
-def norms(stack: Array, out: Array) -> None:
+def spectral_norm(stack: Array, out: Array) -> None:
     """Fill ``out`` with each matrix's largest singular value."""
     tasks, work, talls = _plan(stack, np.dtype(float))
     squares = aligned_empty((tasks, 2, talls.shape[3], talls.shape[3]), talls.dtype)
-    _norms(tasks, work, stack, talls, squares, out)
+    _spectral_norm(tasks, work, stack, talls, squares, out)
 
 
-def iterate(stack: Array, quintics: Array, out: Array) -> None:
+def newton_schulz(stack: Array, quintics: Array, out: Array) -> None:
     """Fill the flat ``out`` with each matrix after the polynomials."""
     tasks, work, talls = _plan(stack, stack.dtype)
     squares = aligned_empty((tasks, 2, min(stack.shape[1:]), talls.shape[3]), stack.dtype)
-    _iterate(tasks, work, stack, quintics, talls, squares, out)
+    _newton_schulz(tasks, work, stack, quintics, talls, squares, out)

@@ -8,7 +8,7 @@ from ..._backend import Array
 from .. import formulas
 from ..formulas import History
 from . import simd
-from .jit import compiled, inline
+from .compiler import compiled, inline
 from .memory import full, lanes, load, store, stream
 from .products import ceil_div
 from .team import parallel

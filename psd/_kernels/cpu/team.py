@@ -9,7 +9,7 @@ task computes does not depend on who runs it, so results are the same for any nu
 """
 
 import atexit
-import functools
+import inspect
 import os
 import threading
 import time
@@ -17,12 +17,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ..._backend import Array
-from ..compiling import compiling
+from ..allocation import aligned_empty
+from ..threads import allowed_threads
 from . import atomics
-from .jit import compiled, subroutine
+from .compiler import compiled, subroutine
+from .memory import WORKSPACE_BYTES
 
 # The board's words. Each thread's range of tasks, first << 32 | last, has its own cache lines.
 _HELPERS, _OWNED = 0, 8
@@ -34,11 +35,11 @@ _IDLE_POLLS = 3000
 # Below this many array entries, or their equal in arithmetic, one thread is faster.
 _SMALL_WORK = 30_000
 # Asking BLAS for its limit costs as much as a small kernel, so an answer is kept this long.
-_ROLL_CALL_SECONDS = 0.004
+_LIMIT_KEPT_SECONDS = 0.004
 
 
 @subroutine
-def _take_tasks(board: Array, rank: int) -> int:
+def _take_tasks(board: Array, rank: int, workspace: int) -> int:
     """Run tasks until none is unclaimed, and return how many."""
     done, threads = 0, atomics.read(board, _THREADS)
     for distance in range(threads):
@@ -51,7 +52,7 @@ def _take_tasks(board: Array, rank: int) -> int:
             number, rest = (last - 1, span - 1) if distance else (first, span + (1 << 32))
             # The job cannot end, nor its words change, while this thread holds a claim.
             if atomics.replace(board, word, span, rest):
-                if atomics.run_task(board[_FUNCTION], board[_ARGUMENTS], number):
+                if atomics.run_task(board[_FUNCTION], board[_ARGUMENTS], number, workspace):
                     board[_FAILED] = 1
                 done += 1
     if done:
@@ -60,19 +61,24 @@ def _take_tasks(board: Array, rank: int) -> int:
 
 
 @compiled
-def _help(board: Array, rank: int) -> None:
+def _help(board: Array, rank: int, workspace: int) -> None:
     idle = 0
     while idle < _IDLE_POLLS and rank <= atomics.read(board, _HELPERS):
-        idle = 0 if atomics.read(board, _UNFINISHED) and _take_tasks(board, rank) else idle + 1
-        atomics.give_way()
+        has_worked = (
+            atomics.read(board, _UNFINISHED) > 0 and _take_tasks(board, rank, workspace) > 0
+        )
+        idle = 0 if has_worked else idle + 1
+        atomics.yield_core()
 
 
 @subroutine
-def _run_job(board: Array, shared: bool, count: int, function: int, arguments: int) -> int:
+def _run_job(
+    board: Array, shared: bool, count: int, function: int, arguments: int, workspace: int
+) -> int:
     failed = 0
     if not (shared and atomics.replace(board, _OWNED, 0, 1)):
         for number in range(count):
-            failed |= atomics.run_task(function, arguments, number)
+            failed |= atomics.run_task(function, arguments, number, workspace)
         return failed
     threads = board[_HELPERS] + 1
     board[_FUNCTION], board[_ARGUMENTS], board[_THREADS] = function, arguments, threads
@@ -80,23 +86,23 @@ def _run_job(board: Array, shared: bool, count: int, function: int, arguments: i
     for rank in range(threads):
         word, first, last = _RANGES + rank * _RANGE_WORDS, count * rank, count * (rank + 1)
         atomics.replace(board, word, board[word], first // threads << 32 | last // threads)
-    _take_tasks(board, 0)
+    _take_tasks(board, 0, workspace)
     while atomics.read(board, _UNFINISHED):
-        atomics.give_way()
+        atomics.yield_core()
     failed = board[_FAILED]
     atomics.add(board, _OWNED, -1)
     return failed
 
 
-@functools.cache
-def _blas_libraries() -> list[Any]:
-    with compiling():
-        return ThreadpoolController().select(user_api="blas").lib_controllers
+class _Workspace(threading.local):
+    """Memory for the temporaries of whatever task a thread is running."""
+
+    def __init__(self) -> None:
+        self.memory = aligned_empty((WORKSPACE_BYTES,), np.dtype(np.uint8))
+        self.address = self.memory.ctypes.data
 
 
-def _blas_threads() -> int:
-    libraries = _blas_libraries()
-    return min(libraries[0].get_num_threads() if libraries else os.cpu_count() or 1, _MAX_THREADS)
+_workspace = _Workspace()
 
 
 class _Team:
@@ -106,27 +112,26 @@ class _Team:
     def reset(self) -> None:
         self.board = np.zeros(_RANGES + _MAX_THREADS * _RANGE_WORDS, np.int64)
         self.helpers: list[tuple[threading.Thread, threading.Event]] = []
-        self.roster = threading.Lock()
+        self.lock = threading.Lock()
         self.size, self.awake_until = 1, 0.0
 
     def wake(self) -> None:
-        self.awake_until = time.monotonic() + _ROLL_CALL_SECONDS
-        # As many threads as BLAS may use, so that the usual limits apply to the team too.
-        self.size = _blas_threads()
+        self.awake_until = time.monotonic() + _LIMIT_KEPT_SECONDS
+        self.size = min(allowed_threads(), _MAX_THREADS)
         wanted = self.size - 1
         # Helpers poll this word, so a needless write would cost each a cache miss.
         if self.board[_HELPERS] != wanted:
             self.board[_HELPERS] = wanted
         if len(self.helpers) < wanted:
-            self._recruit(wanted)
+            self._start_helpers(wanted)
         for _, called in self.helpers[:wanted]:
             if not called.is_set():
                 called.set()
 
-    def _recruit(self, wanted: int) -> None:
+    def _start_helpers(self, wanted: int) -> None:
         # Compile here: a helper that held Numba's lock during a fork would hang the child.
-        _help(np.zeros_like(self.board), 1)
-        with self.roster:
+        _help(np.zeros_like(self.board), 1, 0)
+        with self.lock:
             for rank in range(len(self.helpers) + 1, wanted + 1):
                 called = threading.Event()
                 arguments = self.helpers, rank, called
@@ -140,12 +145,12 @@ class _Team:
 
     def _serve(self, helpers: list[Any], rank: int, called: threading.Event) -> None:
         while helpers is self.helpers and called.wait():
-            _help(self.board, rank)
+            _help(self.board, rank, _workspace.address)
             called.clear()
             self.awake_until = 0.0
 
-    def dismiss(self) -> None:
-        with self.roster:
+    def stop(self) -> None:
+        with self.lock:
             helpers, self.helpers = self.helpers, []
             self.board[_HELPERS] = 0
             for thread, called in helpers:
@@ -156,9 +161,9 @@ class _Team:
 
 _team = _Team()
 # No helper may be inside compiled code when the interpreter frees it.
-atexit.register(_team.dismiss)
+atexit.register(_team.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_team.dismiss, after_in_child=_team.reset)
+    os.register_at_fork(before=_team.stop, after_in_child=_team.reset)
 
 
 def thread_count() -> int:
@@ -171,13 +176,16 @@ def thread_count() -> int:
 def parallel(task: Callable[..., None]) -> Callable[..., None]:
     """Turn ``task(number, *args)`` into ``kernel(count, work, *args)``, which runs every number.
 
-    ``work`` is the job's size in array entries, and decides whether helpers take part.
+    ``work`` is the job's size in array entries, and decides whether helpers take part. A task
+    whose second parameter is named ``workspace`` gets that of its thread, for `in_workspace`.
     """
-    bind = atomics.binder(subroutine(task))
+    bind = atomics.binder(subroutine(task), "workspace" in inspect.signature(task).parameters)
 
-    def launch(board: Array, shared: bool, count: int, args: tuple[Any, ...]) -> int:
+    def launch(
+        board: Array, shared: bool, count: int, workspace: int, args: tuple[Any, ...]
+    ) -> int:
         function, arguments = bind(args)
-        return _run_job(board, shared, count, function, arguments)
+        return _run_job(board, shared, count, function, arguments, workspace)
 
     # Numba names symbols and cache files after the function.
     launch.__qualname__ = f"launch_{task.__module__.rpartition('.')[2]}{task.__name__}"
@@ -185,7 +193,7 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
 
     def kernel(count: int, work: int, *args: Any) -> None:
         shared = count > 1 and work > _SMALL_WORK and thread_count() > 1
-        if compiled_launch(_team.board, shared, count, args):
+        if compiled_launch(_team.board, shared, count, _workspace.address, args):
             raise IndexError(f"{task.__name__} went out of bounds")
 
     return kernel

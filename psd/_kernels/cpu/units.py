@@ -6,7 +6,7 @@ from typing import Any
 from ..._backend import Array
 from .. import formulas
 from . import simd
-from .jit import inline
+from .compiler import inline
 from .memory import full, lanes, load, store
 from .products import ceil_div
 from .team import parallel

@@ -8,7 +8,7 @@ import numpy as np
 from ..._backend import Array
 from ..windows import Axis, Window
 from . import simd
-from .jit import inline
+from .compiler import inline
 from .memory import full, lanes, load, load_like, store
 from .team import parallel
 from .tiles import clear, copy_run, put
@@ -17,14 +17,14 @@ NO_WINNERS = np.empty((0, 0, 0, 0), np.uint32)
 
 
 @inline
-def reach(axis: Axis, position: int) -> tuple[int, int, int]:
+def taps_inside(axis: Axis, position: int) -> tuple[int, int, int]:
     """The pixel under tap 0, and the range of taps that fall inside the image."""
     origin = position * axis.stride - axis.padding
     return origin, max(-origin, 0), min(axis.size, axis.length - origin)
 
 
 @inline
-def contest(best: Any, winner: Any, entries: Any, tap: int) -> Any:
+def running_max(best: Any, winner: Any, entries: Any, tap: int) -> Any:
     """The running maximum and its tap. A tie keeps the earlier tap, and a NaN stays."""
     keeps = entries <= best
     larger = simd.where(keeps, best, entries)
@@ -38,9 +38,9 @@ def _move_patches(image: int, images: Array, window: Window, patches: Array, adj
     if adjoint:
         clear(images, image * height * width * channels, height * width * channels)
     for y in range(rows.positions):
-        top, first_row, last_row = reach(rows, y)
+        top, first_row, last_row = taps_inside(rows, y)
         for x in range(columns.positions):
-            left, first, last = reach(columns, x)
+            left, first, last = taps_inside(columns, x)
             patch = ((image * rows.positions + y) * columns.positions + x) * size
             if not adjoint and (last_row - first_row < rows.size or last - first < columns.size):
                 clear(patches, patch, size)
@@ -70,8 +70,8 @@ def col2im(patches: Array, window: Window, out: Array) -> None:
 def _pool(image: int, images: Array, window: Window, out: Array, winners: Array) -> None:
     (_, height, width, channels), (rows, columns) = images.shape, window
     for position in range(rows.positions * columns.positions):
-        top, first_row, last_row = reach(rows, position // columns.positions)
-        left, first, last = reach(columns, position % columns.positions)
+        top, first_row, last_row = taps_inside(rows, position // columns.positions)
+        left, first, last = taps_inside(columns, position % columns.positions)
         for channel in range(0, channels, lanes(images)):
             count, total, best = channels - channel, full(images, 0), full(images, -math.inf)
             winner = simd.lane_numbers(best) * 0 + (first_row * columns.size + first)
@@ -79,7 +79,7 @@ def _pool(image: int, images: Array, window: Window, out: Array, winners: Array)
                 for column in range(first, last):
                     pixel = (image * height + top + row) * width + left + column
                     entries = load(images, pixel * channels + channel, count)
-                    best, winner = contest(best, winner, entries, row * columns.size + column)
+                    best, winner = running_max(best, winner, entries, row * columns.size + column)
                     total += entries
             to = (image * rows.positions * columns.positions + position) * channels + channel
             if winners.size:
@@ -99,8 +99,8 @@ def _unpool(image: int, gradient: Array, window: Window, winners: Array, out: Ar
     (_, height, width, channels), (rows, columns) = out.shape, window
     clear(out, image * height * width * channels, height * width * channels)
     for position in range(rows.positions * columns.positions):
-        top, first_row, last_row = reach(rows, position // columns.positions)
-        left, first, last = reach(columns, position % columns.positions)
+        top, first_row, last_row = taps_inside(rows, position // columns.positions)
+        left, first, last = taps_inside(columns, position % columns.positions)
         for channel in range(0, channels, lanes(out)):
             at = (image * rows.positions * columns.positions + position) * channels + channel
             count = channels - channel

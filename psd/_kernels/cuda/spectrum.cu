@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(THREADS) drop_noise(
 }
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS) levelling_factor(
+__global__ void __launch_bounds__(THREADS) low_rank_term(
     const T* left, const T* image, const T* values, const T* residual_norm, T stabilizer, int rank,
     T* result, T* out, Index size
 ) {
