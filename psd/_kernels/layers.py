@@ -27,7 +27,7 @@ def sigmoid_backward(gradient: Array, output: Array, low: float) -> Array:
 
 
 def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
-    """The softmax loss summed over the rows, and its gradient. ``classes`` are int64, in range."""
+    """Each row's softmax loss, and its gradient. ``classes`` are int64, in range."""
     if cpu := cpu_kernels(logits):
         out, classes = empty_like(logits, logits.shape), contiguous_as(classes, logits.shape[:1])
         return cpu.cross_entropy(np.ascontiguousarray(logits), classes, out), out
@@ -37,4 +37,4 @@ def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
     shifted = logits - xp.max(logits, axis=1, keepdims=True)
     weights = xp.exp(shifted)
     totals = xp.sum(weights, axis=1, keepdims=True)
-    return xp.sum((xp.log(totals) - shifted) * targets), weights / totals - targets
+    return xp.sum((xp.log(totals) - shifted) * targets, axis=1), weights / totals - targets

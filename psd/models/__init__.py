@@ -7,6 +7,7 @@ from ._model import Model
 from ._network import Network
 from ._partition import Estimate
 from ._rbm import RBM
+from ._sequential import Sequential
 from ._shares import Share
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Model",
     "Network",
     "ReLU",
+    "Sequential",
     "Share",
     "Tanh",
 ]

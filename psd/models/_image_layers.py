@@ -1,5 +1,6 @@
 """Layers for images of shape (H, W, C): convolution and pooling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
 
@@ -76,9 +77,17 @@ class _Pool(Layer):
 @storable("max_pool")
 @dataclass(frozen=True)
 class MaxPool(_Pool):
-    """The maximum of each window. Padding never wins, and of equal pixels the first does.
+    """The largest pixel in each window, for each channel of images (rows, H, W, C).
 
-    ``size``, ``stride`` (by default the size) and ``padding`` are as for `Conv`.
+    If several pixels are equally large, the first one gets the gradient.
+
+    Parameters
+    ----------
+    size : int, or a pair for height and width
+    stride : int, pair or None
+        The distance between windows. None is the same as ``size``.
+    padding : "same", "valid", int or pair
+        As for `Conv`, but the added pixels take no part in the maximum.
     """
 
     takes_max = True
@@ -87,7 +96,16 @@ class MaxPool(_Pool):
 @storable("average_pool")
 @dataclass(frozen=True)
 class AveragePool(_Pool):
-    """The mean of each window's real pixels. The arguments are those of `MaxPool`."""
+    """The mean of each window, for each channel of images (rows, H, W, C).
+
+    Parameters
+    ----------
+    size : int, or a pair for height and width
+    stride : int, pair or None
+        The distance between windows. None is the same as ``size``.
+    padding : "same", "valid", int or pair
+        As for `Conv`, but the added pixels take no part in the mean.
+    """
 
     takes_max = False
 
@@ -95,15 +113,18 @@ class AveragePool(_Pool):
 @storable("conv")
 @dataclass(frozen=True)
 class Conv(Layer):
-    """A bank of filters, ``weight`` (out, kh, kw, in), and a bias. Filters are not flipped.
+    """A convolution of images (rows, H, W, C), with ``weight`` of shape (channels, kh, kw, C).
+
+    As in PyTorch, the filters are not flipped. Each filter has a ``bias``.
 
     Parameters
     ----------
     channels : int
+        The number of filters.
     kernel_size, stride : int, or a pair for height and width
     padding : "same", "valid", int or pair
-        Zeros on each side. "same" gives ``ceil(length / stride)`` positions, and an odd zero goes
-        after the image.
+        The number of zeros added on each side. "valid" adds none. "same" adds enough for
+        ``ceil(length / stride)`` positions; if that number is odd, the extra zero comes last.
     """
 
     channels: int
@@ -121,16 +142,13 @@ class Conv(Layer):
         )
 
     def output_shape(self, shape: Shape) -> Shape:
-        """One pixel for each position of the filters."""
         return *(axis.positions for axis in _window(self, self.kernel_size, shape)), self.channels
 
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
-        """``weight`` is (out, kh, kw, in)."""
         size = _pair("kernel_size", self.kernel_size)
         return {"weight": (self.channels, *size, shape[2]), "bias": (self.channels,)}
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        """See `Layer.forward`."""
         window = _window(self, self.kernel_size, x.shape[1:])
         output, _ = _kernels.convolve(x, params["weight"], params["bias"], window, None)
         return output, (x, window, None, None)
@@ -138,7 +156,6 @@ class Conv(Layer):
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        """See `Layer.backward`."""
         x, window, pooling, winners = saved
         for_input, weight, bias = _kernels.convolve_backward(
             x, params["weight"], gradient, window, pooling, winners, wants_input
@@ -187,8 +204,8 @@ def _joined(first: Layer, second: Layer) -> Layer | None:
     return None
 
 
-def fused(layers: tuple[Layer, ...]) -> list[Layer]:
-    """Layers that compute the same, faster."""
+def fused(layers: Sequence[Layer]) -> list[Layer]:
+    """Equivalent layers, in which a convolution does the pooling and ReLU that follow it."""
     result: list[Layer] = []
     for layer in layers:
         if result and (joined := _joined(result[-1], layer)):

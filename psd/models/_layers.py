@@ -1,11 +1,13 @@
-"""Layers that take any shape: each has its forward pass beside its backward pass."""
+"""What a layer is, and the layers that take rows of any shape."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from .. import _checks, _kernels
-from .._backend import Array, namespace, zeros_like
+from .._backend import Array, is_sparse, namespace, zeros_like
 from .._kinds import storable
 from .._tree import Leaves
 from ._rows import reshaped
@@ -17,32 +19,130 @@ Shape: TypeAlias = tuple[int, ...]
 class Layer:
     """One stage of a `Network`. Subclass it to add your own.
 
-    Shapes are those of one row; arrays have the rows on their first axis.
+    A layer needs `forward` and `backward`. The other methods have defaults that suit a layer which
+    keeps the shape and has neither parameters nor state. A ``shape`` is that of one row, and every
+    array has its rows on the first axis.
     """
 
     def output_shape(self, shape: Shape) -> Shape:
-        """The shape of the output, or a ValueError if the input does not suit."""
+        """The shape of one row of the output. Raises ValueError if the input does not suit.
+
+        Parameters
+        ----------
+        shape : tuple of ints
+            The shape of one row of the input.
+        """
         return shape
 
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
-        """The layer's parameters. Those with two or more axes start random, and the rest at 0."""
+        """The name and shape of each parameter that the optimizer trains.
+
+        Parameters
+        ----------
+        shape : tuple of ints
+            The shape of one row of the input.
+        """
+        return {}
+
+    def initial_params(self, shape: Shape, rng: np.random.Generator) -> Leaves:
+        """NumPy arrays from which to train, one for each entry of `param_shapes`.
+
+        By default an array of shape (out, ...) with two or more axes is drawn from a normal
+        distribution of variance ``1 / inputs``, and any other array is zero.
+
+        Parameters
+        ----------
+        shape : tuple of ints
+            The shape of one row of the input, whose entries can be taken to have a size near 1.
+        rng : numpy.random.Generator
+        """
+        return {
+            name: 1 / math.sqrt(math.prod(size[1:])) * rng.standard_normal(size, np.float32)
+            if len(size) > 1
+            else np.zeros(size, np.float32)
+            for name, size in self.param_shapes(shape).items()
+        }
+
+    def initial_state(self, shape: Shape) -> Leaves:
+        """NumPy arrays that the layer keeps but the optimizer does not train, by name.
+
+        Running statistics are an example. The arrays are stored among the parameters, so `forward`
+        finds them in ``params``, and only `next_state` changes them.
+
+        Parameters
+        ----------
+        shape : tuple of ints
+            The shape of one row of the input.
+        """
         return {}
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        """The output, and whatever `backward` needs. ``key`` is a seed in training, else None."""
+        """Compute the output. Do not write to the arguments.
+
+        Parameters
+        ----------
+        params : dict of arrays
+            The layer's own parameters and state.
+        x : array of shape (rows, *shape)
+        key : int or None
+            A seed for random numbers in training, and None in prediction.
+
+        Returns
+        -------
+        output : array of shape (rows, *output_shape)
+        saved : object
+            Whatever `backward` and `next_state` need.
+        """
         raise NotImplementedError
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        """From the output's gradient, the input's (or None if unwanted) and the parameters'."""
+        """Pass the loss's gradient back through the layer. Do not write to the arguments.
+
+        Parameters
+        ----------
+        params : dict of arrays
+            As given to `forward`.
+        saved : object
+            As returned by `forward`.
+        gradient : array of shape (rows, *output_shape)
+            The gradient with respect to the output.
+        wants_input : bool
+            False if nothing needs the gradient with respect to the input.
+
+        Returns
+        -------
+        gradient : array of shape (rows, *shape)
+            With respect to the input. It may be None if ``wants_input`` is false.
+        grads : dict of arrays
+            One for each entry of `param_shapes`.
+        """
         raise NotImplementedError
+
+    def next_state(self, params: Leaves, saved: Any) -> Leaves:
+        """The entries of the state that a training step changes, with their new values.
+
+        Parameters
+        ----------
+        params : dict of arrays
+            As given to `forward`, so with the state from before the step.
+        saved : object
+            As returned by `forward`.
+        """
+        return {}
 
 
 @storable("dense")
 @dataclass(frozen=True)
 class Dense(Layer):
-    """``x @ weight.T + bias``, on the flattened input."""
+    """``x @ weight.T + bias`` on flattened rows, with ``weight`` of shape (units, inputs).
+
+    Parameters
+    ----------
+    units : int
+        The number of outputs.
+    """
 
     units: int
 
@@ -50,26 +150,27 @@ class Dense(Layer):
         _checks.store(self, units=_checks.count("units", self.units))
 
     def output_shape(self, shape: Shape) -> Shape:
-        """One entry for each unit."""
         return (self.units,)
 
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
-        """``weight`` is (out, in)."""
         return {"weight": (self.units, math.prod(shape)), "bias": (self.units,)}
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        """See `Layer.forward`."""
-        rows = x if x.ndim == 2 else namespace(x).reshape(x, (x.shape[0], -1))
-        output = _kernels.matmul(rows, params["weight"].T, sparse="left")
+        rows, weight = _as_matrix(x), params["weight"]
+        output = (
+            rows @ weight.T if is_sparse(rows) else _kernels.matmul(rows, weight.T, sparse="left")
+        )
         output += params["bias"]
         return output, (rows, x.shape)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        """See `Layer.backward`."""
         rows, shape = saved
-        weight = _kernels.matmul(gradient.T, rows, sparse="right")
+        if is_sparse(rows):
+            weight = _kernels.contiguous((rows.T @ gradient).T)
+        else:
+            weight = _kernels.matmul(gradient.T, rows, sparse="right")
         grads = {"weight": weight, "bias": _kernels.column_sums(gradient)}
         if not wants_input:
             return None, grads
@@ -96,7 +197,7 @@ class _Elementwise(Layer):
 
 
 def _as_matrix(x: Array) -> Array:
-    return namespace(x).reshape(x, (x.shape[0], -1))
+    return x if x.ndim == 2 else namespace(x).reshape(x, (x.shape[0], -1))
 
 
 def logistic(x: Array) -> Array:
@@ -145,7 +246,13 @@ class Tanh(_Elementwise):
 @storable("dropout")
 @dataclass(frozen=True)
 class Dropout(Layer):
-    """In training, zero each entry with probability ``rate`` and scale up the rest."""
+    """In training, set entries to zero at random, and scale up the rest to keep the mean.
+
+    Parameters
+    ----------
+    rate : float in [0, 1)
+        The probability that an entry is set to zero.
+    """
 
     rate: float = 0.5
 
@@ -153,7 +260,6 @@ class Dropout(Layer):
         _checks.store(self, rate=_checks.number("dropout rate", self.rate, below=1))
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        """See `Layer.forward`."""
         if key is None or self.rate == 0:
             return x, 1.0
         field = zeros_like(x, (x.shape[0], math.prod(x.shape[1:])))
@@ -166,7 +272,6 @@ class Dropout(Layer):
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        """See `Layer.backward`."""
         return gradient * saved, {}
 
 

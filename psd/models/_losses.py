@@ -1,4 +1,4 @@
-"""Losses: what their targets may be, their batch means and gradients, and their predictions."""
+"""Losses: the targets that they take, their values and gradients, and their predictions."""
 
 import math
 
@@ -17,8 +17,8 @@ class Loss:
             raise ValueError(f"y must have shape (rows, {width}), not {y.shape}")
         finite_range("y", y)
 
-    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        """The sum over the rows, and its gradient for the outputs."""
+    def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        """A matrix whose rows add up to the rows' losses, and their gradients for the outputs."""
         raise NotImplementedError
 
     def predict(self, outputs: Array) -> Array:
@@ -50,16 +50,15 @@ class CrossEntropy(Loss):
     def _classes(self, y: Array) -> Array:
         return cast(y[:, 0] if y.ndim == 2 else y, namespace(y).int64)
 
-    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        """See `Loss`."""
-        return _kernels.cross_entropy(outputs, self._classes(y))
+    def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        losses, gradient = _kernels.cross_entropy(outputs, self._classes(y))
+        return losses[:, None], gradient
 
     def predict(self, outputs: Array) -> Array:
         """The class with the largest output."""
         return namespace(outputs).argmax(outputs, axis=1)
 
     def hits(self, outputs: Array, y: Array) -> Array:
-        """See `Loss`."""
         return (self.predict(outputs) == self._classes(y))[:, None]
 
 
@@ -75,33 +74,54 @@ class LogisticLoss(Loss):
                 f"y must lie in [0, 1] or be all -1 and 1, not span {low:g} to {high:g}"
             )
 
-    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        """See `Loss`."""
+    def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
         xp, y = namespace(outputs), _like_outputs(y, outputs)
         y = xp.where(y < 0, 0.0, y)
         terms = xp.where(outputs > 0, 1 - y, -y) * outputs + xp.log1p(xp.exp(-xp.abs(outputs)))
-        return xp.sum(terms), logistic(outputs) - y
+        return terms, logistic(outputs) - y
 
     def predict(self, outputs: Array) -> Array:
         """1 where the output is positive, and 0 elsewhere."""
         return super().predict(cast(outputs > 0, namespace(outputs).int64))
 
     def hits(self, outputs: Array, y: Array) -> Array:
-        """See `Loss`."""
         return (outputs > 0) == (_like_outputs(y, outputs) > 0.5)
 
 
 class SquaredError(Loss):
     """Half the squared distance between a row's outputs and its targets."""
 
-    def value_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        """See `Loss`."""
+    def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
         difference = outputs - _like_outputs(y, outputs)
-        return namespace(outputs).sum(difference * difference) / 2, difference
+        return difference * difference / 2, difference
+
+
+class PoissonLoss(Loss):
+    """Half the Poisson deviance, ``y log(y / m) - y + m``, for the mean ``m = exp(output)``."""
+
+    def check(self, y: Array, width: int) -> None:
+        """Counts or rates, which are not negative."""
+        super().check(y, width)
+        if (low := finite_range("y", y)[0]) < 0:
+            raise ValueError(f"y must not be negative under the Poisson loss, but holds {low:g}")
+
+    def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        xp = namespace(outputs)
+        # For large counts the terms nearly cancel, and float32 would keep only their rounding.
+        log_means = cast(outputs, xp.float64)
+        y = _like_outputs(y, log_means)
+        excess = xp.exp(log_means) - y
+        terms = excess + y * (xp.log(xp.where(y > 0, y, 1.0)) - log_means)
+        return cast(terms, outputs.dtype), cast(excess, outputs.dtype)
+
+    def predict(self, outputs: Array) -> Array:
+        """The mean."""
+        return super().predict(namespace(outputs).exp(outputs))
 
 
 LOSSES = {
     "cross_entropy": CrossEntropy(),
     "logistic": LogisticLoss(),
     "squared_error": SquaredError(),
+    "poisson": PoissonLoss(),
 }

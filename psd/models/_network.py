@@ -1,4 +1,4 @@
-"""A feed-forward network: a list of layers, a loss, and the one backpropagation loop."""
+"""A feed-forward network: a sequence of layers with a loss."""
 
 import functools
 import math
@@ -9,25 +9,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _checks, _keys, _tree
-from .._backend import Array, cast, namespace, require_same_place
+from .._backend import Array, cast, is_sparse, namespace, require_same_place, zeros_like
 from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
 from .._tree import Leaves
 from . import _network_defaults
-from ._layers import Dense, Layer, Logistic, Shape
+from ._layers import Dense, Layer, Shape
 from ._losses import LOSSES
 from ._model import Model
-from ._rows import as_input, host_sample, require_finite_rows, reshaped, row_slices
-from ._shares import layer_key
-from ._stages import Stage, is_pair, stages_of
+from ._rows import as_input, finite_range, require_finite_rows, reshaped, row_slices
+from ._sequential import Sequential, Stage, is_pair
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
-
-
-def _needs_float64(x: Array, y: Array) -> bool:
-    """Whether a regression's gradients, which optimizers square, would overflow float32."""
-    return bool(host_sample(y).var(axis=0).max() * max(np.abs(host_sample(x)).max(), 1) > 1e17)
 
 
 @storable("network")
@@ -36,16 +30,17 @@ class Network(Model):
     """Layers applied in turn, with a loss on the last one's output.
 
     Parameters are named ``"0.weight"``, ``"0.bias"``, ``"1.weight"``, ..., counting only the layers
-    that have any.
+    that have any. For `psd.fit`, the data is ``x, y``, with or without ``sample_weight``.
 
     Parameters
     ----------
     input_shape : int or tuple of ints
-        Of one row. Images are (height, width, channels).
+        The shape of one row. Images are (height, width, channels).
     layers : sequence of Layer
-    loss : {"cross_entropy", "logistic", "squared_error"}
+    loss : {"cross_entropy", "logistic", "squared_error", "poisson"}
         Softmax cross-entropy takes class numbers. The logistic loss takes, for each output, 0 and
-        1, -1 and 1, or a probability. Squared error is half the squared distance.
+        1, -1 and 1, or a probability. Squared error is half the squared distance. The Poisson loss
+        takes counts, and the outputs are the logarithms of their means.
     penalty : float or function
         A number ``c`` adds ``c / 2`` times the squares of all weights, but not biases. A function
         takes the parameters and returns its value and a dict of its gradients, for any of them.
@@ -62,103 +57,232 @@ class Network(Model):
     layers: Sequence[Layer]
     loss: str = "cross_entropy"
     penalty: Penalty = 0.0
+
     takes_views = True
 
     def __post_init__(self) -> None:
         shape = self.input_shape if np.iterable(self.input_shape) else (self.input_shape,)
-        if not isinstance(self.layers, Sequence) or not all(
-            isinstance(x, Layer) for x in self.layers
-        ):
-            raise TypeError(f"layers must be a list of Layer instances, not {self.layers!r}")
         _checks.store(
             self,
             input_shape=tuple(_checks.count("input_shape", size) for size in shape),
-            layers=tuple(self.layers),
+            layers=self._body.layers,
             loss=_checks.choice("loss", self.loss, LOSSES),
             penalty=self.penalty
             if callable(self.penalty)
             else _checks.number("penalty", self.penalty),
         )
-        if not self.param_shapes():
+        if not self._body.param_shapes(self.input_shape):
             raise ValueError("layers must include one that has parameters")
         if self.loss == "cross_entropy" and self._width < 2:
             raise ValueError(
                 'cross_entropy needs two or more outputs; for one, use loss="logistic"'
             )
 
-    @functools.cached_property
-    def _stages(self) -> list[Stage]:
-        return stages_of(self.layers, self.input_shape)
-
-    @functools.cached_property
-    def _width(self) -> int:
-        return math.prod(self._stages[-1].output_shape)
-
-    @functools.cached_property
-    def _shapes(self) -> dict[str, Shape]:
-        return {s.prefix + name: shape for s in self._stages for name, shape in s.shapes.items()}
-
-    def param_shapes(self) -> dict[str, Shape]:
-        """The name and shape of every parameter."""
-        return dict(self._shapes)
-
     @across_bridge
-    def init(self, rng: Rng = 0, data: tuple[Any, Any] | None = None) -> Leaves:
-        """Normal weights of variance ``1 / inputs``, and zero biases, in float32.
+    def init(self, rng: Rng = 0, data: tuple[Any, ...] | None = None) -> Leaves:
+        """Parameters from which to train, as each layer's `Layer.initial_params` draws them.
 
-        With ``data=(x, y)``, as in `psd.fit`, the first layer makes up for inputs far from unit
-        size, weights make up for logistic units, and a regression's last layer starts at the
-        targets' mean and spread. Targets too large for float32 give float64.
+        Parameters
+        ----------
+        rng : int, numpy.random.Generator or None
+        data : (x, y), (x, y, sample_weight) or None
+            Without data, the parameters are float32 and suit inputs of a size near 1. With data,
+            they are scaled to suit it, as in `psd.fit`, and are float64 if it needs that.
+
+        Returns
+        -------
+        dict of arrays
+            With the names and shapes of `param_shapes`.
         """
         return self.initial_params(() if data is None else self.check_data(data), rng)
 
     @across_bridge
     def loss_and_grad(
-        self, params: Leaves, x: Any, y: Any, rng: Rng = None
+        self, params: Leaves, x: Any, y: Any, rng: Rng = None, *, sample_weight: Any = None
     ) -> tuple[Array, Leaves]:
-        """The rows' mean loss plus the penalty, and its gradients. ``rng`` is for dropout."""
-        params, batch = self.check_params(params), self.check_data((x, y))
+        """The rows' mean loss plus the penalty, and its gradient, with the layers as in training.
+
+        Parameters
+        ----------
+        params : dict of arrays
+        x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
+        y : array of shape (rows,) or (rows, outputs)
+        rng : int, numpy.random.Generator or None
+            For dropout.
+        sample_weight : array of shape (rows,) or None
+            Makes the mean a weighted one. Only the ratios of the weights matter.
+
+        Returns
+        -------
+        loss : array of shape ()
+        grads : dict of arrays
+            With the names and shapes of ``params``. Those of the layers' state are zeros.
+        """
+        data = (x, y) if sample_weight is None else (x, y, sample_weight)
+        params, batch = self.check_params(params), self.check_data(data)
         # Fresh entropy takes as long as half of a small network's gradient.
-        seed = 0 if rng is None and not any(stage.draws for stage in self._stages) else rng
-        loss, grads, _ = self.batch_gradient(params, batch, None, _keys.key_of(seed))
-        return loss, grads
+        key = _keys.key_of(rng) if self._is_random or rng is not None else 0
+        return self.batch_gradient(params, batch, None, key)[:2]
 
     @across_bridge
     def apply(self, params: Leaves, x: Any) -> Array:
-        """The last layer's output for each row, such as logits. Rows are taken a few at a time."""
+        """The last layer's output, such as logits, of shape (rows, ...).
+
+        Parameters
+        ----------
+        params : dict of arrays
+        x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
+        """
         parts = self._outputs(self.check_params(params), self._checked_rows(x))
-        outputs = [outputs for _, outputs in parts]
-        joined = namespace(outputs[0]).concat(outputs)
-        return reshaped(joined, (joined.shape[0], *self._stages[-1].output_shape))
+        joined = _joined([outputs for _, outputs in parts])
+        return reshaped(joined, (joined.shape[0], *self._output_shape))
 
     @across_bridge
     def predict(self, params: Leaves, x: Any) -> Array:
-        """Class numbers, 0 and 1, or values, as suits the loss; (rows,) for one output."""
+        """The most likely targets: class numbers, 0 and 1, values or mean counts, by the loss.
+
+        Parameters
+        ----------
+        params : dict of arrays
+        x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
+
+        Returns
+        -------
+        array of shape (rows,) for class numbers or one output, and else (rows, outputs)
+        """
         parts = self._outputs(self.check_params(params), self._checked_rows(x))
-        predictions = [LOSSES[self.loss].predict(outputs) for _, outputs in parts]
-        return namespace(predictions[0]).concat(predictions)
+        return _joined([LOSSES[self.loss].predict(outputs) for _, outputs in parts])
 
     @across_bridge
-    def evaluate(self, params: Leaves, x: Any, y: Any) -> dict[str, float]:
-        """The mean ``"loss"``, without penalty or dropout, and for classes the ``"accuracy"``."""
-        return self.scores(self.check_params(params), self.check_data((x, y)))
+    def evaluate(
+        self, params: Leaves, x: Any, y: Any, *, sample_weight: Any = None
+    ) -> dict[str, float]:
+        """The mean ``"loss"``, without penalty or dropout, and for classes the ``"accuracy"``.
+
+        Parameters
+        ----------
+        params : dict of arrays
+        x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
+        y : array of shape (rows,) or (rows, outputs)
+        sample_weight : array of shape (rows,) or None
+            Makes the means weighted ones.
+        """
+        data = (x, y) if sample_weight is None else (x, y, sample_weight)
+        return self.scores(self.check_params(params), self.check_data(data))
+
+    # The methods that `psd.fit` calls. `Model` describes them.
+
+    def param_shapes(self) -> dict[str, Shape]:
+        return dict(self._shapes)
+
+    @functools.cached_property
+    def state_names(self) -> tuple[str, ...]:
+        return tuple(self._body.initial_state(self.input_shape))
+
+    def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
+        if len(data) not in (2, 3):
+            raise TypeError(
+                f"a network takes x and y, and perhaps sample_weight, not {len(data)} arrays"
+            )
+        x, y = self._checked_rows(data[0]), _checks.numeric("y", data[1])
+        require_same_place({"x": x, "y": y})
+        if y.shape[:1] != x.shape[:1]:
+            raise ValueError(f"x has {x.shape[0]} rows, but y has shape {y.shape}")
+        LOSSES[self.loss].check(y, self._width)
+        return (x, y) if len(data) == 2 else (x, y, relative_weights(data[2], y))
+
+    def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
+        rng, shape = np.random.default_rng(_keys.key_of(key)), self.input_shape
+        arrays = self._body.initial_params(shape, rng) | self._body.initial_state(shape)
+        params = {name: np.array(arrays[name], np.float32) for name in self._shapes}
+        return _network_defaults.scaled_start(self, params, data) if data else params
+
+    def batch_gradient(
+        self, params: Leaves, batch: tuple[Array, ...], carry: Leaves | None, key: int
+    ) -> tuple[Array, Leaves, Leaves | None]:
+        outputs, saved = self._body.forward(params, self._as_input(params, batch[0]), key)
+        rows = outputs.shape[0]
+        terms, gradient = LOSSES[self.loss].terms_and_gradient(
+            reshaped(outputs, (rows, self._width)), batch[1]
+        )
+        if len(batch) == 3:
+            terms, gradient = _weighted(terms, batch[2]), _weighted(gradient, batch[2])
+        # Not over the batch's own total weight: that would bias the mean, and might be 0.
+        loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
+        _, grads = self._body.backward(params, saved, reshaped(gradient, outputs.shape), False)
+        if self.penalty:
+            value, extra = self._penalty(params)
+            loss += value
+            grads |= {name: grads[name] + extra[name] for name in extra if name in grads}
+        if self.state_names:
+            # Zeros suit any optimizer, and `after_step` overwrites whatever it makes of them.
+            carry = self._body.next_state(params, saved)
+            grads |= {name: zeros_like(array, array.shape) for name, array in carry.items()}
+        return loss, {name: grads[name] for name in params}, carry
+
+    def after_step(self, params: Leaves, carry: Leaves | None) -> Leaves:
+        return params | carry if carry else params
+
+    def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
+        (x, y, *weights), loss, xp = data, LOSSES[self.loss], namespace(data[1])
+        sums: dict[str, Any] = {}
+        for rows, outputs in self._outputs(params, x):
+            terms = {"loss": cast(loss.terms_and_gradient(outputs, y[rows, ...])[0], xp.float64)}
+            if (hits := loss.hits(outputs, y[rows, ...])) is not None:
+                terms["accuracy"] = xp.mean(cast(hits, xp.float64), axis=1, keepdims=True)
+            for name, values in terms.items():
+                values = _weighted(values, weights[0][rows]) if weights else values
+                sums[name] = sums.get(name, 0.0) + xp.sum(values)
+        return {name: float(total) / x.shape[0] for name, total in sums.items()}
 
     def default_batch_size(self, data: tuple[Array, ...]) -> int:
-        """See `Model.default_batch_size`."""
         return _network_defaults.batch_size(self, data)
 
     def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
-        """See `Model.default_steps`."""
         return _network_defaults.steps(self, data, batch_size)
 
     def default_optimizer(
         self, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
     ) -> Any:
-        """See `Model.default_optimizer`."""
         return _network_defaults.optimizer(self, params, data, steps, batch_size)
 
+    @functools.cached_property
+    def _body(self) -> Sequential:
+        return Sequential(self.layers)
+
+    @functools.cached_property
+    def _stages(self) -> list[tuple[str, Stage]]:
+        """The innermost layers in order, each with the prefix of its parameters' names."""
+        return list(self._body._flat_stages(self.input_shape))
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        state = self._body.initial_state(self.input_shape)
+        return self._body.param_shapes(self.input_shape) | {k: x.shape for k, x in state.items()}
+
+    @functools.cached_property
+    def _output_shape(self) -> Shape:
+        return self._body.output_shape(self.input_shape)
+
+    @functools.cached_property
+    def _width(self) -> int:
+        return math.prod(self._output_shape)
+
+    @functools.cached_property
+    def _is_random(self) -> bool:
+        return any(stage.is_random for stage in self._body._stages(self.input_shape))
+
+    @functools.cached_property
+    def _takes_sparse(self) -> bool:
+        """Whether the rows go straight to a dense layer. Any other needs them as a dense array."""
+        first: Layer = self._body
+        while type(first) is Sequential and first.layers:
+            first = first.layers[0]
+        return isinstance(first, Dense)
+
     def _checked_rows(self, x: Any) -> Array:
-        x, shape = _checks.numeric("x", x), self.input_shape
+        shape = self.input_shape
+        x = _checked_sparse(x) if is_sparse(x) else _checks.numeric("x", x)
         row = x.shape[1:]
         # Flat rows and images stand for each other, but (C, H, W) must not pass for (H, W, C).
         is_flat = math.prod(row) == math.prod(shape) and 1 in (len(row), len(shape))
@@ -166,91 +290,31 @@ class Network(Model):
             raise ValueError(
                 f"x must have shape (rows, {', '.join(map(str, shape))}), not {x.shape}"
             )
-        require_finite_rows("x", x)
+        if not is_sparse(x):
+            require_finite_rows("x", x)
         return x
 
-    def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
-        """See `Model.check_data`."""
-        if len(data) != 2:
-            raise TypeError(f"a network takes two arrays, x and y, not {len(data)}")
-        x, y = self._checked_rows(data[0]), _checks.numeric("y", data[1])
-        require_same_place({"x": x, "y": y})
-        if y.shape[:1] != x.shape[:1]:
-            raise ValueError(f"x has {x.shape[0]} rows, but y has shape {y.shape}")
-        LOSSES[self.loss].check(y, self._width)
-        return x, y
+    def _as_input(self, params: Leaves, x: Array) -> Array:
+        like = next(iter(params.values()))
+        if is_sparse(x) and self._takes_sparse:
+            return as_input("x", x, like, x.shape[1:])
+        return as_input("x", x.toarray() if is_sparse(x) else x, like, self.input_shape)
 
-    def _units(self, *data: Array) -> dict[str, float]:
-        """How large each parameter should be for this data, if 1 suits standardised data."""
-        units = dict.fromkeys(self.param_shapes(), 1.0)
-        if not data:
-            return units
-        x, y = map(host_sample, data)
-        size = math.sqrt(np.mean(x * x)) or 1.0
-        for name in units:
-            if name.startswith("0.") and name.endswith("weight"):
-                units[name] = min(max(size, 0.25), 2.0) / size
-        if any(isinstance(layer, Logistic) for layer in self.layers):
-            # Its slope is at most a quarter.
-            units = {name: 2.5 * unit for name, unit in units.items()}
-        if self.loss == "squared_error":
-            for name in self._stages[-1].shapes:
-                units[self._stages[-1].prefix + name] *= math.sqrt(y.var(axis=0).mean()) or 1.0
-        return units
-
-    def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
-        """See `Model.initial_params`."""
-        generator, units = np.random.default_rng(_keys.key_of(key)), self._units(*data)
-        params = {name: np.zeros(shape, np.float32) for name, shape in self.param_shapes().items()}
-        for name, param in params.items():
-            if param.ndim > 1:
-                deviation = units[name] / math.sqrt(param[0].size)
-                param += deviation * generator.standard_normal(param.shape, np.float32)
-        last = self._stages[-1]
-        if data and self.loss == "squared_error" and isinstance(last.layer, Dense):
-            params[last.prefix + "bias"] += host_sample(data[1]).mean(axis=0).ravel()
-        if data and self.loss == "squared_error" and _needs_float64(*data):
-            return {name: param.astype(float) for name, param in params.items()}
-        return params
-
-    def _forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, list[Any]]:
-        x, tape = as_input("x", x, next(iter(params.values())), self.input_shape), []
-        for number, stage in enumerate(self._stages):
-            own = stage.own(params)
-            x, saved = stage.forward(own, x, layer_key(key, number) if key and stage.draws else key)
-            if key is not None:
-                tape.append((own, saved))
-        return x, tape
-
-    def batch_gradient(
-        self, params: Leaves, batch: tuple[Array, ...], carry: None, key: int
-    ) -> tuple[Array, Leaves, None]:
-        """See `Model.batch_gradient`."""
-        outputs, tape = self._forward(params, batch[0], key)
-        rows, grads = outputs.shape[0], dict.fromkeys(params)
-        total, gradient = LOSSES[self.loss].value_and_gradient(
-            reshaped(outputs, (rows, self._width)), batch[1]
-        )
-        gradient = reshaped(gradient / rows, outputs.shape)
-        for stage in reversed(self._stages):
-            is_first = bool(stage.shapes) and stage.prefix == "0."
-            own, saved = tape.pop()
-            gradient, own = stage.backward(own, saved, gradient, not is_first)
-            for name in own:
-                grads[stage.prefix + name] = own[name]
-            if is_first:
-                break
-        loss = total / rows
-        if self.penalty:
-            value, extra = self._penalty(params)
-            loss, grads = loss + value, grads | {name: grads[name] + extra[name] for name in extra}
-        return loss, grads, None
+    def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
+        """The flat outputs for a few rows at a time, so that memory does not grow with the rows."""
+        widths = [math.prod(stage.output_shape) for _, stage in self._stages]
+        if not (is_sparse(x) and self._takes_sparse):
+            widths.append(math.prod(self.input_shape))
+        for rows in row_slices(x.shape[0], max(widths)):
+            outputs = self._body.forward(params, self._as_input(params, x[rows, ...]), None)[0]
+            yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 
     def _penalty(self, params: Leaves) -> tuple[Array, Leaves]:
         first = next(iter(params.values()))
         xp = namespace(first)
         if not callable(self.penalty):
-            grads = {name: self.penalty * param for name, param in params.items() if param.ndim > 1}
+            names = [name for name, p in params.items() if p.ndim > 1]
+            grads = {k: self.penalty * params[k] for k in names if k not in self.state_names}
             return sum(xp.sum(params[name] * grads[name]) for name in grads) / 2, grads
         result = self.penalty(dict(params))
         if not is_pair(result) or not isinstance(result[1], Mapping):
@@ -264,19 +328,36 @@ class Network(Model):
         except (TypeError, ValueError) as error:
             raise type(error)(f"penalty: {error}") from None
 
-    def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
-        widest = max(math.prod(stage.output_shape) for stage in self._stages)
-        for rows in row_slices(x.shape[0], max(widest, math.prod(self.input_shape))):
-            outputs, _ = self._forward(params, x[rows, ...], None)
-            yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 
-    def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
-        """See `Model.scores`."""
-        (x, y), loss, xp = data, LOSSES[self.loss], namespace(data[0])
-        sums: dict[str, Any] = {"loss": 0.0}
-        for rows, outputs in self._outputs(params, x):
-            sums["loss"] += cast(loss.value_and_gradient(outputs, y[rows, ...])[0], xp.float64)
-            if (hits := loss.hits(outputs, y[rows, ...])) is not None:
-                right = xp.sum(cast(hits, xp.float64)) / hits.shape[1]
-                sums["accuracy"] = sums.get("accuracy", 0.0) + right
-        return {name: float(total) / x.shape[0] for name, total in sums.items()}
+def _checked_sparse(x: Any) -> Array:
+    """Finite real rows in SciPy's CSR format, with no copy if they are in it already."""
+    if x.ndim != 2 or x.shape[0] == 0:
+        raise ValueError(f"a sparse x must be a matrix with rows, not of shape {x.shape}")
+    if (x := x.tocsr()).data.size:
+        require_finite_rows("x", _checks.numeric("x", x.data))
+    return x
+
+
+def relative_weights(weights: Any, like: Array) -> Array:
+    """One weight for each row of ``like``, in float64 and with a mean of 1."""
+    weights = _checks.numeric("sample_weight", weights)
+    require_same_place({"the data": like, "sample_weight": weights})
+    if weights.shape != like.shape[:1]:
+        raise ValueError(f"sample_weight must have shape {like.shape[:1]}, not {weights.shape}")
+    low, high = finite_range("sample_weight", weights)
+    if low < 0 or high == 0:
+        raise ValueError(f"sample_weight must be at least 0 and not all 0, but holds {low:g}")
+    xp = namespace(weights)
+    # Dividing by the largest first keeps the sum from overflowing.
+    weights = cast(weights, xp.float64) / high
+    return weights / xp.mean(weights)
+
+
+def _weighted(values: Array, weights: Array) -> Array:
+    """Each row times its weight. A weight of 0 also removes a row that has overflowed."""
+    weights = cast(weights, values.dtype)[:, None]
+    return namespace(values).where(weights > 0, values, 0.0) * weights
+
+
+def _joined(parts: list[Array]) -> Array:
+    return namespace(parts[0]).concat(parts)

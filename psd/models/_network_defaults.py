@@ -3,10 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from .. import optim
-from .._backend import Array
+from .._backend import Array, is_sparse
 from .._tree import Leaves
 from ._image_layers import Conv
+from ._layers import Dense, Logistic
+from ._rows import host_sample
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _NETWORK_RATE = 0.17
@@ -14,10 +18,49 @@ _NETWORK_RATE = 0.17
 _FEWEST_DENSE_INPUTS, _FEWEST_INPUTS = 16, 256
 
 
+def _samples(data: tuple[Array, ...]) -> tuple[Array, Array]:
+    x, y = data[:2]
+    return x[:: math.ceil(x.shape[0] / 256)].astype(float) if is_sparse(x) else host_sample(
+        x
+    ), host_sample(y)
+
+
+def _units(model: Any, data: tuple[Array, ...]) -> dict[str, float]:
+    """How large each parameter should be for this data, if 1 suits standardised data."""
+    units, (x, y) = dict.fromkeys(model.param_shapes(), 1.0), _samples(data)
+    size = math.sqrt((x.power(2) if is_sparse(x) else x * x).mean()) or 1.0
+    prefix, first = next((prefix, stage) for prefix, stage in model._stages if stage.shapes)
+    if "weight" in first.shapes:
+        units[prefix + "weight"] = min(max(size, 0.25), 2.0) / size
+    if any(isinstance(stage.layer, Logistic) for _, stage in model._stages):
+        # Its slope is at most a quarter.
+        units = {name: 2.5 * unit for name, unit in units.items()}
+    if model.loss == "squared_error":
+        prefix, last = model._stages[-1]
+        for name in last.shapes:
+            units[prefix + name] *= math.sqrt(y.var(axis=0).mean()) or 1.0
+    return units | dict.fromkeys(model.state_names, 1.0)
+
+
+def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
+    """The layers' own start, which suits standardised data, changed to suit this data."""
+    units, (prefix, last) = _units(model, data), model._stages[-1]
+    params = {name: np.asarray(units[name] * param) for name, param in params.items()}
+    if model.loss != "squared_error":
+        return params
+    x, y = _samples(data)
+    if isinstance(last.layer, Dense):
+        params[prefix + "bias"] += y.mean(axis=0).ravel()
+    # Optimizers square the gradients, which might overflow float32.
+    if y.var(axis=0).max() * max(abs(x).max(), 1) > 1e17:
+        return {name: param.astype(float) for name, param in params.items()}
+    return params
+
+
 def batch_size(model: Any, data: tuple[Array, ...]) -> int:
     """A batch whose gradient costs about as much as a spectral step, if the data has the rows."""
     # A filter is used at every pixel, so convolutions get there with fewer rows.
-    largest = 100 if any(isinstance(layer, Conv) for layer in model.layers) else 500
+    largest = 100 if any(isinstance(stage.layer, Conv) for _, stage in model._stages) else 500
     return min(max(data[0].shape[0] // 100, 32), largest)
 
 
@@ -33,10 +76,10 @@ def _peaks(
 
     Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
     """
-    units = model._units(*data)
+    units = _units(model, data)
     rate = _NETWORK_RATE * math.sqrt(min(max(batch_size, 50), 500) / 100)
     rate *= min(1000 / steps, 1.0) ** 0.25
-    if len(model.layers) == 1:
+    if len(model._stages) == 1:
         # A linear model has no other layer to share the way with.
         rate *= 4
     peaks = {}

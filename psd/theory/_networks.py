@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _checks
-from .._backend import Array, cast, namespace, require_same_place
+from .._backend import Array, cast, is_sparse, namespace, require_same_place
 from .._tree import Leaves
 from ..models import Dense, Dropout, Layer, Logistic, Network, ReLU, Tanh
 from ..models._losses import LOSSES
@@ -50,9 +50,9 @@ def softmax_bound(logits: Any, new_logits: Any, linear_change: Any, y: Any) -> f
             f"not {logits.shape} and {y.shape}"
         )
     loss.check(y, logits.shape[1])
-    (total, gradient), change = loss.value_and_gradient(logits, y), new - logits
+    (losses, gradient), change = loss.terms_and_gradient(logits, y), new - logits
     excess = xp.max(change**2, axis=1) / 2 + 2 * xp.max(xp.abs(change - linear), axis=1)
-    return (float(total) + inner(gradient, linear) + float(xp.sum(excess))) / logits.shape[0]
+    return (float(xp.sum(losses[:, 0] + excess)) + inner(gradient, linear)) / logits.shape[0]
 
 
 class _Block(NamedTuple):
@@ -140,7 +140,7 @@ def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
     net : Network
         Dense layers and activations, with the cross-entropy loss.
     params : dict of arrays
-    x : array of shape (rows, ...)
+    x : array of shape (rows, ...), or a SciPy sparse matrix
 
     Examples
     --------
@@ -148,14 +148,21 @@ def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
     >>> psd.theory.layer_smoothness(net, net.init(), [[3, 4]])
     {'0.weight': 25.0, '0.bias': 1.0}
     """
+    return _smoothness(net, params, x, None)
+
+
+def _smoothness(net: Network, params: Leaves, x: Any, weights: Array | None) -> dict[str, float]:
+    """`layer_smoothness` of the mean over the rows of their losses times their weights."""
     blocks = _blocks(net)
     params, x = net.check_params(params), net._checked_rows(x)
     xp, columns, totals = namespace(x), math.prod(net.input_shape), dict.fromkeys(params, 0.0)
     widths = [block.dense.units for block in blocks]
     for rows in row_slices(x.shape[0], max(widths[-1] * max(widths[:-1], default=1), columns)):
-        chunk = as_input("x", x[rows, ...], params["0.weight"], (columns,))
+        chunk = x[rows, ...].toarray() if is_sparse(x) else x[rows, ...]
+        chunk = as_input("x", chunk, params["0.weight"], (columns,))
+        weight = 1.0 if weights is None else weights[rows]
         for name, estimates in _row_estimates(blocks, params, chunk):
-            totals[name] += float(xp.sum(cast(estimates, xp.float64))) / x.shape[0]
+            totals[name] += float(xp.sum(weight * cast(estimates, xp.float64))) / x.shape[0]
     penalty = _checks.number("penalty", net.penalty)
     # A matrix's squared Frobenius norm is at most its rank times its squared spectral norm.
     ranks = {name: min(param.shape) if param.ndim > 1 else 0 for name, param in params.items()}
@@ -167,13 +174,25 @@ def ssd_step_sizes(net: Network, params: Leaves, x: Any, scale: float = 1.0) -> 
 
     A parameter with an estimate of 0 has no gradient either, and gets 0.
 
+    Parameters
+    ----------
+    net : Network
+        Dense layers and activations, with the cross-entropy loss.
+    params : dict of arrays
+    x : array of shape (rows, ...), or a SciPy sparse matrix
+    scale : float
+        A factor for all the step sizes.
+
     Examples
     --------
     >>> net = psd.models.MLP([2, 3])
     >>> psd.theory.ssd_step_sizes(net, net.init(), [[3, 4]])
     {'0.weight': 0.04, '0.bias': 1.0}
     """
-    scale, estimates = positive("scale", scale), layer_smoothness(net, params, x)
+    return _step_sizes(positive("scale", scale), layer_smoothness(net, params, x))
+
+
+def _step_sizes(scale: float, estimates: dict[str, float]) -> dict[str, float]:
     return {name: scale / value if value else 0.0 for name, value in estimates.items()}
 
 
@@ -181,6 +200,15 @@ def ssd_extras(
     net: Network, scale: float = 1.0
 ) -> Callable[[Leaves, tuple[Array, ...]], dict[str, Any]]:
     """A function for `psd.fit`'s ``extras=``, which sets `ssd_step_sizes` from every batch.
+
+    With sample weights, each row counts in the estimates as it does in the loss.
+
+    Parameters
+    ----------
+    net : Network
+        Dense layers and activations, with the cross-entropy loss.
+    scale : float
+        A factor for all the step sizes.
 
     Examples
     --------
@@ -193,4 +221,9 @@ def ssd_extras(
     """
     _blocks(net)
     scale = positive("scale", scale)
-    return lambda params, batch: {"learning_rate": ssd_step_sizes(net, params, batch[0], scale)}
+
+    def extras(params: Leaves, batch: tuple[Array, ...]) -> dict[str, Any]:
+        estimates = _smoothness(net, params, batch[0], batch[2] if len(batch) == 3 else None)
+        return {"learning_rate": _step_sizes(scale, estimates)}
+
+    return extras

@@ -16,6 +16,7 @@ from psd.models import (
     MaxPool,
     Network,
     ReLU,
+    Sequential,
     Tanh,
 )
 
@@ -49,6 +50,18 @@ class Transpose(Layer):
         return self.forward(params, gradient, None)[0], {}
 
 
+class Residual(Sequential):
+    """A user's layer that holds others."""
+
+    def forward(self, params, x, key):
+        output, saved = super().forward(params, x, key)
+        return x + output, saved
+
+    def backward(self, params, saved, gradient, wants_input):
+        inner, grads = super().backward(params, saved, gradient, True)
+        return gradient + inner, grads
+
+
 def quartic(params):
     bias = params["0.bias"]
     return array_namespace(bias).sum(bias**4), {"0.bias": 4 * bias**3}
@@ -65,6 +78,7 @@ NETWORKS = {
     "logistic_units": MLP([3, 5, 2], "logistic", "logistic"),
     "one_logit": MLP([3, 4, 1], "tanh", "logistic"),
     "regression": MLP([1, 4, 1], "tanh", "squared_error"),
+    "counts": MLP([3, 4, 2], "tanh", "poisson"),
     "dropout": MLP([3, 6, 5, 2], "tanh", dropout=0.3),
     "l2": MLP([3, 4, 2], penalty=0.3),
     "own_penalty": MLP([3, 4, 2], penalty=quartic),
@@ -83,6 +97,8 @@ NETWORKS = {
     "classes_from_filters": Network((3, 3, 2), [Conv(4, 2), AveragePool(3)]),
     "own_layers": behind_a_filter(Transpose(), Conv(2, 2), MaxPool(), Transpose(), Gain(), ReLU()),
     "own_layer_first": Network(3, [Gain(), Dense(2)]),
+    "nested": Network(3, [Sequential([Tanh(), Sequential([Dense(4)]), Sequential([])]), Dense(2)]),
+    "residual": behind_a_filter(Residual([Conv(3), ReLU(), Residual([Gain()]), Conv(2)])),
 }
 
 

@@ -1,12 +1,14 @@
 """Outputs, losses and gradients against PyTorch's, in float64."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from psd import models
 from psd.models import CNN, MLP
 from tests.helpers import assert_close
-from tests.models.networks import NETWORKS, Gain, Transpose, problem
+from tests.models.networks import NETWORKS, Gain, Residual, Transpose, problem
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -21,6 +23,7 @@ SUMMED_LOSSES = {
     "cross_entropy": lambda h, y: F.cross_entropy(h.flatten(1), y, reduction="sum"),
     "logistic": lambda h, y: F.binary_cross_entropy_with_logits(h, y, reduction="sum"),
     "squared_error": lambda h, y: F.mse_loss(h, y, reduction="sum") / 2,
+    "poisson": lambda h, y: (F.poisson_nll_loss(h, y, reduction="none") + y * y.log() - y).sum(),
 }
 
 
@@ -54,6 +57,9 @@ def forward(layer, x, params):
         return ELEMENTWISE[type(layer)](x)
     if isinstance(layer, models.Dense):
         return F.linear(x.flatten(1), next(params), next(params))
+    if isinstance(layer, models.Sequential):
+        output = functools.reduce(lambda x, inner: forward(inner, x, params), layer.layers, x)
+        return x + output if isinstance(layer, Residual) else output
     if isinstance(layer, Gain):
         return x * (1 + next(params))
     if isinstance(layer, Transpose):

@@ -29,6 +29,8 @@ KNOWN = [
     ("squared_error", [[1], [2], [3]], [1, 4, 7], 10 / 3, [-2]),
     ("squared_error", [[1], [2], [3]], [[1], [4], [7]], 10 / 3, [-2]),
     ("squared_error", [[1, 2]], np.uint8([[4, 6]]), 12.5, [-3, -4]),
+    ("poisson", [[0], [0]], [0, 3], (3 * np.log(3) - 1) / 2, [-0.5]),
+    ("poisson", [[-1000]], [1], 999, [-1]),
 ]
 
 
@@ -38,6 +40,12 @@ def test_known_values(xp, dtype, loss, outputs, y, value, gradient):
     found, grads = net.loss_and_grad(params, x, xp.asarray(np.array(y)))
     assert_close(found, value, 4 * np.finfo(dtype).eps)
     assert_close(grads["0.bias"], gradient, 4 * np.finfo(dtype).eps)
+
+
+def test_the_poisson_loss_of_large_counts_is_not_lost_in_float32():
+    net, params, x = identity(np, "poisson", [[16.0]], np.float32)
+    # A count that is one standard deviation off has half a unit of loss.
+    assert net.evaluate(params, x, [np.exp(16) + np.exp(8)])["loss"] == pytest.approx(0.5, 1e-3)
 
 
 def test_logistic_labels_of_either_sign_are_zeros_and_ones(xp, rng):
@@ -53,6 +61,7 @@ def test_logistic_labels_of_either_sign_are_zeros_and_ones(xp, rng):
         ("logistic", [[2], [-1], [0.1], [3]], [1, -1, -1, 1], [1, 0, 1, 1], 0.75),
         ("logistic", [[2, -1], [1, 1]], [[1, 0], [0, 1]], [[1, 0], [1, 1]], 0.75),
         ("squared_error", [[2], [-1]], [0, 0], [2.0, -1.0], None),
+        ("poisson", [[0], [-1000]], [0, 0], [1.0, 0.0], None),
     ],
 )
 def test_predictions_and_accuracy(xp, loss, outputs, y, predictions, accuracy):
@@ -70,6 +79,7 @@ def test_predictions_and_accuracy(xp, loss, outputs, y, predictions, accuracy):
         ("cross_entropy", 0),
         *(("logistic", [[1, -1], [1, bad]]) for bad in (2, 0, -0.5, np.nan)),
         ("logistic", [0, 1]),
+        ("poisson", [[0, 1], [2, -1]]),
         ("squared_error", [0, 1]),
         ("squared_error", [[0, 1]]),
         ("squared_error", [[0, 1], [0, np.inf]]),

@@ -9,7 +9,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from psd import models
-from psd.models import CNN, MLP, Conv, Dense, Dropout, MaxPool, Network, _model
+from psd.models import CNN, MLP, Conv, Dense, Dropout, MaxPool, Network, _rows
 from tests.helpers import LAYOUTS, assert_close, assert_identical, map_arrays, to_numpy, to_xp
 from tests.models.networks import NETWORKS, problem
 
@@ -89,7 +89,7 @@ def test_chunks_change_no_result(xp, monkeypatch, name):
         return net.apply(params, x), net.predict(params, x), [*net.evaluate(params, x, y).values()]
 
     whole = results()
-    monkeypatch.setattr(_model, "_CHUNK_ENTRIES", 4 * int(np.prod(net.input_shape)))
+    monkeypatch.setattr(_rows, "_CHUNK_ENTRIES", 4 * int(np.prod(net.input_shape)))
     for one, other in zip(results(), whole, strict=True):
         assert_close(one, other, 1e-13)
 

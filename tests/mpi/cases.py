@@ -16,6 +16,7 @@ MODELS = {
     "cd": (models.RBM(12, 9, gibbs_steps=1, persistent=False), X),
     "cd_many_chains": (models.RBM(12, 9, persistent=False, n_chains=10), X),
     "network": (models.Network(12, _LAYERS, penalty=0.1), X, Y),
+    "weighted": (models.Network(12, _LAYERS, penalty=0.1), X, Y, np.arange(22.0) % 4 / 1.5),
 }
 
 

@@ -97,7 +97,7 @@ def test_cross_entropy_hides_no_logit_that_is_not_finite(rng, dtype, layouts, sh
     logits = with_specials(rng, normal(rng, dtype, *shape), [bad])
     arrays = logits, np.zeros(shape[0], np.int64)
     loss, gradient = compiled("cross_entropy", _kernels.cross_entropy, arrays, layouts)
-    assert np.isnan(loss)
+    assert np.isnan(loss).any()
     assert_identical(np.isnan(gradient).any(axis=1), ~np.isfinite(logits).all(axis=1))
 
 

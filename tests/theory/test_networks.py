@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.special import expit
 
 import psd
@@ -99,3 +100,10 @@ def test_ssd_learns_the_digits_with_no_tuning(activation):
 def test_other_networks_are_refused_at_once(net, message):
     with pytest.raises(ValueError, match=message):
         theory.ssd_extras(net)
+
+
+def test_the_step_sizes_of_weighted_sparse_rows_are_those_of_repeated_dense_ones(rng):
+    net, counts, x = MLP([3, 5, 2], "tanh"), np.array([1, 0, 9, 2]), rng.normal(size=(4, 3))
+    batch = net.check_data((sparse.csr_array(x), [0, 1, 1, 0], counts))
+    found = theory.ssd_extras(net)(net.init(), batch)["learning_rate"]
+    assert found == pytest.approx(theory.ssd_step_sizes(net, net.init(), x.repeat(counts, 0)))

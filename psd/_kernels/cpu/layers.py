@@ -65,7 +65,7 @@ def _cross_entropy(
 
 
 def cross_entropy(logits: Array, classes: Array, out: Array) -> Array:
-    """Fill ``out`` with the gradient, and return the sum of the rows' losses."""
+    """Fill ``out`` with the gradient, and return the rows' losses."""
     losses = np.empty(len(logits), logits.dtype)
     over_rows(_cross_entropy, logits, classes, losses, out)
-    return np.add.reduce(losses)
+    return losses
