@@ -18,6 +18,7 @@ class DivergenceError(ArithmeticError):
 
     Attributes
     ----------
+    message : str
     step : int
         The step that failed, counted from 1.
     parameter : str
@@ -28,10 +29,10 @@ class DivergenceError(ArithmeticError):
 
     def __init__(self, message: str, step: int, parameter: str, run: Run) -> None:
         super().__init__(message, step, parameter, run)
-        self.step, self.parameter, self.run = step, parameter, run
+        self.message, self.step, self.parameter, self.run = message, step, parameter, run
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return self.message
 
 
 def _floats(numbers: list[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Choosing a step size on held-out data."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +9,15 @@ import numpy as np
 from .. import _checks, _keys
 from .._backend import asarray_like, same_place, to_numpy
 from .._keys import Rng
-from .._tree import Leaves
-from ..models import RBM
-from ..optim import Optimizer
+from .._tree import Leaves, Tree
+from ..models import RBM, Estimate
+from ..optim import sgd
 from ._divergence import DivergenceError
 from ._fit import fit
 from ._mpi import joined, require_same
 from ._run import Run
+
+_KEPT_FOR_SCORING = "validation", "rng", "batch_size", "sample_weight", "device", "comm"
 
 
 class Sweep(NamedTuple):
@@ -54,7 +56,7 @@ def search(
 def sweep(
     model: Any,
     *data: Any,
-    optimizer: Callable[[float], Optimizer],
+    optimizer: Callable[[float], Any],
     step_sizes: Iterable[float],
     validation: Any,
     extend: int = 2,
@@ -72,7 +74,7 @@ def sweep(
     step_sizes : positive numbers
     validation : array, tuple of arrays, or function
         Held-out data, never the test set; or a function from parameters to a loss, where lower is
-        better. It is scored once, at the end of each run. An RBM's data is scored by minus its
+        better. It is scored at the end of each run. An RBM's data is scored by minus its
         log-likelihood, which for a large model means annealing.
     extend : int
         While the best step size is the smallest or the largest, try up to this many more beyond it.
@@ -86,6 +88,9 @@ def sweep(
     ------
     DivergenceError
         If every run diverges.
+    ValueError
+        If the function's number is one for which higher is better, such as an accuracy: it rose in
+        every run that lowered the training loss.
 
     Examples
     --------
@@ -105,15 +110,24 @@ def sweep(
         seed = rng if isinstance(rng, int | np.integer) else ranks.gather(_keys.key_of(rng))[0]
     if isinstance(model, RBM) and not callable(validation):
         validation = _minus_log_likelihood(model, validation)
-    options = {"report_every": 2**62} | options
+    if callable(validation):
+        validation = _refusing_likelihoods(validation)
+    options = {"report_every": 2**62, "validation": validation, "rng": seed} | options
+    learned: list[tuple[float, float]] = []  # the training loss and a bare score, at each run's end
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []
+
+    def scores_at(params: Tree, **changes: Any) -> dict[str, list[float]]:
+        """The history of a step that does not move, and always has the same batch."""
+        still = {"optimizer": sgd(0), "steps": 1, "params": params, "progress": False}
+        kept = {name: x for name, x in options.items() if name in _KEPT_FOR_SCORING}
+        return fit(model, *data, **kept | still | changes).history
 
     def loss_of(size: float) -> float:
         with joined(comm):
             chosen = optimizer(size)
         try:
-            run = fit(model, *data, optimizer=chosen, validation=validation, rng=seed, **options)
+            run = fit(model, *data, optimizer=chosen, **options)
         except DivergenceError as error:
             failures[:] = [error]
             return math.inf
@@ -121,6 +135,8 @@ def sweep(
         if not losses:
             raise ValueError('validation must return a number, or a dict with a "loss"')
         loss = math.inf if math.isnan(losses[-1]) else losses[-1]
+        if "validation_loss" not in run.history:
+            learned.append((scores_at(run.params, validation=None)["loss"][0], loss))
         if not best or loss < best[0][0]:
             best[:] = [(loss, size, run)]
         return loss
@@ -128,7 +144,34 @@ def sweep(
     losses = search(loss_of, sizes, extend)
     if not best:
         raise failures[0]
+    if learned:
+        start = scores_at(options.get("params"))
+        _require_loss(start["loss"][0], start["validation_score"][0], learned)
     return Sweep(*best[0][1:], losses)
+
+
+def _refusing_likelihoods(validation: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
+    def checked(params: Tree) -> Any:
+        result = validation(params)
+        if isinstance(result.get("loss") if isinstance(result, Mapping) else result, Estimate):
+            raise ValueError(
+                "validation must return a loss, where lower is better, but it returned a "
+                "log-likelihood. Return minus its value, or give the held-out rows themselves"
+            )
+        return result
+
+    return checked
+
+
+def _require_loss(loss: float, score: float, ends: list[tuple[float, float]]) -> None:
+    """Refuse a score that learning raises from its start: the worst run would win."""
+    scores = [end_score for end_loss, end_score in ends if end_loss < loss]
+    if scores and min(scores) > score:
+        raise ValueError(
+            "validation must return a loss, where lower is better, but every run that learned "
+            f"raised it, from {score:.4g} to {min(scores):.4g} or more. For an accuracy or a "
+            'likelihood, return minus its value. If it is a loss, return {"loss": value}'
+        )
 
 
 def _minus_log_likelihood(rbm: RBM, held_out: Any) -> Callable[[Leaves], dict[str, float]]:

@@ -86,3 +86,25 @@ def test_an_rbm_is_chosen_by_its_likelihood(rng):
     found = psd.sweep(rbm, x[:40], validation=x[40:], step_sizes=[0.01, 0.1], **options)
     expected = -Enumeration(found.run.params, "binary").log_likelihood(x[40:])
     assert found.losses[found.step_size] == pytest.approx(expected)
+
+
+_BITS = np.repeat(np.eye(4), 3, axis=1)[np.arange(40) % 4]
+_RBM, _NET = psd.models.RBM(12, 4), psd.models.MLP([12, 4])
+
+
+@pytest.mark.parametrize(
+    ("call", "score"),
+    [
+        ((_RBM, _BITS), lambda p: _RBM.log_likelihood(p, _BITS)),
+        ((_RBM, _BITS), lambda p: {"loss": _RBM.log_likelihood(p, _BITS)}),
+        ((_RBM, _BITS), lambda p: _RBM.log_likelihood(p, _BITS).value),
+        (
+            (_NET, _BITS, np.arange(40) % 4),
+            lambda p: np.mean(_NET.predict(p, _BITS[:4]) == range(4)),
+        ),
+    ],
+)
+def test_a_score_for_which_higher_is_better_is_refused(call, score):
+    options = {"optimizer": psd.optim.sgd, "step_sizes": [0.3, 1], "steps": 100, "extend": 0}
+    with pytest.raises(ValueError, match="lower is better"):
+        psd.sweep(*call, validation=score, **options)
