@@ -93,6 +93,18 @@ def test_an_own_state_is_saved_and_comes_back_in_its_own_type(path, optimizer):
     assert_identical(more[0].params, more[1].params)
 
 
+def test_saving_does_not_disturb_an_optimizer_that_works_in_place(path):
+    class InPlace(HeavyBall):
+        def step(self, params, grads, state):
+            moved, new = super().step(params, grads, state)
+            for name, velocity in state.velocity.items():
+                velocity[...] = new.velocity[name]
+            return moved, state
+
+    run, whole = resumed(path, MLP, X, Y, optimizer=InPlace())
+    assert_identical(run.params, whole.params)
+
+
 def test_a_changed_setting_of_an_own_optimizer_is_refused(path):
     def train(rate):
         return psd.fit(MLP, X, Y, optimizer=HeavyBall(rate), steps=4, checkpoint=path)
@@ -104,7 +116,12 @@ def test_a_changed_setting_of_an_own_optimizer_is_refused(path):
 def test_a_state_that_no_file_can_hold_is_refused_before_the_first_step(path):
     optimizer = HeavyBall(state=lambda velocity: Record(velocity, np.random.default_rng()))
     with pytest.raises(TypeError, match="Generator at 'notes' of the optimizer's state"):
-        psd.fit(lambda *_: pytest.fail(), params={"w": X}, optimizer=optimizer, checkpoint=path)
+        psd.fit(
+            lambda *_: pytest.fail("it trained"),
+            params={"w": X},
+            optimizer=optimizer,
+            checkpoint=path,
+        )
     assert not list(path.parent.iterdir())
 
 

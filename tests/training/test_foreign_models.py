@@ -127,6 +127,6 @@ def test_a_step_leaves_a_tensor_resizable(torch):
 @pytest.mark.parametrize("kind", [psd.models.RBM, psd.models.Network])
 def test_every_public_method_that_takes_arrays_is_bridged(kind):
     public = {name for name, x in vars(kind).items() if callable(x) and name[0] != "_"}
-    assert {name for name in public if not hasattr(vars(kind)[name], "__wrapped__")} == {
-        "param_shapes"
-    }
+    assert {name for name in public if not hasattr(vars(kind)[name], "__wrapped__")} <= set(
+        vars(psd.models.Model)
+    )

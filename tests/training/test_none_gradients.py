@@ -44,7 +44,9 @@ def test_the_count_of_skipped_steps_is_saved_and_resumed(path):
 @pytest.mark.parametrize("count", [-1, 13, 0.5, [1, 2]], ids=str)
 def test_an_impossible_count_is_refused(path, count):
     def edit(manifest, arrays):
-        arrays[manifest["slots"]["values"][-1]["values"][-1]["member"]] = np.array(count)
+        arrays[manifest["optimizer_state"]["slots"]["values"][-1]["values"][-1]["member"]] = (
+            np.array(count)
+        )
 
     fit(checkpoint=path)
     rewrite(path, edit)

@@ -75,8 +75,8 @@ def test_an_interrupt_at_any_line_of_the_loop_saves_a_consistent_run(path, monke
                 fit("function", counted, X, checkpoint=path, **options)
                 break
             except KeyboardInterrupt:
-                run = written[-1]
-                saved[repr((run.params, run.history | {"seconds": 0}, run.loop_state))] = run
+                for run in written[-1:]:
+                    saved[repr((run.params, run.history | {"seconds": 0}, run.loop_state))] = run
             finally:
                 sys.settrace(tracer)
     assert {run.state.step for run in saved.values()} == {0, 1, 2, 3}

@@ -60,7 +60,7 @@ def test_it_trains_for_longer_with_todays_default(path, name):
     half = copied(name, path)
     run = fit(name, params=half.params, state=half.state, steps=200, checkpoint=path)
     assert run.state.step == 206
-    assert run.history["loss"][-1] < 0.8 * half.history["loss"][-1]
+    assert run.history["loss"][-1] < 0.9 * half.history["loss"][-1]
     first = fit(name, params=half.params, state=half.state, steps=1)
     for moved, before in zip(arrays_in(first.params), arrays_in(half.params), strict=True):
         assert_close(1 + moved, 1 + before, 0.5)

@@ -42,10 +42,14 @@ def changes(saved: Run, start: Run, make_loop: MakeLoop) -> Iterator[str]:
             f"another length, {then.last_step} steps and not {now.last_step}, on which the default "
             f"optimizer's schedule depends {_BY_HAND}"
         )
+    run = resumed(saved, start)
     try:
-        loop = make_loop(run := resumed(saved, start))
-    except (TypeError, ValueError) as error:
-        yield f"a different optimizer: {error}"
+        loop = make_loop(run)
+        if not _runs_code(run):
+            trial_step(loop, run)
+    # No user's code has run, so the file is at fault, in any of a dozen ways.
+    except Exception as error:
+        yield f"a state that does not suit this model and optimizer: {error}"
         return
     if needs_trial(run) and not _computes_alike(loop, saved, run, start):
         yield (
@@ -78,11 +82,18 @@ def _is_sequel(saved: Run, start: Run) -> bool:
     return _match(end, start.origin.start)
 
 
+def _runs_code(run: Run) -> bool:
+    assert run.origin is not None
+    return run.origin.has_extras or has_code([run.origin.model, encode(run.optimizer)])
+
+
 def needs_trial(run: Run) -> bool:
     """Whether any of a run's steps came from a user's code, which no file can hold."""
-    assert run.origin is not None
-    runs_code = run.origin.has_extras or has_code([run.origin.model, encode(run.optimizer)])
-    return runs_code and run.state.step > run.origin.first_step
+    return run.origin is not None and run.state.step > run.origin.first_step and _runs_code(run)
+
+
+def _copy(x: Array) -> Array:
+    return namespace(x).asarray(detached(x), copy=True)
 
 
 def trial_step(loop: Loop, run: Run) -> list[float | None]:
@@ -94,7 +105,8 @@ def trial_step(loop: Loop, run: Run) -> list[float | None]:
     leaves = _tree.flatten("params", run.params).items()
     params = {name: namespace(x).asarray(_TRIAL_SCALE * x) for name, x in leaves}
     with np.errstate(all="ignore"):
-        step = loop.step(params, run.state)
+        # Copies, so that code which works in place does not move the run.
+        step = loop.step(*_tree.map_arrays(_copy, (params, run.state)))
         moves = (step.params[name] - params[name] for name in params)
         numbers = [step.loss, size(step.grads.values()), size(moves)]
     return [float(x) if x is not None and math.isfinite(x) else None for x in numbers]
