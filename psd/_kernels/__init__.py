@@ -17,7 +17,7 @@ from .factorizations import (
     svd,
     thin_svd,
 )
-from .formulas import History, reciprocal, tainted
+from .formulas import History, propagate_nan, reciprocal
 from .layers import cross_entropy, gate, sigmoid_backward
 from .products import Factor, column_sums, combine, contiguous, factor, gram, gram_matvec, matmul
 from .spectrum import above_noise, drop_noise, low_rank_term
@@ -27,6 +27,16 @@ from .stacks import (
     small_spectral_norm,
     small_truncated_sharp,
 )
-from .steps import Direction, Moments, descend, diagonal_step, form, largest_magnitude, precondition
+from .steps import (
+    Direction,
+    Moments,
+    descend,
+    diagonal_step,
+    fading,
+    form,
+    largest_magnitude,
+    precondition,
+    zero_if_negligible,
+)
 from .units import activate, add_noise, softplus_sums, weighted_signs
 from .windows import Axis, Window, col2im, im2col, pool, unpool

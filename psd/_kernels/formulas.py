@@ -21,17 +21,28 @@ class History(NamedTuple):
     square_correction: float = 1.0
     damping: float = 0.0
     relative_damping: float = 0.0
+    gradient_scale: float = 1.0  # multiplies the gradient before it is squared
+    smallest: float = 0.0  # moments up to this size become 0
 
 
-def push_momentum(gradient: Array, momentum: Array, history: History) -> tuple[Array, Array]:
+def flushed(xp: Namespace, moment: Array, history: History) -> Array:
+    """0 in place of a subnormal number, as on a GPU. A CPU is many times slower on those."""
+    return xp.where(xp.abs(moment) <= history.smallest, 0.0, moment)
+
+
+def push_momentum(
+    xp: Namespace, gradient: Array, momentum: Array, history: History
+) -> tuple[Array, Array]:
     """The new momentum, and the blend with the gradient that the step follows."""
-    momentum = history.momentum_decay * momentum + gradient
+    momentum = flushed(xp, history.momentum_decay * momentum + gradient, history)
     return momentum, history.from_momentum * momentum + history.from_gradient * gradient
 
 
-def push_square(gradient: Array, square: Array, history: History) -> Array:
+def push_square(xp: Namespace, gradient: Array, square: Array, history: History) -> Array:
     """The new sum or average of squared gradients."""
-    return history.square_decay * square + history.square_gain * gradient * gradient
+    scaled = history.gradient_scale * gradient
+    square = history.square_decay * square + history.square_gain * scaled * scaled
+    return flushed(xp, square, history)
 
 
 def damped_rms(xp: Namespace, square: Array, history: History) -> Array:
@@ -44,9 +55,9 @@ def reciprocal(xp: Namespace, divisor: Array) -> Array:
     return xp.where(divisor > 0.0, 1.0 / divisor, 0.0)
 
 
-def tainted(value: Array, witness: Array) -> Array:
-    """``value``, or NaN where ``witness`` is not finite."""
-    return value + 0.0 * witness
+def propagate_nan(value: Array, source: Array) -> Array:
+    """``value``, or NaN where ``source`` is not finite."""
+    return value + 0.0 * source
 
 
 def moved(param: Array, direction: Array, keep: float, rate: float) -> Array:

@@ -17,10 +17,14 @@ _LEAST_SQUARES = 1e-25
 
 
 class Moments(NamedTuple):
-    """What a parameter remembers of its gradients; None for what it does not keep."""
+    """What a parameter remembers of its gradients; None for what it does not keep.
+
+    With a ``unit``, an array of one number, ``square`` holds the squares of ``gradient / unit``.
+    """
 
     momentum: Array | None = None
     square: Array | None = None
+    unit: Array | None = None
 
 
 class Direction(NamedTuple):
@@ -41,14 +45,42 @@ def largest_magnitude(x: Array) -> Array:
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
 
+def zero_if_negligible(x: Array, peak: Array) -> Array:
+    """``x``, or zeros if it is so small that subnormal numbers would decide what is made of it."""
+    xp = namespace(x)
+    limits = xp.finfo(x.dtype)
+    is_negligible = peak < limits.smallest_normal / limits.eps
+    if not on_host(x):
+        return xp.where(is_negligible, 0.0, x)
+    return xp.zeros_like(x) if is_negligible else x
+
+
+def fading(peak: Array, average: Array, gain: float, share: float) -> tuple[Any, Array]:
+    """``min(1, peak / (share * average))``, and that average after ``peak`` has entered it."""
+    if cuda := cuda_kernels(average):
+        return cuda.fading(peak, average, gain, share)
+    peak = float(peak)
+    mean = (1 - gain) * float(average[0]) + gain * peak
+    fade = peak / (share * mean) if peak < share * mean else 1.0
+    return fade, asarray_like([mean], average, average.dtype)
+
+
+def _in_new_unit(gradient: Array, unit: Array, history: History) -> tuple[Array, History]:
+    """A unit in which old and new squares are at most 1, and coefficients that convert to it."""
+    carried = math.sqrt(history.square_decay) * float(unit[0])
+    new = max(float(largest_magnitude(gradient)), carried, history.smallest)
+    history = history._replace(square_decay=(carried / new) ** 2, gradient_scale=1 / new)
+    return asarray_like([new], unit, unit.dtype), history
+
+
 def _push(gradient: Array, moments: Moments, history: History) -> tuple[Array, Moments]:
-    (momentum, square), blend = moments, gradient
+    xp, (momentum, square, unit), blend = namespace(gradient), moments, gradient
     if momentum is not None:
-        momentum, blend = formulas.push_momentum(gradient, momentum, history)
+        momentum, blend = formulas.push_momentum(xp, gradient, momentum, history)
     if square is not None:
-        square = formulas.push_square(gradient, square, history)
-        blend = formulas.tainted(blend, square)
-    return blend, Moments(momentum, square)
+        square = formulas.push_square(xp, gradient, square, history)
+        blend = formulas.propagate_nan(blend, square)
+    return blend, Moments(momentum, square, unit)
 
 
 def _room_for(*arrays: Array | None) -> list[Array | None]:
@@ -62,9 +94,13 @@ def _shaped(like: Array, arrays: list[Array | None]) -> list[Any]:
 def diagonal_step(
     param: Array, gradient: Array, moments: Moments, history: History, keep: float, rate: float
 ) -> tuple[Array, Moments, Array]:
-    """A whole Euclidean step: the new parameter, the new moments and the parameter's peak."""
+    """A whole Euclidean step: the new parameter, the new moments and the parameter's peak.
+
+    The moments must have no unit, and the history no relative damping.
+    """
     if kernels := kernels_for(param):
-        inputs, outputs = as_flat(param, param, gradient, *moments), _room_for(param, *moments)
+        inputs = as_flat(param, param, gradient, *moments[:2])
+        outputs = _room_for(param, *moments[:2])
         peak = kernels.diagonal_step(*inputs, history, keep, rate, *outputs)
         param, momentum, square = _shaped(param, outputs)
         return param, Moments(momentum, square), peak
@@ -80,20 +116,29 @@ def precondition(
     gradient: Array, moments: Moments, history: History
 ) -> tuple[Array, Array | None, Moments, Array]:
     """The way into a geometry: ``blend / P``, ``1 / P``, the new moments and the first's peak."""
-    if moments.momentum is None and moments.square is None:
+    momentum, square, unit = moments
+    if momentum is None and square is None:
         return gradient, None, moments, largest_magnitude(gradient)
+    on_device = {}
+    if unit is not None and on_host(gradient):
+        unit, history = _in_new_unit(gradient, unit, history)
+    elif unit is not None:
+        # Reading the unit would wait for the device, so there the kernels change it.
+        unit = empty_flat(unit)
+        on_device = {"unit": moments.unit, "new_unit": unit}
     if kernels := kernels_for(gradient):
-        inputs = as_flat(gradient, gradient, *moments)
-        outputs = _room_for(gradient, moments.square, *moments)
-        peak = kernels.precondition(*inputs, history, *outputs)
+        inputs = as_flat(gradient, gradient, momentum, square)
+        outputs = _room_for(gradient, square, momentum, square)
+        peak = kernels.precondition(*inputs, history, *outputs, **on_device)
         scaled, scale, momentum, square = _shaped(gradient, outputs)
-        return scaled, scale, Moments(momentum, square), peak
+        return scaled, scale, Moments(momentum, square, unit), peak
     xp = namespace(gradient)
-    scaled, moments = _push(gradient, moments, history)
+    scaled, moments = _push(gradient, Moments(momentum, square, unit), history)
     scale = None
     if moments.square is not None:
         root = xp.sqrt(formulas.damped_rms(xp, moments.square, history))
-        scale = formulas.reciprocal(xp, root + history.relative_damping * xp.mean(root))
+        root = root + history.relative_damping * xp.mean(root)
+        scale = math.sqrt(history.gradient_scale) * formulas.reciprocal(xp, root)
         scaled = scaled * scale
     return scaled, scale, moments, largest_magnitude(scaled)
 
@@ -136,13 +181,17 @@ def descend(
     keep: float,
     rate: float,
     rms: float | None = None,
+    fade: Any = None,
 ) -> tuple[Array, Array]:
     """The way out of a geometry: ``keep * param - rate * D`` and its peak.
 
-    ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given.
+    ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given, and
+    then multiplied by a ``fade`` from `fading`. Without ``rms``, only a dense direction can fade.
     The result may take the place of ``scale``, which spares a stream of writes to memory.
     """
     if rms is None:
+        if fade is not None:
+            direction = Direction(direction.dense, direction.weight * fade)
         return _recombine(param, direction, scale, keep, rate, out=scale)
     xp = namespace(param)
     formed, squares = _recombine(None, direction, scale, 0.0, 0.0, out=scale)
@@ -151,8 +200,9 @@ def descend(
         formed = formed / (largest_magnitude(formed) + xp.finfo(param.dtype).smallest_normal)
         squares = xp.sum(formed * formed)
     if cuda := cuda_kernels(param):
-        weight = cuda.inverse_length(squares, param.dtype)
+        weight = cuda.inverse_length(squares, fade, param.dtype)
     else:
-        weight = formulas.tainted(formulas.reciprocal(xp, xp.sqrt(squares)), squares)
+        length = math.sqrt(squares)
+        weight = (1.0 if fade is None else fade) / length if length else 0.0
     rate *= rms * math.sqrt(math.prod(param.shape))
     return _recombine(param, Direction(formed, weight), None, keep, rate, out=formed)

@@ -1,15 +1,22 @@
-"""The rules that remember past gradients: momentum and the diagonal preconditioner."""
+"""The parts that remember past gradients: momentum and the diagonal preconditioner."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from .. import _checks
-from .._kernels import History
+from .. import _checks, _kernels
+from .._backend import Array, asarray_like, namespace
+from .._kernels import History, Moments
+from .._kinds import storable
+from .._tree import Leaves
+from ._parts import Part, checked
+from ._state import UNIT, Shapes
 
-_NO_MOMENTUM = History()[:3]
+_NO_MOMENTUM, _NO_PRECONDITIONER = History()[:3], History()[3:8]
 
 
+@storable("momentum")
 @dataclass(frozen=True)
-class Momentum:
+class Momentum(Part):
     """Follow ``M ← decay * M + G`` in place of the gradient ``G``.
 
     Parameters
@@ -33,20 +40,46 @@ class Momentum:
             average=_checks.flag("average", self.average),
         )
 
-    def coefficients(self, step: int) -> tuple[float, float, float]:
-        """How ``M`` decays, and how it and the gradient enter the step.
+    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return {"momentum": shape}
 
-        :meta private:
-        """
+    def _coefficients(self, step: int) -> tuple[float, float, float]:
+        """How ``M`` decays, and how it and the gradient enter the step."""
         terms = step + 1 + self.nesterov
         scale = (1 - self.decay) / (1 - self.decay**terms) if self.average else 1.0
         blend = (scale * self.decay, scale) if self.nesterov else (scale, 0.0)
         return self.decay, *blend
 
+    @checked
+    def update(self, x: Array, slots: Leaves, step: int) -> tuple[Array, Leaves]:
+        """Enter a gradient into the momentum.
 
+        Parameters
+        ----------
+        x : array of shape (n,) or (m, n)
+            The gradient.
+        slots : dict of arrays
+            From `init` or the last call.
+        step : int
+            How many gradients came before this one.
+
+        Returns
+        -------
+        array, dict of arrays
+            What to follow in place of the gradient, and the new slots.
+        """
+        history = history_at(self, None, step, x)
+        followed, _, moments, _ = _kernels.precondition(x, Moments(slots["momentum"]), history)
+        return followed, as_slots(moments)
+
+
+@storable("preconditioner")
 @dataclass(frozen=True)
-class Preconditioner:
+class Preconditioner(Part):
     """Divide by ``P = sqrt(damping + sqrt(V))`` before the geometry and again after it.
+
+    The slot ``"square"`` holds ``V``. Without damping, gradients of any size count, so it holds
+    ``V / unit²``, where the slot ``"unit"`` follows the largest recent gradient.
 
     Parameters
     ----------
@@ -77,19 +110,61 @@ class Preconditioner:
         if self.debias and self.decay is None:
             raise ValueError("debias needs a decay: a plain sum of squares has no bias")
 
-    def coefficients(self, step: int) -> tuple[float, float, float, float, float]:
-        """How the gradient enters ``V``, and how ``V`` enters ``P``.
+    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return {"square": shape} if self.damping else {"square": shape, UNIT: (1,)}
 
-        :meta private:
-        """
+    def _coefficients(self, step: int) -> tuple[float, float, float, float, float]:
+        """How the gradient enters ``V``, and how ``V`` enters ``P``."""
         decay, gain = (1.0, 1.0) if self.decay is None else (self.decay, 1 - self.decay)
         correction = 1 / (1 - decay ** (step + 1)) if self.debias else 1.0
         return decay, gain, correction, self.damping, self.relative_damping
 
+    def _unit(self, slots: Leaves) -> Array | None:
+        if self.damping:
+            return None
+        square = slots["square"]
+        return slots[UNIT] if UNIT in slots else asarray_like([1.0], square, square.dtype)
+
+    @checked
+    def wrap(
+        self, x: Array, slots: Leaves, step: int, gradient: Array, geometry: Callable[..., Array]
+    ) -> tuple[Array, Leaves]:
+        """Enter a gradient into ``V``, and take the geometry's direction between two divisions.
+
+        Parameters
+        ----------
+        x : array of shape (n,) or (m, n)
+            The momentum, or the gradient if there is none.
+        slots : dict of arrays
+            From `init` or the last call.
+        step : int
+            How many gradients came before this one.
+        gradient : array of the shape of ``x``
+        geometry : function
+            From an array of that shape to its steepest direction.
+
+        Returns
+        -------
+        array, dict of arrays
+            ``geometry(x / P) / P``, and the new slots.
+        """
+        moments = Moments(None, slots["square"], self._unit(slots))
+        history = history_at(None, self, step, x)
+        _, inverse, moments, peak = _kernels.precondition(gradient, moments, history)
+        # Squares that overflow would give an inverse of 0, and hide the fault.
+        inverse = _kernels.propagate_nan(inverse, peak)
+        return geometry(x * inverse) * inverse, as_slots(moments)
+
 
 def history_at(
-    momentum: Momentum | None, preconditioner: Preconditioner | None, step: int
+    momentum: Momentum | None, preconditioner: Preconditioner | None, step: int, like: Array
 ) -> History:
-    """Both rules as the coefficients that the fused passes take."""
-    first = momentum.coefficients(step) if momentum else _NO_MOMENTUM
-    return History(*first, *(preconditioner.coefficients(step) if preconditioner else ()))
+    """Both parts as the coefficients that the kernels take, for arrays of this dtype."""
+    first = momentum._coefficients(step) if momentum else _NO_MOMENTUM
+    second = preconditioner._coefficients(step) if preconditioner else _NO_PRECONDITIONER
+    return History(*first, *second, 1.0, float(namespace(like).finfo(like.dtype).smallest_normal))
+
+
+def as_slots(moments: Moments) -> Leaves:
+    """The moments that are kept, by name."""
+    return {slot: x for slot, x in zip(moments._fields, moments, strict=True) if x is not None}

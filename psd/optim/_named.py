@@ -25,7 +25,22 @@ def sgd(
 ) -> Optimizer:
     """Gradient descent: plain, with a heavy ball, or with Nesterov's momentum.
 
-    See `steepest` and `Momentum` for the arguments.
+    For a parameter ``W`` with gradient ``G``::
+
+        M ← momentum * M + G
+        W ← W - learning_rate * M                       without nesterov
+        W ← W - learning_rate * (momentum * M + G)      with it
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    momentum : float in [0, 1)
+        The decay of ``M``.
+    nesterov : bool
+        As in ``torch.optim``, the parameters are then the look-ahead point.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
 
     Examples
     --------
@@ -44,9 +59,21 @@ def sgd(
 def adagrad(
     learning_rate: LearningRate = 0.1, damping: float = 1e-3, *, weight_decay: float = 0.0
 ) -> Optimizer:
-    """ADAgrad: follow ``G / (damping + sqrt(V))``, where ``V`` sums the squared gradients.
+    """ADAgrad: divide each entry by the root of its summed squares.
 
-    See `steepest` and `Preconditioner` for the arguments.
+    For a parameter ``W`` with gradient ``G``::
+
+        V ← V + G * G
+        W ← W - learning_rate * G / (damping + sqrt(V))
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    damping : float
+        Keeps the divisor away from 0. It has the units of the gradient.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
     """
     history = Preconditioner(None, damping)
     return steepest(learning_rate, Euclidean(), preconditioner=history, weight_decay=weight_decay)
@@ -59,9 +86,23 @@ def rmsprop(
     *,
     weight_decay: float = 0.0,
 ) -> Optimizer:
-    """RMSprop: follow ``G / (damping + sqrt(V))``, where ``V`` averages the squared gradients.
+    """RMSprop: divide each entry by its running root mean square.
 
-    See `steepest` and `Preconditioner` for the arguments.
+    For a parameter ``W`` with gradient ``G``::
+
+        V ← decay * V + (1 - decay) * G * G
+        W ← W - learning_rate * G / (damping + sqrt(V))
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    decay : float in [0, 1)
+        Of the average of the squared gradients.
+    damping : float
+        Keeps the divisor away from 0. It has the units of the gradient.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
     """
     history = _rms(decay, damping)
     return steepest(learning_rate, Euclidean(), preconditioner=history, weight_decay=weight_decay)
@@ -74,10 +115,25 @@ def ssd(
     weight_decay: float = 0.0,
     out_axis: int = 0,
 ) -> Optimizer:
-    """Stochastic spectral descent: follow ``sharp(G)`` for matrices and ``flat(g)`` for vectors.
+    """Stochastic spectral descent: steepest descent in the spectral norm.
 
-    With a ``rank`` the sharp operator is the approximate one: the paper's SSD-F. See `steepest`
-    and `Spectral` for the arguments.
+    For a matrix ``W`` with gradient ``G = U diag(s) V.T``, and a vector ``b`` with gradient ``g``::
+
+        W ← W - learning_rate * sharp(G)      sharp(G) = sum(s) * U V.T
+        b ← b - learning_rate * flat(g)       flat(g) = sum(abs(g)) * sign(g)
+
+    With a ``rank`` it is the paper's SSD-F.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    rank : int or None
+        That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
+    out_axis : int
+        The axis that holds a parameter's outputs, as for `steepest`.
 
     Examples
     --------
@@ -98,9 +154,26 @@ def adaspectral(
     weight_decay: float = 0.0,
     out_axis: int = 0,
 ) -> Optimizer:
-    """ADAspectral: follow ``sharp(G / P) / P``, with ADAgrad's history in ``P``.
+    """ADAspectral: spectral descent with ADAgrad's preconditioner.
 
-    See `steepest`, `Preconditioner` and `Spectral` for the arguments.
+    For a matrix ``W`` with gradient ``G``, and for vectors with `psd.flat` in place of ``sharp``::
+
+        V ← V + G * G
+        P = sqrt(damping + sqrt(V))
+        W ← W - learning_rate * sharp(G / P) / P
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    damping : float
+        Keeps the divisor away from 0. It has the units of the gradient.
+    rank : int or None
+        That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
+    out_axis : int
+        The axis that holds a parameter's outputs, as for `steepest`.
     """
     history = Preconditioner(None, damping)
     return steepest(
@@ -121,10 +194,30 @@ def rmsspectral(
     weight_decay: float = 0.0,
     out_axis: int = 0,
 ) -> Optimizer:
-    """RMSspectral: follow ``sharp(G / P) / P``, with RMSprop's history in ``P``.
+    """RMSspectral: spectral descent with RMSprop's preconditioner.
 
-    The defaults are the paper's for RBMs. See `steepest`, `Preconditioner` and `Spectral` for the
-    arguments.
+    For a matrix ``W`` with gradient ``G``, and for vectors with `psd.flat` in place of ``sharp``::
+
+        V ← decay * V + (1 - decay) * G * G
+        P = sqrt(damping + sqrt(V))
+        W ← W - learning_rate * sharp(G / P) / P
+
+    The defaults are the paper's for RBMs.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    decay : float in [0, 1)
+        Of the average of the squared gradients.
+    damping : float
+        Keeps the divisor away from 0. It has the units of the gradient.
+    rank : int or None
+        That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
+    out_axis : int
+        The axis that holds a parameter's outputs, as for `steepest`.
     """
     history = _rms(decay, damping)
     return steepest(
@@ -146,7 +239,22 @@ def adam(
 ) -> Optimizer:
     """Adam (Kingma and Ba 2015), or with ``weight_decay``, AdamW.
 
-    ``momentum``, ``decay`` and ``damping`` are its β₁, β₂ and ε. See `steepest`.
+    For a parameter ``W`` with gradient ``G``, at step ``t = 1, 2, ...``::
+
+        M ← momentum * M + (1 - momentum) * G
+        V ← decay * V + (1 - decay) * G * G
+        W ← W - learning_rate * (M / (1 - momentum**t)) / (damping + sqrt(V / (1 - decay**t)))
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    momentum, decay : float in [0, 1)
+        Adam's β₁ and β₂.
+    damping : float
+        Adam's ε.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
     """
     return steepest(
         learning_rate,
@@ -166,10 +274,29 @@ def muon(
     weight_decay: float = 0.0,
     out_axis: int = 0,
 ) -> Optimizer:
-    """Muon (Jordan et al. 2024): Nesterov momentum, then `psd.newton_schulz`. Vectors get `adam`.
+    """Muon (Jordan et al. 2024): Nesterov momentum, orthogonalised. Vectors get `adam`.
 
-    The step of an m x n matrix is multiplied by ``0.2 * sqrt(max(m, n))``, so that Adam's step
-    sizes carry over. See `steepest` and `NewtonSchulz` for the arguments.
+    For an m x n matrix ``W`` with gradient ``G``::
+
+        M ← momentum * M + G
+        W ← W - learning_rate * 0.2 * sqrt(max(m, n)) * newton_schulz(momentum * M + G)
+
+    The factor lets Adam's step sizes carry over. When the gradient vanishes, the step fades as
+    `steepest` describes.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    momentum : float in [0, 1)
+        The decay of ``M``.
+    steps : int
+    polynomial : {"muon", "minimax"}
+        As for `psd.newton_schulz`.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
+    out_axis : int
+        The axis that holds a parameter's outputs, as for `steepest`.
     """
     matrices = steepest(
         learning_rate,
@@ -193,8 +320,34 @@ def adamspectral(
 ) -> Optimizer:
     """AdamSpectral: `rmsspectral` with Nesterov momentum. Vectors get `adam`.
 
-    A matrix's step has root mean square ``0.2 * learning_rate``, so that Adam's step sizes carry
-    over. See `steepest`, `Preconditioner` and `Spectral` for the arguments.
+    For a matrix ``W`` with gradient ``G``, at step ``t = 1, 2, ...``::
+
+        M ← momentum * M + G
+        V ← decay * V + (1 - decay) * G * G
+        R = (V / (1 - decay**t)) ** (1 / 4)
+        P = R + relative_damping * mean(R)
+        D = sharp((momentum * M + G) / P) / P
+        W ← W - learning_rate * 0.2 * D / sqrt(mean(D * D))
+
+    The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for gradients of
+    any scale. When the gradient vanishes, the step fades as `steepest` describes.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    momentum : float in [0, 1)
+        The decay of ``M``.
+    decay : float in [0, 1)
+        Of the average of the squared gradients.
+    relative_damping : float
+        Keeps ``P`` away from 0 in entries whose gradients are rare.
+    rank : int or None
+        That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
+    out_axis : int
+        The axis that holds a parameter's outputs, as for `steepest`.
 
     Examples
     --------

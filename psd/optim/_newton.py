@@ -1,18 +1,21 @@
 """Newton's method and its approximations: steps that see all the parameters as one vector."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from .. import _checks, _kernels
 from .._backend import Array, cast, identity_like, namespace, require_same_place, zeros_like
 from .._foreign import Bridge
+from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
-from ._optimizer import JointRule, Optimizer, Rule
+from ._optimizer import Moves, Optimizer, Rule
 from ._schedules import LearningRate
+from ._state import Shapes, State
+from ._steepest import Steepest
 
 # A step diagonalises the Hessian: seconds at this size, and eight times more for each doubling.
 MAX_NEWTON_SIZE = 4096
@@ -57,91 +60,94 @@ def _checked_operator(name: str, value: Any, gradient: Array, ndims: tuple[int, 
 
 
 @dataclass(frozen=True, eq=False)
-class _Flattened(Optimizer):
-    """Gradient descent along a direction that is computed from the whole gradient."""
+class _OnOneVector(Rule):
+    """Gradient descent along a direction that is computed from all the gradients together."""
 
-    extra: ClassVar[str]  # the keyword of `step` that it takes
-    descent: Optimizer
+    descent: Any
 
-    def direction(self, x: Array, gradient: Array, given: Any, free: Array | None) -> Array:
-        """What takes the gradient's place. ``given`` is the keyword's value, or None.
+    def __post_init__(self) -> None:
+        if not isinstance(self.descent, Steepest):
+            raise TypeError(f"descent must come from sgd, not {self.descent!r}")
+
+    def _direction(
+        self,
+        x: Array,
+        gradient: Array,
+        free: Array | None,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None,
+    ) -> Array:
+        """What takes the gradient's place.
 
         If some parameters have no gradient, ``free`` is 0 at their entries and 1 at the others.
         """
         raise NotImplementedError
 
-    def bridged(self, bridge: Bridge) -> "_Flattened":
-        """With the user's own function or array taken across a bridge."""
-        return self
+    @property
+    def learning_rate(self) -> LearningRate:
+        """That of the descent."""
+        return self.descent.learning_rate
 
-    def names(self) -> Collection[str]:
-        """The keys of a dict of learning rates."""
-        return self.descent.names()
+    def _init_slots(self, param: Array) -> Leaves:
+        return self.descent._init_slots(param)
 
-    def rules(self, params: Leaves) -> dict[str, Rule]:
-        """One rule, shared by all these parameters."""
-        return dict.fromkeys(params, _SharedRule(self, self.descent.rules(params)))
+    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
+        return self.descent._slot_shapes(shape)
 
-
-@dataclass(frozen=True, eq=False)
-class _SharedRule(JointRule):
-    optimizer: _Flattened
-    parts: Mapping[str, Rule]
-
-    def keywords(self) -> Collection[str]:
-        return (self.optimizer.extra,)
-
-    def directions(self, params: Leaves, grads: Leaves, extras: Mapping[str, Any]) -> Leaves:
-        params = {name: params[name] for name in self.parts}
-        grads = {name: grads[name] for name in self.parts if name in grads}
-        if not grads:
-            return grads
-        x, gradient = _joined(params), _joined_with_zeros(grads, params)
-        if not all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
-            # Mixing would spread the fault, and the wrong parameter would get the blame.
-            return grads
-        given, free = extras.get(self.optimizer.extra), None
+    def _move(
+        self,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None,
+    ) -> Moves:
+        if not (grads := {name: grads[name] for name in params if name in grads}):
+            return {}
+        x, gradient, free = _joined(params), _joined_with_zeros(grads, params), None
         if len(grads) < len(params):
             ones = {name: namespace(x).ones_like(params[name]) for name in grads}
             free = _joined_with_zeros(ones, params)
-        directions = _split(self.optimizer.direction(x, gradient, given, free), params)
-        return {name: directions[name] for name in grads}
-
-    def bridged(self, bridge: Bridge) -> Rule:
-        return replace(self, optimizer=self.optimizer.bridged(bridge))
-
-    def start(self, param: Array) -> Leaves:
-        return {}
-
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {}
-
-    def move(
-        self, name: str, param: Array, gradient: Array, slots: Leaves, step: int, **extras: Any
-    ) -> tuple[Array, Leaves, Array]:
-        return self.parts[name].move(name, param, gradient, slots, step, **extras)
+        # Mixing would spread a fault, and the wrong parameter would get the blame.
+        if all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
+            directions = _split(self._direction(x, gradient, free, extras, bridge), params)
+            grads = {name: directions[name] for name in grads}
+        return self.descent._move(params, grads, state, extras, bridge)
 
 
+@storable("newton")
 @dataclass(frozen=True)
-class Newton(_Flattened):
+class Newton(_OnOneVector):
     """The optimizer that `newton` builds."""
 
-    extra = "hessian"
+    _keywords = Rule._keywords | {"hessian"}
     damping: float
     indefinite: str
 
-    def rules(self, params: Leaves) -> dict[str, Rule]:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.choice("indefinite", self.indefinite, _TREATMENTS)
+        _checks.store(self, damping=_checks.number("damping", self.damping))
+
+    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
         """Refuses too many parameters, before anyone has built their Hessian."""
         if (size := sum(math.prod(param.shape) for param in params.values())) > MAX_NEWTON_SIZE:
             raise ValueError(
                 f"newton takes at most {MAX_NEWTON_SIZE:,} parameters in all, not {size:,}: "
                 "a step costs the cube of their number. Try preconditioned, with a diagonal"
             )
-        return super().rules(params)
+        return super()._groups(params)
 
-    def direction(self, x: Array, gradient: Array, given: Any, free: Array | None) -> Array:
+    def _direction(
+        self,
+        x: Array,
+        gradient: Array,
+        free: Array | None,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None,
+    ) -> Array:
         """The gradient, divided by the curvature along each eigenvector."""
-        if given is None:
+        if (given := extras.get("hessian")) is None:
             raise TypeError("newton's step needs hessian=; in fit, return it from extras=")
         hessian, xp = _checked_operator("hessian", given, gradient, (2,)), namespace(x)
         hessian = hessian if free is None else _restricted(hessian, cast(free, hessian.dtype))
@@ -158,20 +164,26 @@ class Newton(_Flattened):
         )
 
 
+@storable("preconditioned")
 @dataclass(frozen=True, eq=False)
-class Preconditioned(_Flattened):
+class Preconditioned(_OnOneVector):
     """The optimizer that `preconditioned` builds."""
 
-    extra = "preconditioner"
+    _keywords = Rule._keywords | {"preconditioner"}
     preconditioner: Array | Callable[[Array], Array] | None
 
-    def bridged(self, bridge: Bridge) -> _Flattened:
-        """A function still gets arrays of the parameters' library."""
-        return replace(self, preconditioner=bridge.take(self.preconditioner))
-
-    def direction(self, x: Array, gradient: Array, given: Any, free: Array | None) -> Array:
+    def _direction(
+        self,
+        x: Array,
+        gradient: Array,
+        free: Array | None,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None,
+    ) -> Array:
         """``Q`` times the gradient."""
-        q, xp = self.preconditioner if given is None else given, namespace(x)
+        q, xp = extras.get("preconditioner"), namespace(x)
+        if q is None:
+            q = bridge.take(self.preconditioner) if bridge else self.preconditioner
         if q is None:
             raise TypeError("this step needs preconditioner=; in fit, return it from extras=")
         q = _checked_operator("preconditioner", q(x) if callable(q) else q, gradient, (1, 2))
@@ -211,8 +223,7 @@ def newton(
     >>> opt.step(x, a @ (x - [1, 2]), opt.init(x), hessian=a)[0]
     array([1., 2.])
     """
-    treatment = _checks.choice("indefinite", indefinite, _TREATMENTS)
-    return Newton(sgd(learning_rate), _checks.number("damping", damping), treatment)
+    return Newton(sgd(learning_rate), damping, indefinite)
 
 
 def preconditioned(learning_rate: LearningRate, preconditioner: Any = None) -> Optimizer:

@@ -1,90 +1,56 @@
-"""The contract of every optimizer: ``init`` and ``step``, over a rule for each parameter."""
+"""The base of psd's optimizers: a public `step` that checks, over a core that does not."""
 
 import functools
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import _checks, _kernels, _tree
+from .. import _kernels, _tree
 from .._backend import Array, is_narrow
 from .._foreign import Bridge, bridge_for, largest_value
 from .._tree import Leaves, Tree
-from ._state import State, next_state, require_state
+from ._state import SKIPPED, Shapes, State, next_state, require_skipped, require_slots
 
-Slots = dict[str, Leaves]
-
-
-class Rule(Protocol):
-    """How one parameter moves."""
-
-    def start(self, param: Array) -> Leaves:
-        """The parameter's slots before the first step."""
-
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shapes that `start` gives."""
-
-    def move(
-        self, name: str, param: Array, gradient: Array, slots: Leaves, step: int, **extras: Any
-    ) -> tuple[Array, Leaves, Array]:
-        """The new parameter, its new slots, and its largest magnitude, NaN if anything was."""
-
-    def bridged(self, bridge: Bridge) -> "Rule":
-        """The rule with the user's own functions and arrays taken across a bridge."""
+# By parameter name: its new value, its new slots, and its peak. A peak is the value's largest
+# magnitude, left on its device. It is not finite if anything in the step was not.
+Moves = dict[str, tuple[Array, Leaves, Array]]
 
 
-class JointRule:
-    """The base of a rule that several parameters share, because it mixes their gradients."""
+class NotFiniteError(ValueError):
+    """A step met or made a number that is not finite, in the parameter ``name``."""
 
-    def keywords(self) -> Collection[str]:
-        """The extras that `directions` takes, and `Rule.move` does not see."""
-        raise NotImplementedError
-
-    def directions(self, params: Leaves, grads: Leaves, extras: Mapping[str, Any]) -> Leaves:
-        """What its own parameters follow in place of their gradients."""
-        raise NotImplementedError
+    name = ""
 
 
 class Optimizer:
-    """A frozen description of an update. It holds no state, so it can be shared and pickled."""
+    """The base of psd's optimizers. One holds no state, so it can be shared and pickled.
 
-    def rules(self, params: Leaves) -> dict[str, Rule]:
-        """The rule for each of these parameters.
+    Your own optimizer needs only the two methods, and need not inherit from this class.
+    """
 
-        :meta private:
-        """
-        raise NotImplementedError
+    def _groups(self, params: Leaves) -> list[tuple["Rule", Leaves]]:
+        """The parameters, divided among the rules that move them."""
+        raise TypeError(f"{type(self).__name__} must define both init and step")
 
-    def names(self) -> Collection[str]:
-        """The parameter names that this optimizer's settings mention.
-
-        :meta private:
-        """
-        return ()
-
-    def checked_rules(self, params: Leaves) -> dict[str, Rule]:
-        """As `rules`, for all the parameters, so that a name that matches none is an error.
-
-        :meta private:
-        """
-        if unknown := [name for name in self.names() if name not in params]:
-            raise ValueError(f"learning_rate names {unknown}, but params has only {list(params)}")
-        return self.rules(params)
-
-    def init(self, params: Tree) -> State:
+    def init(self, params: Tree) -> Any:
         """The state before the first step.
 
         Parameters
         ----------
         params : array, or nested dicts, lists and tuples of arrays
+
+        Returns
+        -------
+        State
         """
         leaves = _tree.flatten("params", params)
         _tree.require_one_place(leaves)
-        rules = self.checked_rules(leaves)
-        return State(0, {name: rules[name].start(leaf) for name, leaf in leaves.items()})
+        rules = Plan(self, leaves).rules
+        return State(0, {name: rules[name]._init_slots(x) for name, x in leaves.items()})
 
-    def step(self, params: Tree, grads: Tree, state: State, **extras: Any) -> tuple[Tree, State]:
+    def step(self, params: Tree, grads: Tree, state: Any, **extras: Any) -> tuple[Tree, Any]:
         """Take one step. No input is written to.
 
         Parameters
@@ -110,97 +76,133 @@ class Optimizer:
         given = _tree.named("params", params)
         leaves = _tree.as_floats("params", given)
         gradients = _tree.flatten_gradients(grads, leaves, allow_none=True)
-        rules = self.checked_rules(leaves)
-        if bridge := bridge_for(next(iter(leaves.values()))):
-            moved, slots = _moved_across(bridge, given, rules, leaves, gradients, state, extras)
+        plan = Plan(self, leaves, bridge_for(next(iter(leaves.values()))))
+        if bridge := plan.bridge:
+            _tree.require_one_place(leaves)
+            narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
+            move = functools.partial(_checked_move, plan, narrow)
+            outline = functools.partial(_outline, plan)
+            moved, slots = bridge.call(move, outline, leaves, gradients, state, extras)
+            moved = {name: bridge.restore(x, given[name]) for name, x in moved.items()}
         else:
-            moved, slots = _checked_move(rules, {}, leaves, gradients, state, extras)
-            moved = given | moved
-        return _tree.unflatten(params, moved), next_state(state, leaves, slots)
+            moved, slots = _checked_move(plan, {}, leaves, gradients, state, extras)
+        return _tree.unflatten(params, given | moved), next_state(state, leaves, slots)
 
 
-def _redirected(
-    rules: Collection[JointRule], params: Leaves, grads: Leaves, extras: dict[str, Any]
-) -> tuple[Leaves, dict[str, Any]]:
-    """The gradients after the joint rules, and the extras that those leave."""
-    for rule in rules:
-        grads = grads | rule.directions(params, grads, extras)
-    taken = {keyword for rule in rules for keyword in rule.keywords()}
-    return grads, {keyword: value for keyword, value in extras.items() if keyword not in taken}
+class Rule(Optimizer):
+    """An optimizer that moves its parameters itself, and does not divide them among others."""
+
+    learning_rate: Any
+    _keywords: ClassVar[frozenset[str]] = frozenset({"learning_rate"})
+
+    def _groups(self, params: Leaves) -> list[tuple["Rule", Leaves]]:
+        return [(self, params)]
+
+    def _init_slots(self, param: Array) -> Leaves:
+        raise NotImplementedError
+
+    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
+        """The shapes that `_init_slots` gives, or None if the user's own parts choose them."""
+        raise NotImplementedError
+
+    def _move(
+        self,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None,
+    ) -> Moves:
+        """Move those of ``params`` that are in ``grads``."""
+        raise NotImplementedError
 
 
-def _move(
-    rules: Mapping[str, Rule], params: Leaves, grads: Leaves, state: State, extras: dict[str, Any]
-) -> tuple[Leaves, Slots, Leaves]:
-    """The new values, slots and peaks of the parameters that have gradients."""
-    moved, slots, peaks, step = {}, {}, {}, int(state.step)
-    # The peaks report any overflow, and by name.
-    with np.errstate(all="ignore"):
-        if joint := {rule for rule in rules.values() if isinstance(rule, JointRule)}:
-            grads, extras = _redirected(joint, params, grads, extras)
-        for name, gradient in grads.items():
-            moved[name], slots[name], peaks[name] = rules[name].move(
-                name, params[name], gradient, state.slots[name], step, **extras
-            )
-    return moved, slots, peaks
+def _require_rates(rates: Mapping[str, Any], members: Leaves, params: Leaves) -> None:
+    if unknown := [name for name in rates if name not in params]:
+        raise ValueError(f"learning_rate names {unknown}, but params has only {list(params)}")
+    if missing := [name for name in members if name not in rates]:
+        raise ValueError(f"learning_rate has no entry for {missing[0]!r}")
+
+
+class Plan:
+    """Which rule moves which parameter. A bridge gives users' code its library's arrays."""
+
+    def __init__(self, optimizer: Optimizer, params: Leaves, bridge: Bridge | None = None) -> None:
+        self.bridge, self.groups = bridge, []
+        self.rules: dict[str, Rule] = {}
+        self.keywords: set[str] = set()
+        for rule, members in optimizer._groups(params):
+            if isinstance(rule.learning_rate, dict):
+                _require_rates(rule.learning_rate, members, params)
+            self.groups.append((rule, list(members)))
+            self.rules |= dict.fromkeys(members, rule)
+            self.keywords |= rule._keywords
+
+    def require_state(self, params: Leaves, state: State) -> None:
+        """Refuse a state that belongs to other parameters or another optimizer."""
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
+        _tree.require_names("state", state.slots, params)
+        for name, param in params.items():
+            if not isinstance(slots := state.slots[name], dict):
+                raise TypeError(f"state[{name!r}] must be a dict of arrays, not {type(slots)}")
+            if SKIPPED in slots:
+                require_skipped(name, state)
+            if (shapes := self.rules[name]._slot_shapes(param.shape)) is not None:
+                require_slots(f"state[{name!r}]", slots, shapes, param)
+
+    def move(
+        self, params: Leaves, grads: Leaves, state: State, extras: Mapping[str, Any]
+    ) -> tuple[Leaves, dict[str, Leaves], Leaves]:
+        """The new values, slots and peaks of the parameters in ``grads``, with no wait."""
+        if extras and (unknown := extras.keys() - self.keywords):
+            raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
+        moves: Moves = {}
+        # The peaks report any overflow, and by name.
+        with np.errstate(all="ignore"):
+            for rule, names in self.groups:
+                members = {name: params[name] for name in names}
+                moves |= rule._move(members, grads, state, extras, self.bridge)
+        moved, slots, peaks = {}, {}, {}
+        for name in grads:
+            moved[name], slots[name], peaks[name] = moves[name]
+        return moved, slots, peaks
 
 
 def _checked_move(
-    rules: Mapping[str, Rule],
-    limits: Mapping[str, tuple[float, Any]],
+    plan: Plan,
+    narrow: Mapping[str, tuple[float, Any]],
     params: Leaves,
     grads: Leaves,
     state: State,
-    extras: dict[str, Any],
-) -> tuple[Leaves, Slots]:
-    """``limits`` has the largest value and the dtype of parameters that end in half precision."""
-    require_state(rules, params, state)
-    moved, slots, peaks = _move(rules, params, grads, state, extras)
+    extras: Mapping[str, Any],
+) -> tuple[Leaves, dict[str, Leaves]]:
+    """``narrow`` has the largest value and the dtype of parameters that end in half precision."""
+    plan.require_state(params, state)
+    moved, slots, peaks = plan.move(params, grads, state, extras)
     for name, peak in peaks.items():
-        if not math.isfinite(peak) or (name in limits and peak > limits[name][0]):
-            for argument, arrays in ("grads", grads), ("params", params):
-                magnitude = _kernels.largest_magnitude(arrays[name])
-                _checks.require_finite(f"{argument}[{name!r}]", magnitude)
-            dtype = limits[name][1] if name in limits else params[name].dtype
-            raise ValueError(f"the step for {name!r} overflows {dtype}")
+        if not math.isfinite(peak) or (name in narrow and peak > narrow[name][0]):
+            dtype = narrow[name][1] if name in narrow else params[name].dtype
+            error = NotFiniteError(_cause(name, params[name], grads[name], dtype))
+            error.name = name
+            raise error
     return moved, slots
 
 
-def bridged_rules(rules: Mapping[str, Rule], bridge: Bridge) -> dict[str, Rule]:
-    """The rules, with users' functions taken across a bridge."""
-    # Parameters that shared a joint rule must still share one.
-    distinct = {id(rule): rule for rule in rules.values()}
-    by_identity = {identity: rule.bridged(bridge) for identity, rule in distinct.items()}
-    return {name: by_identity[id(rule)] for name, rule in rules.items()}
+def _cause(name: str, param: Array, gradient: Array, dtype: Any) -> str:
+    for argument, array in ("grads", gradient), ("params", param):
+        if not math.isfinite(_kernels.largest_magnitude(array)):
+            return f"{argument}[{name!r}] must be finite, but holds NaN or infinity"
+    return f"the step for {name!r} overflows {dtype}"
 
 
-def _moved_across(
-    bridge: Bridge, given: Leaves, rules: Mapping[str, Rule], params: Leaves, *arguments: Any
-) -> tuple[Leaves, Slots]:
-    """`_checked_move` for PyTorch and JAX. Parameters with no gradient stay the ``given`` ones."""
-    _tree.require_one_place(params)
-    limits = {name: (largest_value(p), p.dtype) for name, p in given.items() if is_narrow(p)}
-
-    def outline(params: Leaves, grads: Leaves, state: State, _: Any) -> tuple[Leaves, Slots]:
-        require_state(rules, params, state)
-        return grads, {name: state.slots[name] for name in grads}
-
-    move = functools.partial(_checked_move, bridged_rules(rules, bridge), limits)
-    moved, slots = bridge.call(move, outline, params, *arguments)
-    return given | {name: bridge.restore(p, given[name]) for name, p in moved.items()}, slots
-
-
-def advance(
-    rules: Mapping[str, Rule], params: Leaves, grads: Leaves, state: State, **extras: Any
-) -> tuple[Leaves, State, Leaves]:
-    """The unchecked core of a step. It also returns each parameter's peak, left on its device.
-
-    A parameter that ``grads`` lacks is left alone, and its peak is given as 0.
-    """
-    if bridge := bridge_for(next(iter(params.values()))):
-        arguments = bridge.take((params, grads, state, extras))
-        moved, slots, peaks = _move(bridged_rules(rules, bridge), *arguments)
-        moved, slots = bridge.give((moved, slots))
-    else:
-        moved, slots, peaks = _move(rules, params, grads, state, extras)
-    return params | moved, next_state(state, params, slots), dict.fromkeys(params, 0.0) | peaks
+def _outline(
+    plan: Plan, params: Leaves, grads: Leaves, state: State, extras: Mapping[str, Any]
+) -> tuple[Leaves, dict[str, Leaves]]:
+    """Arrays with the shapes and dtypes of `_checked_move`'s, for JAX to trace."""
+    plan.require_state(params, state)
+    slots = {name: dict(state.slots[name]) for name in grads}
+    for name, own in slots.items():
+        for slot, shape in (plan.rules[name]._slot_shapes(params[name].shape) or {}).items():
+            own.setdefault(slot, np.empty(shape, params[name].dtype))
+    return grads, slots

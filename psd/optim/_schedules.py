@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .. import _checks
+from .._kinds import storable
 
 Schedule: TypeAlias = Callable[[int], float]
 LearningRate: TypeAlias = float | Schedule | Mapping[str, float | Schedule]
@@ -54,16 +55,35 @@ class _Annealing:
         return remaining
 
     def __call__(self, step: int) -> float:
+        """The step size at a step.
+
+        Parameters
+        ----------
+        step : int
+            Counted from 0.
+        """
         remaining = min(max((1 - step / self.steps) / (1 - self.hold), 0.0), 1.0)
         rate = self.final + (self.peak - self.final) * self._shape(remaining)
         return rate * min((step + 1) / (self.warmup + 1), 1.0)
 
 
+@storable("linear_decay")
 @dataclass(frozen=True)
 class LinearDecay(_Annealing):
     """Stay at ``peak`` for the share ``hold`` of ``steps``, then fall in a line to ``final``.
 
-    The first ``warmup`` steps are scaled down, rising in a line.
+    Parameters
+    ----------
+    peak : float
+        The largest step size.
+    steps : int
+        The step at which the fall ends.
+    hold : float in [0, 1)
+        The share of ``steps`` before the fall starts.
+    warmup : int
+        This many first steps are scaled down, by a factor that rises in a line.
+    final : float
+        The step size from ``steps`` on.
 
     Examples
     --------
@@ -73,9 +93,23 @@ class LinearDecay(_Annealing):
     """
 
 
+@storable("cosine_decay")
 @dataclass(frozen=True)
 class CosineDecay(_Annealing):
     """As `LinearDecay`, but falling along half a cosine wave.
+
+    Parameters
+    ----------
+    peak : float
+        The largest step size.
+    steps : int
+        The step at which the fall ends.
+    hold : float in [0, 1)
+        The share of ``steps`` before the fall starts.
+    warmup : int
+        This many first steps are scaled down, by a factor that rises in a line.
+    final : float
+        The step size from ``steps`` on.
 
     Examples
     --------
@@ -88,9 +122,17 @@ class CosineDecay(_Annealing):
         return math.sin(math.pi / 2 * remaining) ** 2
 
 
+@storable("exponential_decay")
 @dataclass(frozen=True)
 class ExponentialDecay:
     """Start at ``peak`` and halve every ``half_life`` steps.
+
+    Parameters
+    ----------
+    peak : float
+        The first step size.
+    half_life : int
+        The step at which it has halved.
 
     Examples
     --------
@@ -109,13 +151,27 @@ class ExponentialDecay:
         _checks.store(self, peak=peak, half_life=half_life)
 
     def __call__(self, step: int) -> float:
-        """The step size at ``step``, counted from 0."""
+        """The step size at a step.
+
+        Parameters
+        ----------
+        step : int
+            Counted from 0.
+        """
         return self.peak * 0.5 ** (step / self.half_life)
 
 
+@storable("inverse_time_decay")
 @dataclass(frozen=True)
 class InverseTimeDecay(ExponentialDecay):
     """``peak / (1 + step / half_life)``, the classical schedule of stochastic approximation.
+
+    Parameters
+    ----------
+    peak : float
+        The first step size.
+    half_life : int
+        The step at which it has halved.
 
     Examples
     --------
@@ -124,5 +180,4 @@ class InverseTimeDecay(ExponentialDecay):
     """
 
     def __call__(self, step: int) -> float:
-        """The step size at ``step``, counted from 0."""
         return self.peak / (1 + step / self.half_life)

@@ -1,28 +1,36 @@
-"""What an optimizer carries from step to step."""
+"""What an optimizer carries from step to step, and the check that it fits."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import _tree
 from .._backend import Array, asarray_like, namespace, require_same_place
+from .._kinds import storable
 from .._tree import Leaves
+
+Shapes = dict[str, tuple[int, ...]]
 
 # Counts a parameter's gradients that were None. It joins the slots with the first of them.
 SKIPPED = "skipped"
+# Slots of one number each, which version 1 checkpoints lack. Their readers have defaults.
+UNIT, PEAK = "unit", "peak"
 
 
+@storable("optimizer_state")
 class State(NamedTuple):
-    """What an optimizer carries from step to step.
+    """What psd's optimizers carry from step to step.
 
     Attributes
     ----------
     step : int
         How many steps have been taken.
     slots : dict of dicts of arrays
-        By parameter name, then ``"momentum"``, ``"square"`` or ``"sketch"``, as the optimizer
-        needs. ``"skipped"`` counts a parameter's gradients that were None, if it has had any.
+        By parameter name, what the optimizer's parts remember. `Momentum` keeps ``"momentum"``,
+        `Preconditioner` keeps ``"square"`` and ``"unit"``, `Spectral` keeps ``"sketch"``, and a
+        normalised step of `steepest` keeps ``"peak"``. ``"skipped"`` counts a parameter's
+        gradients that were None, if it has had any.
     """
 
     step: int
@@ -34,24 +42,30 @@ def gradients_seen(slots: Leaves, step: int) -> int:
     return step - int(slots[SKIPPED]) if SKIPPED in slots else step
 
 
-def _skipping(slots: Leaves, param: Array) -> Leaves:
+def _after_skipping(slots: Leaves, param: Array) -> Leaves:
     if SKIPPED in slots:
         count = slots[SKIPPED]
         return slots | {SKIPPED: namespace(count).asarray(count + 1)}
     return slots | {SKIPPED: asarray_like(1, param)} if slots else slots
 
 
-def next_state(state: State, params: Leaves, slots: dict[str, Leaves]) -> State:
+def next_state(state: State, params: Leaves, slots: Mapping[str, Leaves]) -> State:
     """The state after a step, given the new slots of the parameters that had gradients."""
-    if len(slots) < len(params):
-        slots = {
-            name: slots[name] if name in slots else _skipping(state.slots[name], param)
-            for name, param in params.items()
-        }
-    return State(state.step + 1, slots)
+    every = {
+        name: slots[name] if name in slots else _after_skipping(state.slots[name], param)
+        for name, param in params.items()
+    }
+    return State(state.step + 1, every)
 
 
-def _fits(slots: Leaves, shapes: Mapping[str, tuple[int, ...]], param: Array) -> bool:
+def require_skipped(name: str, state: State) -> None:
+    """Refuse a count of missing gradients that no run could have reached."""
+    count = state.slots[name][SKIPPED]
+    if getattr(count, "shape", ()) != () or not 0 <= int(count) == count <= int(state.step):
+        raise ValueError(f"state[{name!r}][{SKIPPED!r}] must be a whole number up to the step")
+
+
+def _fits(slots: Leaves, shapes: Shapes, param: Array) -> bool:
     """The usual case, decided without preparing any message."""
     if len(slots) != len(shapes) or type(param) is not np.ndarray:
         return False
@@ -62,17 +76,15 @@ def _fits(slots: Leaves, shapes: Mapping[str, tuple[int, ...]], param: Array) ->
     return True
 
 
-def require_state(rules: Mapping[str, Any], params: Leaves, state: State) -> None:
-    """Refuse a state that belongs to other parameters or another optimizer."""
-    if not isinstance(state, State):
-        raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
-    _tree.require_names("state", state.slots, params)
-    for name, param in params.items():
-        slots, shapes = state.slots[name], rules[name].slot_shapes(param.shape)
-        if _fits(slots, shapes, param):
-            continue
-        slots = {slot: array for slot, array in slots.items() if slot != SKIPPED}
-        _tree.require_shapes(f"state[{name!r}]", slots, shapes)
-        require_same_place({f"params[{name!r}]": param, **slots})
-        if any(slot.dtype != param.dtype for slot in slots.values()):
-            raise TypeError(f"state[{name!r}] was made for another dtype than {param.dtype}")
+def require_slots(argument: str, slots: Leaves, shapes: Shapes, param: Array) -> None:
+    """Refuse slots that belong to another parameter or another optimizer."""
+    if _fits(slots, shapes, param):
+        return
+    slots = {slot: array for slot, array in slots.items() if slot != SKIPPED}
+    if others := [slot for slot, array in slots.items() if not hasattr(array, "dtype")]:
+        raise TypeError(f"{argument}[{others[0]!r}] must be an array")
+    shapes = {slot: x for slot, x in shapes.items() if slot in slots or slot not in (UNIT, PEAK)}
+    _tree.require_shapes(argument, slots, shapes)
+    require_same_place({"its parameter": param} | {f"{argument}[{k!r}]": slots[k] for k in slots})
+    if any(slot.dtype != param.dtype for slot in slots.values()):
+        raise TypeError(f"{argument} was made for another dtype than {param.dtype}")

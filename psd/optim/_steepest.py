@@ -1,132 +1,284 @@
-"""Steepest descent: the one composition of momentum, preconditioner, geometry, length and decay."""
+"""Steepest descent: the one composition of momentum, preconditioner, geometry, length and decay.
+
+`_direction_by_parts` is the definition, and calls only the parts' public methods. Where all the
+parts are built in, `_fused_direction` does the same in fewer passes, and a Euclidean step in one.
+"""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace, on_host, zeros_like
 from .._foreign import Bridge
-from .._kernels import Moments
+from .._kernels import Direction, History, Moments
+from .._kinds import storable
 from .._tree import Leaves
-from ._geometries import AlongAxis, Euclidean, FromFunction, Geometry, MaxNorm
-from ._history import Momentum, Preconditioner, history_at
-from ._optimizer import Optimizer, Rule
+from ._geometries import (
+    AlongAxis,
+    Euclidean,
+    FromFunction,
+    MaxNorm,
+    NewtonSchulz,
+    Spectral,
+    as_matrix,
+    checked_result,
+    factored_along,
+    from_matrix,
+    matrix_shape,
+    reshaped,
+)
+from ._history import Momentum, Preconditioner, as_slots, history_at
+from ._optimizer import Moves, Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate, rate_at
-from ._state import gradients_seen
+from ._state import PEAK, SKIPPED, Shapes, State, gradients_seen
+
+# A normalised step is whole until its input falls below this share of its own running average,
+# and then shrinks in proportion. The average looks back 200 steps, further than momentum does.
+_FADE_SHARE, _FADE_DECAY = 0.25, 0.995
+
+# A subclass may override the public methods, so it does not count.
+_BUILT_IN = Momentum, Preconditioner, Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
+_METHODS = {"momentum": "update", "preconditioner": "wrap", "geometry": "direction"}
 
 
-def geometry_shape(shape: tuple[int, ...], out_axis: int = 0) -> tuple[int, ...]:
-    """The shape in which a geometry sees a parameter."""
-    if len(shape) < 2:
-        return (math.prod(shape),)
-    if out_axis == 0:
-        return shape[0], math.prod(shape[1:])
-    if not -len(shape) <= out_axis < len(shape):
-        raise ValueError(f"out_axis={out_axis} is no axis of a parameter of shape {tuple(shape)}")
-    before, after = math.prod(shape[:out_axis]), math.prod(shape[out_axis:][1:])
-    return (before, shape[out_axis]) if after == 1 else (before, shape[out_axis], after)
+class _Found(NamedTuple):
+    """The step's direction, which is ``direction * scale``."""
+
+    direction: Direction
+    scale: Array | None
+    peak: Array  # the largest magnitude of the geometry's input
+    slots: Leaves
 
 
-def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
-    if array is None or array.shape == shape:
-        return array
-    return namespace(array).reshape(array, shape)
+class _Slots(dict[str, Array]):
+    """What a user's part is given, so that a state from another optimizer is named as such."""
+
+    def __missing__(self, slot: str) -> NoReturn:
+        raise ValueError(f"state lacks the slot {slot!r}; it must come from this optimizer's init")
 
 
+def _is_part(value: Any, role: str) -> bool:
+    methods = getattr(value, "init", None), getattr(value, _METHODS[role], None)
+    return all(map(callable, methods)) and not isinstance(value, type)
+
+
+def _has_failed(peak: Array) -> bool:
+    """Whether to stop before a geometry, whose SVD might never return on such an input."""
+    return on_host(peak) and not math.isfinite(peak)
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree
+
+
+@storable("steepest")
 @dataclass(frozen=True)
-class Steepest(Optimizer):
+class Steepest(Rule):
     """The optimizer that `steepest` builds."""
 
     learning_rate: LearningRate
-    geometry: Geometry
-    momentum: Momentum | None
-    preconditioner: Preconditioner | None
-    rms: float | None
-    weight_decay: float
+    geometry: Any
+    momentum: Any = None
+    preconditioner: Any = None
+    rms: float | None = None
+    weight_decay: float = 0.0
 
-    def names(self) -> Collection[str]:
-        """The keys of a dict of learning rates."""
-        return self.learning_rate if isinstance(self.learning_rate, Mapping) else ()
+    def __post_init__(self) -> None:
+        momentum = self.momentum
+        if momentum is not None and not _is_part(momentum, "momentum"):
+            momentum = Momentum(momentum)
+        if self.preconditioner is not None and not _is_part(self.preconditioner, "preconditioner"):
+            raise TypeError(
+                "preconditioner must be a Preconditioner, or an object with the methods init and "
+                f"wrap, not {self.preconditioner!r}"
+            )
+        _checks.store(
+            self,
+            learning_rate=checked_learning_rate(self.learning_rate),
+            momentum=None if type(momentum) is Momentum and not momentum.decay else momentum,
+            rms=None if self.rms is None else _checks.number("rms", self.rms),
+            weight_decay=_checks.number("weight_decay", self.weight_decay),
+        )
+        self._geometry  # noqa: B018 (it checks the argument)
 
-    def rules(self, params: Leaves) -> dict[str, Rule]:
-        """The same rule for every parameter."""
-        for name in params if self.names() else ():
-            rate_at(self.learning_rate, name, 0)
-        return dict.fromkeys(params, self)
+    @cached_property
+    def _out_axis(self) -> int:
+        return self.geometry.out_axis if isinstance(self.geometry, AlongAxis) else 0
 
-    def slot_shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shapes of what a parameter remembers."""
-        shapes = {"momentum": shape} if self.momentum else {}
+    @cached_property
+    def _geometry(self) -> Any:
+        given = self.geometry.geometry if isinstance(self.geometry, AlongAxis) else self.geometry
+        if _is_part(given, "geometry"):
+            return given
+        if not callable(given) or isinstance(given, type):
+            raise TypeError(
+                "geometry must be a function, a Geometry instance, or an object with the methods "
+                f"init and direction, not {given!r}"
+            )
+        return FromFunction(given)
+
+    @cached_property
+    def _parts(self) -> dict[str, Any]:
+        parts = self.momentum, self.preconditioner, self._geometry
+        return {role: x for role, x in zip(_METHODS, parts, strict=True) if x is not None}
+
+    @cached_property
+    def _is_fused(self) -> bool:
+        return all(type(part) in _BUILT_IN for part in self._parts.values())
+
+    @cached_property
+    def _is_normalized(self) -> bool:
+        return self.rms is not None or getattr(self._geometry, "is_normalized", False)
+
+    @cached_property
+    def _is_elementwise(self) -> bool:
+        """Whether each entry's step depends on that entry alone."""
+        if not self._is_fused or type(self._geometry) is not Euclidean or self.rms is not None:
+            return False
+        part = self.preconditioner
+        return part is None or (part.damping > 0 and not part.relative_damping)
+
+    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
+        if not self._is_fused:
+            return None
+        # The kernels take the moments in the parameter's own shape.
+        shapes = self.momentum._slot_shapes(shape) if self.momentum else {}
         if self.preconditioner:
-            shapes["square"] = shape
-        sketch = self.geometry.sketch_shape(geometry_shape(shape, self.geometry.out_axis))
-        return shapes if sketch is None else shapes | {"sketch": sketch}
+            shapes |= self.preconditioner._slot_shapes(shape)
+        if not self._is_elementwise:
+            shapes |= self._geometry._slot_shapes(matrix_shape(shape, self._out_axis))
+        return shapes | {PEAK: (1,)} if self._is_normalized else shapes
 
-    def bridged(self, bridge: Bridge) -> Rule:
-        """With a geometry function that still gets the parameters' own kind of array."""
-        geometry = self.geometry.bridged(bridge)
-        return self if geometry is self.geometry else replace(self, geometry=geometry)
+    def _init_slots(self, param: Array) -> Leaves:
+        if (shapes := self._slot_shapes(param.shape)) is not None:
+            return {slot: zeros_like(param, shape) for slot, shape in shapes.items()}
+        slots = {PEAK: zeros_like(param, (1,))} if self._is_normalized else {}
+        for role, part in self._parts.items():
+            own = part.init(as_matrix(param, self._out_axis))
+            if not isinstance(own, Mapping):
+                raise TypeError(f"{role}.init must return a dict of arrays, not {type(own)}")
+            if taken := own.keys() & {*slots, PEAK, SKIPPED}:
+                raise ValueError(f"the {role}'s slots {sorted(taken)} need other names")
+            slots |= own
+        return slots
 
-    def start(self, param: Array) -> Leaves:
-        """Zeros: no gradient has been seen."""
-        return {
-            slot: zeros_like(param, shape) for slot, shape in self.slot_shapes(param.shape).items()
-        }
-
-    def move(
+    def _move(
         self,
-        name: str,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None,
+    ) -> Moves:
+        rates, step, moves = self.learning_rate, int(state.step), {}
+        if "learning_rate" in extras:
+            rates = checked_learning_rate(extras["learning_rate"])
+        for name, param in params.items():
+            if name in grads:
+                slots, rate = state.slots[name], rate_at(rates, name, step)
+                seen = gradients_seen(slots, step)
+                moves[name] = self._move_one(param, grads[name], slots, seen, rate, bridge)
+        return moves
+
+    def _move_one(
+        self,
         param: Array,
         gradient: Array,
         slots: Leaves,
         step: int,
-        **extras: Any,
+        rate: float,
+        bridge: Bridge | None,
     ) -> tuple[Array, Leaves, Array]:
-        """One step of one parameter."""
-        if extras and (unknown := extras.keys() - {"learning_rate"}):
-            raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
-        rates = checked_learning_rate(extras["learning_rate"]) if extras else self.learning_rate
-        rate = rate_at(rates, name, step)
-        keep, seen = 1 - rate * self.weight_decay, gradients_seen(slots, step)
-        history = history_at(self.momentum, self.preconditioner, seen)
-        moments, sketch = Moments(slots.get("momentum"), slots.get("square")), slots.get("sketch")
-        is_one_pass = self.rms is None and not history.relative_damping
-        if (isinstance(self.geometry, Euclidean) and is_one_pass) or 0 in param.shape:
-            moved, moments, peak = _kernels.diagonal_step(
-                param, gradient, moments, history, keep, rate
+        """``keep * param - rate * D``, the new slots and the result's peak."""
+        keep = 1 - rate * self.weight_decay
+        if self._is_elementwise:
+            moments, history = self._moments(slots, step, param)
+            moved, new, peak = _kernels.diagonal_step(param, gradient, moments, history, keep, rate)
+            return moved, slots | as_slots(new), peak
+        if 0 in param.shape:
+            xp = namespace(param)
+            return keep * param, {k: xp.asarray(x, copy=True) for k, x in slots.items()}, 0.0
+        find = self._fused_direction if self._is_fused else self._direction_by_parts
+        direction, scale, entering, new_slots = find(gradient, slots, step, bridge)
+        fade = None
+        if self._is_normalized:
+            average = slots[PEAK] if PEAK in slots else zeros_like(param, (1,))
+            gain = (1 - _FADE_DECAY) / (1 - _FADE_DECAY ** (step + 1))
+            fade, new_slots[PEAK] = _kernels.fading(entering, average, gain, _FADE_SHARE)
+        shape = direction.dense.shape
+        moved, peak = _kernels.descend(
+            reshaped(param, shape), direction, reshaped(scale, shape), keep, rate, self.rms, fade
+        )
+        if not self._is_fused or isinstance(self._geometry, FromFunction):
+            # The user's code might have hidden a fault.
+            peak = _kernels.propagate_nan(peak, entering)
+        return reshaped(moved, param.shape), slots | new_slots, peak
+
+    def _direction_by_parts(
+        self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None
+    ) -> _Found:
+        """``preconditioner(geometry)(momentum(gradient))``."""
+        give, take = (bridge.give, bridge.take) if bridge else (_unchanged, _unchanged)
+        new_slots, peak = {}, _kernels.largest_magnitude(gradient)
+        if _has_failed(peak):
+            return _Found(Direction(gradient), None, peak, {})
+
+        def apply(role: str, x: Array, *args: Any) -> Array:
+            given = _Slots(give(slots))
+            returned = getattr(self._parts[role], _METHODS[role])(give(x), given, step, *args)
+            if not isinstance(returned, tuple) or not isinstance(returned[-1], Mapping):
+                raise TypeError(f"{role}.{_METHODS[role]} must return an array and a dict of slots")
+            result, own = returned
+            # A part may hand back the others' slots too, which must not undo their changes.
+            new_slots.update(take({slot: a for slot, a in own.items() if a is not given[slot]}))
+            return checked_result(role, take(result), x)
+
+        def geometry(x: Array) -> Array:
+            nonlocal peak
+            peak = _kernels.largest_magnitude(x)
+            return (
+                x if _has_failed(peak) else apply("geometry", _kernels.zero_if_negligible(x, peak))
             )
+
+        # A copy, so that a part that works in place cannot reach the caller's gradient.
+        matrix = as_matrix(namespace(gradient).asarray(gradient, copy=True), self._out_axis)
+        x = matrix if self.momentum is None else apply("momentum", matrix)
+        if self.preconditioner is None:
+            x = geometry(x)
         else:
-            scaled, scale, moments, entering = _kernels.precondition(gradient, moments, history)
-            if on_host(param) and not math.isfinite(entering):
-                # A user's geometry might hide the fault, or never return from an SVD.
-                return param, slots, entering
-            shape = geometry_shape(param.shape, self.geometry.out_axis)
-            direction, sketch = self.geometry.direction(_reshaped(scaled, shape), sketch, seen)
-            moved, peak = _kernels.descend(
-                _reshaped(param, shape), direction, _reshaped(scale, shape), keep, rate, self.rms
-            )
-            moved, peak = _reshaped(moved, param.shape), _kernels.tainted(peak, entering)
-        new = {"momentum": moments.momentum, "square": moments.square, "sketch": sketch}
-        return moved, {slot: new.get(slot, old) for slot, old in slots.items()}, peak
+            x = apply("preconditioner", x, give(matrix), lambda y: give(geometry(take(y))))
+        direction = Direction(from_matrix(x, gradient.shape or (1,), self._out_axis))
+        return _Found(direction, None, peak, new_slots)
 
+    def _moments(self, slots: Leaves, step: int, like: Array) -> tuple[Moments, History]:
+        unit = self.preconditioner._unit(slots) if self.preconditioner else None
+        moments = Moments(slots.get("momentum"), slots.get("square"), unit)
+        return moments, history_at(self.momentum, self.preconditioner, step, like)
 
-def has_stopped(rules: Mapping[str, Rule], first: int, last: int) -> bool:
-    """Whether every parameter's step size is 0 at both of these steps."""
-    return all(
-        isinstance(rule, Steepest) and rate_at(rule.learning_rate, name, step) == 0
-        for name, rule in rules.items()
-        for step in (first, last)
-    )
+    def _fused_direction(
+        self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None
+    ) -> _Found:
+        """`_direction_by_parts` for built-in parts. The last division by ``P`` is left to do."""
+        moments, history = self._moments(slots, step, gradient)
+        x, scale, moments, peak = _kernels.precondition(gradient, moments, history)
+        if _has_failed(peak):
+            return _Found(Direction(x), None, peak, {})
+        x, geometry = _kernels.zero_if_negligible(x, peak), self._geometry
+        if bridge and isinstance(geometry, FromFunction):
+            geometry = FromFunction(bridge.take(geometry.function))
+        direction, sketch = factored_along(geometry, self._out_axis, x, slots, step)
+        return _Found(direction, scale, peak, as_slots(moments) | sketch)
 
 
 def steepest(
     learning_rate: LearningRate,
-    geometry: Geometry | Callable[[Array], Array],
+    geometry: Any,
     *,
-    momentum: Momentum | float | None = None,
-    preconditioner: Preconditioner | None = None,
+    momentum: Any = None,
+    preconditioner: Any = None,
     rms: float | None = None,
     weight_decay: float = 0.0,
     out_axis: int = 0,
@@ -135,19 +287,27 @@ def steepest(
 
     With ``M`` from the momentum and ``P`` from the preconditioner, a step is::
 
-        D = geometry(M / P) / P
+        X = M / P
+        D = geometry(X) / P
         W ← (1 - learning_rate * weight_decay) * W - learning_rate * D
+
+    A step is normalised if ``rms`` is given or the geometry is `NewtonSchulz`. It would then keep
+    its length while the gradient vanishes, so ``D`` is multiplied by ``min(1, 4 * x / average)``,
+    where ``x = max(abs(X))`` and ``average`` is its running mean, with a decay of 0.995.
+
+    Each part may be your own: an object with ``init`` and the method named below, which take and
+    return what the built-in parts' do. A part sees a parameter of fewer than two axes as a
+    vector, and any other as an ``out x rest`` matrix.
 
     Parameters
     ----------
     learning_rate : float, schedule, or dict of those by parameter name
         A schedule is a function of the step count, from 0.
-    geometry : function or Geometry
-        From a gradient to the steepest direction. It gets a vector for a parameter of fewer than
-        two axes, and otherwise an ``out x rest`` matrix.
-    momentum : Momentum, float or None
+    geometry : function, Geometry, or a part with ``direction``
+        From a gradient to the steepest direction.
+    momentum : float, Momentum, a part with ``update``, or None
         A number is the decay of a heavy ball.
-    preconditioner : Preconditioner or None
+    preconditioner : Preconditioner, a part with ``wrap``, or None
     rms : float or None
         If given, ``D`` is scaled to this root mean square.
     weight_decay : float
@@ -170,21 +330,8 @@ def steepest(
     >>> all(map(np.allclose, *results))
     True
     """
-    if not isinstance(geometry, Geometry):
-        if not callable(geometry) or isinstance(geometry, type):
-            raise TypeError(f"geometry must be a function or a Geometry instance, not {geometry!r}")
-        geometry = FromFunction(geometry)
-    if _checks.integer("out_axis", out_axis) and not isinstance(geometry, Euclidean | MaxNorm):
-        geometry = AlongAxis(geometry, int(out_axis))
-    if momentum is not None and not isinstance(momentum, Momentum):
-        momentum = Momentum(momentum)
-    if preconditioner is not None and not isinstance(preconditioner, Preconditioner):
-        raise TypeError(f"preconditioner must be a Preconditioner, not {preconditioner!r}")
-    return Steepest(
-        checked_learning_rate(learning_rate),
-        geometry,
-        momentum if momentum and momentum.decay else None,
-        preconditioner,
-        None if rms is None else _checks.number("rms", rms),
-        _checks.number("weight_decay", weight_decay),
-    )
+    rule = Steepest(learning_rate, geometry, momentum, preconditioner, rms, weight_decay)
+    ignores_axes = rule._is_fused and isinstance(geometry, Euclidean | MaxNorm)
+    if _checks.integer("out_axis", out_axis) == 0 or ignores_axes:
+        return rule
+    return replace(rule, geometry=AlongAxis(geometry, out_axis))

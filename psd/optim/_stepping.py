@@ -1,14 +1,18 @@
 """Any optimizer as a training loop uses it: checked once, then called on flat dicts of arrays."""
 
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .. import _kernels, _tree
-from .._foreign import Bridge
+from .._backend import cast
+from .._foreign import Bridge, bridge_for
 from .._tree import Leaves, Tree
-from . import _steepest
-from ._optimizer import Optimizer, advance, bridged_rules
-from ._state import require_state
+from ._optimizer import NotFiniteError, Optimizer, Plan
+from ._schedules import rate_at
+from ._state import next_state
+from ._steepest import Steepest
 
 Stepper: TypeAlias = Callable[[Leaves, Leaves, Any, dict[str, Any]], tuple[Leaves, Any, Leaves]]
 
@@ -19,8 +23,26 @@ def is_optimizer(value: Any) -> bool:
     return all(map(callable, methods)) and not isinstance(value, type)
 
 
-def _is_built_in(optimizer: Any) -> bool:
-    return getattr(optimizer.step, "__func__", None) is Optimizer.step
+def is_built_in(optimizer: Any) -> bool:
+    """Whether both methods are psd's own, so that the unchecked core can stand in for them."""
+    kind = type(optimizer)
+    return all(getattr(kind, name, None) is getattr(Optimizer, name) for name in ("init", "step"))
+
+
+def named_keywords(optimizer: Any, params: Tree) -> set[str]:
+    """The extras that a step asks for by name. A partition asks for those that its members do."""
+    leaves = _tree.flatten("params", params)
+    if is_built_in(optimizer):
+        return Plan(optimizer, leaves).keywords
+    if hasattr(type(optimizer), "_named_keywords"):
+        return optimizer._named_keywords(leaves)
+    return set(list(inspect.signature(optimizer.step).parameters)[3:])
+
+
+def takes_any_keyword(optimizer: Any) -> bool:
+    """Whether a user's ``step`` has ``**extras``."""
+    parameters = inspect.signature(optimizer.step).parameters.values()
+    return not is_built_in(optimizer) and any(x.kind is x.VAR_KEYWORD for x in parameters)
 
 
 def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = None) -> Stepper:
@@ -30,27 +52,45 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
     new parameter, left on its device; it is not finite if the step failed. With a ``bridge``, the
     arrays are views of PyTorch's or JAX's, and the user's own code gets that library's arrays.
     """
+    if not is_built_in(optimizer):
+        return _through_public_step(optimizer, params, bridge)
     leaves = _tree.flatten("params", params)
-    if _is_built_in(optimizer):
-        rules = optimizer.checked_rules(leaves)
-        require_state(rules, leaves, state)
-        rules = bridged_rules(rules, bridge) if bridge else rules
-        return lambda params, grads, state, extras: advance(rules, params, grads, state, **extras)
+    crossing = bridge_for(next(iter(leaves.values())))
+    plan, idle = Plan(optimizer, leaves, bridge or crossing), dict.fromkeys(leaves, 0.0)
+    plan.require_state(*(crossing.take((leaves, state)) if crossing else (leaves, state)))
 
-    template, source = params, f"the params from {type(optimizer).__name__}.step"
-    shapes = {name: leaf.shape for name, leaf in leaves.items()}
+    def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
+        if crossing:
+            moved, slots, peaks = plan.move(*crossing.take((params, grads, state, extras)))
+            moved, slots = crossing.give((moved, slots))
+        else:
+            moved, slots, peaks = plan.move(params, grads, state, extras)
+        return params | moved, next_state(state, params, slots), idle | peaks
+
+    return step
+
+
+def _through_public_step(optimizer: Any, template: Tree, bridge: Bridge | None) -> Stepper:
+    method = f"{type(optimizer).__name__}.step"
+    shapes = {name: x.shape for name, x in _tree.flatten("params", template).items()}
 
     def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
         grads = dict.fromkeys(params) | grads
         args = _tree.unflatten(template, params), _tree.unflatten(template, grads), state
         if bridge:
             args, extras = bridge.give((args, extras))
-        result = optimizer.step(*args, **extras)
+        try:
+            result = optimizer.step(*args, **extras)
+        except NotFiniteError as error:
+            # One of psd's optimizers failed inside the user's. To a loop, that is a divergence.
+            failed = [error.name] if error.name in params else params
+            return params, state, dict.fromkeys(params, 0.0) | dict.fromkeys(failed, math.nan)
         if not isinstance(result, tuple) or len(result) != 2:
-            raise TypeError(f"{type(optimizer).__name__}.step must return (params, state)")
+            raise TypeError(f"{method} must return (params, state), not {type(result).__name__}")
         moved, state = bridge.take(result) if bridge else result
-        moved = _tree.flatten(source, moved)
-        _tree.require_shapes(source, moved, shapes)
+        moved = _tree.flatten(f"{method}'s params", moved)
+        _tree.require_shapes(f"{method}'s params", moved, shapes)
+        moved = {name: cast(moved[name], param.dtype) for name, param in params.items()}
         return moved, state, {name: _kernels.largest_magnitude(x) for name, x in moved.items()}
 
     return step
@@ -58,7 +98,8 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
 
 def has_stopped(optimizer: Any, params: Tree, first_step: int, last_step: int) -> bool:
     """Whether every step size is known to be 0 at both of these steps."""
-    if not _is_built_in(optimizer):
-        return False
-    rules = optimizer.checked_rules(_tree.flatten("params", params))
-    return _steepest.has_stopped(rules, first_step, last_step)
+    return is_built_in(optimizer) and all(
+        isinstance(rule, Steepest) and rate_at(rule.learning_rate, name, step) == 0
+        for name, rule in Plan(optimizer, _tree.flatten("params", params)).rules.items()
+        for step in (first_step, last_step)
+    )

@@ -10,12 +10,8 @@ from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
 from ..linalg import flat, sharp
 from ..linalg._exact import _order
-from ..optim._steepest import geometry_shape
+from ..optim._geometries import as_matrix
 from ._arguments import alike, finite, positive, real
-
-
-def _vector_or_matrix(x: Array) -> Array:
-    return namespace(x).reshape(x, geometry_shape(x.shape))
 
 
 def norm(x: Any, p: float = math.inf) -> float:
@@ -33,7 +29,7 @@ def norm(x: Any, p: float = math.inf) -> float:
     >>> psd.theory.norm([3, -4]), psd.theory.norm([[3, 0], [0, -4]], p=2)
     (4.0, 5.0)
     """
-    x, p = _vector_or_matrix(finite("x", x)), _order(p)
+    x, p = as_matrix(finite("x", x)), _order(p)
     xp = namespace(x)
     x = cast(x, xp.float64)
     values = xp.abs(x) if x.ndim == 1 or p == 2 else _kernels.svd(x)[1]
@@ -64,7 +60,7 @@ def dual_norm(x: Any, p: float = math.inf) -> float:
 def steepest_direction(x: Array, p: float) -> Array:
     """`psd.sharp` of a matrix or `psd.flat` of a vector, in the shape of ``x``."""
     operator = sharp if x.ndim > 1 else flat
-    return namespace(x).reshape(operator(_vector_or_matrix(x), p), x.shape)
+    return namespace(x).reshape(operator(as_matrix(x), p), x.shape)
 
 
 def inner(x: Array, y: Array) -> float:

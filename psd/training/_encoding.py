@@ -13,33 +13,10 @@ from typing import Any, NoReturn
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from .. import _tree, models, optim
+from .. import _tree, models
 from .._backend import to_numpy
 from .._kinds import KINDS
-from ..optim._geometries import AlongAxis, FromFunction
-from ..optim._newton import Newton, Preconditioned
-from ..optim._partition import ByShape, Partition
-from ..optim._steepest import Steepest
 
-KINDS |= {
-    "optimizer_state": optim.State,
-    "steepest": Steepest,
-    "partition": Partition,
-    "by_shape": ByShape,
-    "newton": Newton,
-    "preconditioned": Preconditioned,
-    "momentum": optim.Momentum,
-    "preconditioner": optim.Preconditioner,
-    "euclidean": optim.Euclidean,
-    "max_norm": optim.MaxNorm,
-    "spectral": optim.Spectral,
-    "newton_schulz": optim.NewtonSchulz,
-    "along_axis": AlongAxis,
-    "linear_decay": optim.LinearDecay,
-    "cosine_decay": optim.CosineDecay,
-    "exponential_decay": optim.ExponentialDecay,
-    "inverse_time_decay": optim.InverseTimeDecay,
-}
 _SCALARS = type(None), bool, int, float, str
 
 
@@ -61,7 +38,7 @@ class UsersCode:
             "code; build the optimizer again, and use it with the loaded params and state"
         )
 
-    init = step = __call__
+    init = step = update = wrap = direction = __call__
 
 
 @functools.cache
@@ -140,7 +117,6 @@ def _encode_key(key: Any) -> Any:
 
 
 def _encode_code(code: Any, steps: Sequence[int]) -> dict[str, Any]:
-    code = code.function if type(code) is FromFunction else code
     if isinstance(code, UsersCode):
         return {"kind": "code", "name": code.name, "rates": code.rates}
     name = str(getattr(code, "__name__", type(code).__name__))

@@ -1,13 +1,12 @@
 """From a call of `psd.fit` to its loop, and the run from which that starts."""
 
-import inspect
 from typing import Any
 
 from .. import _checks, _keys, _tree
 from .._backend import Array, asarray_like, foreign_library, is_numpy, namespace, require_same_place
 from .._tree import Leaves, Tree
 from ..models import Model
-from ..optim._stepping import has_stopped
+from ..optim._stepping import has_stopped, named_keywords
 from ._batches import Batches
 from ._call import Call
 from ._encoding import encode
@@ -77,7 +76,7 @@ class Setup:
 
     def loop(self, run: Run) -> Loop:
         """The loop that goes on from a run."""
-        call, taken = self.call, inspect.signature(run.optimizer.step).parameters
+        call, taken = self.call, named_keywords(run.optimizer, run.params)
         return Loop(
             model=self.model,
             model_tree=self._model_tree,

@@ -93,10 +93,10 @@ def test_steps_agree_with_the_portable_path(cupy, rng, dtype, optimizer):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_the_core_of_a_step_neither_waits_nor_uploads(emulated, rng, dtype, optimizer):
     params, grads = psd.to_device([random_tree(rng, dtype) for _ in range(2)], "cuda")
-    rules, state = optimizer.checked_rules(params), optimizer.init(params)
+    step = optim._stepping.stepper(optimizer, params, state := optimizer.init(params))
     emulated.arrays.counts.clear()
     for _ in range(2):
-        params, state, _ = optim._optimizer.advance(rules, params, grads, state)
+        params, state, _ = step(params, grads, state, {})
     assert +emulated.arrays.counts == {"launches": emulated.arrays.counts["launches"]}
 
 

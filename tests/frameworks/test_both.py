@@ -37,7 +37,7 @@ def test_the_kernels_read_and_write_the_librarys_own_memory(library, monkeypatch
 
     def spy(param, gradient, moments, *rest):
         moved, new, peak = diagonal_step(param, gradient, moments, *rest)
-        seen.update(arrays=[param, gradient, *moments, moved, *new])
+        seen.update(arrays=[param, gradient, *moments[:2], moved, *new[:2]])
         return moved, new, peak
 
     monkeypatch.setattr(_kernels, "diagonal_step", spy)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from psd import optim
-from psd.optim._optimizer import advance
+from psd.optim._stepping import stepper
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 
 MAKERS = {
@@ -36,7 +36,7 @@ def test_a_parameter_moves_as_if_the_steps_without_it_had_not_been(xp, rng, name
 def test_the_core_takes_an_absent_gradient_for_none():
     optimizer, params = optim.adam(0.1), {"idle": np.ones(2), "busy": np.ones(2)}
     state, grads = optimizer.init(params), {"busy": np.ones(2)}
-    *results, peaks = advance(optimizer.rules(params), params, grads, state)
+    *results, peaks = stepper(optimizer, params, state)(params, grads, state, {})
     assert_identical(results, optimizer.step(params, grads | {"idle": None}, state))
     assert peaks == pytest.approx({"idle": 0.0, "busy": 0.9})
 

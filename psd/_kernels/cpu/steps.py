@@ -69,11 +69,12 @@ def _push(at: int, gradient: Array, old: Any, new: Any, history: History, far: b
     count = gradient.size - at
     blend = divisor = momentum = entries = load(gradient, at, count)
     if old[0].size:
-        momentum, blend = formulas.push_momentum(entries, load(old[0], at, count), history)
+        momentum, blend = formulas.push_momentum(simd, entries, load(old[0], at, count), history)
     if old[1].size:
-        square = formulas.push_square(entries, load(old[1], at, count), history)
+        square = formulas.push_square(simd, entries, load(old[1], at, count), history)
         stream(new[1], at, count, square, far)
-        blend, divisor = formulas.tainted(blend, square), formulas.damped_rms(simd, square, history)
+        blend = formulas.propagate_nan(blend, square)
+        divisor = formulas.damped_rms(simd, square, history)
     # Large arrays lie whole pages apart, and a load would wait for a store that looks the same.
     if old[0].size:
         stream(new[0], at, count, momentum, far)
@@ -129,7 +130,8 @@ def _sum_roots(task: int, gradient: Array, square: Array, history: History, sums
     total = full(gradient, 0)
     for at in chunk(task, gradient):
         count = gradient.size - at
-        pushed = formulas.push_square(load(gradient, at, count), load(square, at, count), history)
+        entries = load(gradient, at, count)
+        pushed = formulas.push_square(simd, entries, load(square, at, count), history)
         root = simd.sqrt(formulas.damped_rms(simd, pushed, history))
         total += simd.where(simd.first_lanes(root, count), root, 0.0)
     sums[task] = simd.sum(total)
@@ -149,10 +151,11 @@ def _precondition(
 ) -> None:
     # A spectral step goes on to fill the cache with more arrays than a diagonal one has.
     peak, far = full(gradient, 0), gradient.nbytes >= _UNCACHED_BYTES // 2
+    root_scale = simd.sqrt(full(gradient, 1) * history.gradient_scale)
     for at in chunk(task, gradient):
         blend, divisor = _push(at, gradient, old, new, history, far)
         if old[1].size:
-            factor = formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
+            factor = root_scale * formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
             stream(scale, at, gradient.size - at, factor, far)
             blend *= factor
         # This one is read again at once.

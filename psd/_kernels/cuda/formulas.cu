@@ -4,20 +4,27 @@ template <typename T>
 struct History {
     T momentum_decay, from_momentum, from_gradient;
     T square_decay, square_gain, square_correction, damping, relative_damping;
+    T gradient_scale, smallest;
 };
 
 constexpr float ODD_RANGE = 2147483648.0f;
 
+template <typename T>
+__device__ T flushed(T moment, const History<T>& history) {
+    return fabs(moment) <= history.smallest ? 0 : moment;
+}
+
 // Updates `momentum`, and returns the blend.
 template <typename T>
 __device__ T push_momentum(T gradient, T& momentum, const History<T>& history) {
-    momentum = history.momentum_decay * momentum + gradient;
+    momentum = flushed(history.momentum_decay * momentum + gradient, history);
     return history.from_momentum * momentum + history.from_gradient * gradient;
 }
 
 template <typename T>
 __device__ T push_square(T gradient, T square, const History<T>& history) {
-    return history.square_decay * square + history.square_gain * gradient * gradient;
+    const T scaled = history.gradient_scale * gradient;
+    return flushed(history.square_decay * square + history.square_gain * scaled * scaled, history);
 }
 
 template <typename T>
@@ -31,8 +38,8 @@ __device__ T reciprocal(T divisor) {
 }
 
 template <typename T>
-__device__ T tainted(T value, T witness) {
-    return value + 0 * witness;
+__device__ T propagate_nan(T value, T source) {
+    return value + 0 * source;
 }
 
 template <typename T>

@@ -136,7 +136,7 @@ __device__ inline double orthogonalize_rows(const Workspace& work, double tolera
         work.places[i] = place;
     }
     __syncthreads();
-    return tainted(peak, sweeps < MAX_SWEEPS ? peak : sqrt(-1 - peak));
+    return propagate_nan(peak, sweeps < MAX_SWEEPS ? peak : sqrt(-1 - peak));
 }
 
 __device__ inline double largest_value(const Workspace& work) {

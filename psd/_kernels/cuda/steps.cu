@@ -24,7 +24,7 @@ __device__ void push(
         blend.entry[k] = momentum ? push_momentum(entry, momenta.entry[k], history) : entry;
         if (square) {
             squares.entry[k] = push_square(entry, squares.entry[k], history);
-            blend.entry[k] = tainted(blend.entry[k], squares.entry[k]);
+            blend.entry[k] = propagate_nan(blend.entry[k], squares.entry[k]);
             divisor.entry[k] = damped_rms(squares.entry[k], history);
         }
     }
@@ -52,10 +52,22 @@ __global__ void __launch_bounds__(THREADS) diagonal_step(
     over_grid(Peak(), peak, tally, result);
 }
 
+// The twin of `_in_new_unit` in ../steps.py. Changes `history`, and returns the new unit.
+template <typename T>
+__device__ T in_new_unit(History<T>& history, T unit, T gradient_peak) {
+    const T carried = sqrt(history.square_decay) * unit;
+    unit = Peak()(Peak()(gradient_peak, carried), history.smallest);
+    history.square_decay = (carried / unit) * (carried / unit);
+    history.gradient_scale = 1 / unit;
+    return unit;
+}
+
 template <typename T>
 __global__ void __launch_bounds__(THREADS) sum_roots(
-    const T* gradient, const T* square, History<T> history, Index size, double* tally, T* result
+    const T* gradient, const T* square, History<T> history, const T* unit, const T* gradient_peak,
+    Index size, double* tally, T* result
 ) {
+    if (unit) in_new_unit(history, *unit, *gradient_peak);
     T total = 0;
     PACK_FOR(at, size) {
         Pack<T> blend, divisor = {};
@@ -68,8 +80,14 @@ __global__ void __launch_bounds__(THREADS) sum_roots(
 template <typename T>
 __global__ void __launch_bounds__(THREADS) precondition(
     const T* gradient, const T* momentum, const T* square, History<T> history, const T* roots,
-    T* scaled, T* scale, T* new_momentum, T* new_square, Index size, double* tally, T* result
+    const T* unit, const T* gradient_peak, T* new_unit, T* scaled, T* scale, T* new_momentum,
+    T* new_square, Index size, double* tally, T* result
 ) {
+    if (unit) {
+        const T next = in_new_unit(history, *unit, *gradient_peak);
+        if (blockIdx.x == 0 && threadIdx.x == 0) *new_unit = next;
+    }
+    const T root_scale = sqrt(history.gradient_scale);
     const T least = roots ? history.relative_damping * (*roots / size) : 0;
     T peak = 0;
     PACK_FOR(at, size) {
@@ -78,7 +96,7 @@ __global__ void __launch_bounds__(THREADS) precondition(
              blend, factor);
         UNROLLED_FOR(k, Pack<T>::SIZE) {
             if (square) {
-                factor.entry[k] = reciprocal(sqrt(factor.entry[k]) + least);
+                factor.entry[k] = root_scale * reciprocal(sqrt(factor.entry[k]) + least);
                 blend.entry[k] *= factor.entry[k];
             }
             peak = Peak()(peak, fabs(blend.entry[k]));
@@ -131,8 +149,18 @@ __global__ void __launch_bounds__(THREADS) descend(
 }
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS) inverse_length(const double* squares, T* out) {
-    if (threadIdx.x == 0) *out = T(tainted(reciprocal(sqrt(*squares)), *squares));
+__global__ void __launch_bounds__(THREADS)
+inverse_length(const double* squares, const T* fade, T* out) {
+    const double numerator = fade ? *fade : 1;
+    if (threadIdx.x == 0) *out = T(propagate_nan(numerator * reciprocal(sqrt(*squares)), *squares));
+}
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS)
+fading(const T* peak, const T* average, T gain, T share, T* fade, T* new_average) {
+    if (threadIdx.x) return;
+    *new_average = (1 - gain) * *average + gain * *peak;
+    *fade = *peak < share * *new_average ? *peak / (share * *new_average) : 1;
 }
 
 // Copies ROWS rows of a factor from `top`, and DEPTH columns from `first`, padded with zeros.

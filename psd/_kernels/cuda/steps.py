@@ -25,13 +25,19 @@ def diagonal_step(param: Array, *args: Any) -> Array:
 
 
 def precondition(
-    gradient: Array, momentum: Array | None, square: Array | None, history: History, *outputs: Any
+    gradient: Array,
+    momentum: Array | None,
+    square: Array | None,
+    history: History,
+    *outputs: Any,
+    unit: Array | None = None,
+    new_unit: Array | None = None,
 ) -> Array:
-    """Fill the four outputs and return the peak of the first."""
-    roots = None
+    """Fill the four outputs, and ``new_unit`` if there is a unit. Return the first's peak."""
+    roots, units = None, (unit, None if unit is None else largest_magnitude(gradient))
     if history.relative_damping:
-        roots = _over_entries("sum_roots", gradient, gradient, square, history)
-    inputs = gradient, momentum, square, history, roots
+        roots = _over_entries("sum_roots", gradient, gradient, square, history, *units)
+    inputs = gradient, momentum, square, history, roots, *units, new_unit
     return _over_entries("precondition", gradient, *inputs, *outputs)
 
 
@@ -62,8 +68,15 @@ def descend(
     return peak if squares is None else squares
 
 
-def inverse_length(squares: Array, dtype: Any) -> Array:
-    """``1 / sqrt(squares)``; 0 for 0, and NaN if ``squares`` is not finite."""
+def inverse_length(squares: Array, fade: Array | None, dtype: Any) -> Array:
+    """``fade / sqrt(squares)``; 0 for 0, and NaN if ``squares`` is not finite."""
     out = cupy.empty((), dtype)
-    launch("inverse_length", dtype, 1, squares, out)
+    launch("inverse_length", dtype, 1, squares, fade, out)
     return out
+
+
+def fading(peak: Array, average: Array, gain: float, share: float) -> tuple[Array, Array]:
+    """The factor for a step's length, and the new average of the peaks."""
+    outputs = cupy.empty((), peak.dtype), cupy.empty(1, peak.dtype)
+    launch("fading", peak.dtype, 1, peak, average, gain, share, *outputs)
+    return outputs

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) gram_factors(
         const int i = at / size, j = at % size, place = int(work.places[i]);
         const double value = sqrt(unit * work.values[i]);
         if (j == 0) values[place] = T(value);
-        right[j * size + place] = T(tainted(work.basis[at], unit));
+        right[j * size + place] = T(propagate_nan(work.basis[at], unit));
         factor[j * size + place] = work.basis[at] / Peak()(least, value);
     }
 }
@@ -92,8 +92,9 @@ square_svd(Strided<T> square, int size, double* spill, T* left, T* values, T* ri
     BLOCK_FOR(at, size * size) {
         const int i = at / size, j = at % size, place = int(work.places[i]);
         if (j == 0) values[place] = T(unit * work.values[i]);
-        left[j * size + place] = T(tainted(work.matrix[at], unit) / Peak()(EPS, work.values[i]));
-        right[j * size + place] = T(tainted(work.basis[at], unit));
+        const double entry = propagate_nan(work.matrix[at], unit);
+        left[j * size + place] = T(entry / Peak()(EPS, work.values[i]));
+        right[j * size + place] = T(propagate_nan(work.basis[at], unit));
     }
 }
 
