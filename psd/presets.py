@@ -77,7 +77,7 @@ def _table_2(is_cnn: bool) -> dict[str, Settings]:
 
 def _convolutions(model: Model) -> list[str]:
     """A pattern for the parameters of each layer that has filters."""
-    shapes = model.param_shapes()
+    shapes = model.param_shapes() or {}
     return [f"{name.partition('.')[0]}.*" for name in shapes if len(shapes[name]) > 2]
 
 
@@ -88,6 +88,11 @@ def settings(name: str, model: Model) -> Settings:
     ----------
     name : {"sgd", "adagrad", "rmsprop", "ssd", "ssd-f", "adaspectral", "rmsspectral"}
     model : RBM or Network
+        Its kind chooses the table.
+
+    Returns
+    -------
+    Settings
 
     Examples
     --------
@@ -102,7 +107,18 @@ def settings(name: str, model: Model) -> Settings:
 
 
 def batch_size(name: str, model: Model) -> int:
-    """The published batch size. See `settings` for the arguments.
+    """The published batch size for one optimizer on this kind of model.
+
+    Parameters
+    ----------
+    name : str
+        One of `NAMES`.
+    model : RBM or Network
+        Its kind chooses the table.
+
+    Returns
+    -------
+    int
 
     Examples
     --------
@@ -113,7 +129,19 @@ def batch_size(name: str, model: Model) -> int:
 
 
 def step_scales(name: str, model: Model) -> dict[str, float]:
-    """Each parameter's step size over that of the weights; empty where all share one.
+    """Each parameter's published step size, as a multiple of that of the weights.
+
+    Parameters
+    ----------
+    name : str
+        One of `NAMES`.
+    model : RBM or Network
+        Its kind chooses the table.
+
+    Returns
+    -------
+    dict
+        By the parameter's name. It is empty if all parameters share one step size.
 
     Examples
     --------
@@ -138,13 +166,19 @@ def optimizer(
 
     Parameters
     ----------
-    name, model
-        See `settings`.
+    name : str
+        One of `NAMES`.
+    model : RBM or Network
+        Its kind chooses the table.
     scale : float
         Multiplies every step size, as in a sweep.
     schedule : function or None
         From a step size to a schedule, such as ``lambda peak: LinearDecay(peak, 1000)``. By
         default the step sizes are constant.
+
+    Returns
+    -------
+    Optimizer
 
     Examples
     --------

@@ -119,7 +119,7 @@ def _fit_quietly(model, x, y):
         return model.fit(x, y)
 
 
-_FLAGS = "--model mlp --optimizers adam --epochs 50 --batch-size 100 --output run.png"
+_FLAGS = "--model mlp --optimizers adam=1e-3 --epochs 50 --batch-size 100 --output run.png"
 # The same job: train on the digits, score, and draw the curve beside the filters.
 _SCRIPT = """
 import matplotlib.pyplot as plt

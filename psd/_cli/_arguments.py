@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .._extras import missing
-from ._contenders import NAMES
-from ._data import DATA_SETS, WITHOUT_FILES, usual_model
-from ._experiment import MODELS, require_model_flags
-from .own_data import SUFFIXES, TABLES, suffix_of
+from ._comparison import NAMES, TRIALS, require_model_flags, usual_model
+from ._data import DATA_SETS, WITHOUT_FILES, suffix_of
+from ._files import SUFFIXES, TABLES
 
 _FILES = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
 
@@ -35,7 +34,7 @@ def _number(kind: type, above: int, wanted: str) -> Callable[[str], float]:
 
 
 count = _number(int, 0, "a whole number above 0")
-seed = _number(int, -1, "a whole number from 0")
+natural = _number(int, -1, "a whole number from 0")
 _positive = _number(float, 0, "a number above 0")
 
 
@@ -72,14 +71,14 @@ def _parser() -> Parser:
         help=f"{', '.join(DATA_SETS)}, or your own {_FILES} file; default: digits",
     )
     add("--folder", metavar="DIR", help="your copy of the data set; default: download it, once")
-    add(
-        "--validation",
-        action="store_true",
-        help="hold out every fifth training row and score on those, to choose step sizes",
-    )
+    add("--validation", action="store_true", help="score on a fifth of the training rows instead")
     _add_file_flags(parser.add_argument_group("your own file").add_argument)
     add = parser.add_argument_group("model").add_argument
-    add("--model", choices=MODELS, help="default: rbm; cnn for cifar10, mlp for a labelled file")
+    add(
+        "--model",
+        choices=("rbm", "mlp", "cnn"),
+        help="default: rbm; cnn for cifar10, mlp for a file with labels",
+    )
     add("--hidden", type=count, nargs="+", metavar="N", help="the sizes of the hidden layers")
     add("--channels", type=count, nargs="+", metavar="N", help="of a cnn's convolutions")
     add("--gibbs-steps", type=count, metavar="K", help="the k of an rbm's PCD-k")
@@ -91,8 +90,15 @@ def _parser() -> Parser:
         metavar="NAME[=STEP_SIZE]",
         help=f"any of {', '.join(NAMES)}; default is the choice of psd.fit",
     )
-    add("--batch-size", type=count, metavar="N")
-    add("--seed", type=seed, default=0, metavar="N", help="default: 0")
+    add(
+        "--trials",
+        type=natural,
+        default=TRIALS,
+        metavar="N",
+        help=f"step sizes to try for each optimizer that is given none; default: {TRIALS}",
+    )
+    add("--batch-size", type=count, metavar="N", help="default: the model's own")
+    add("--seed", type=natural, default=0, metavar="N", help="default: 0")
     budget = parser.add_argument_group("budget of each optimizer").add_mutually_exclusive_group()
     budget.add_argument("--epochs", type=count, metavar="N")
     budget.add_argument("--steps", type=count, metavar="N")
@@ -105,9 +111,10 @@ def _add_file_flags(add: Callable[..., object]) -> None:
     add(
         "--label",
         metavar="COLUMN",
-        help="the classes: a table's column by name or number (-1 is the last), an array of a "
-        ".npz, a second .npy file, or none",
+        help="what to predict: a table's column by name or number (-1 is the last), an array of "
+        "a .npz, a second .npy file, or none",
     )
+    add("--task", choices=("classification", "regression"), help="default: as the labels suggest")
     add("--image", type=count, nargs="+", metavar="N", help="flat rows are images: H W or H W C")
     add("--ignore", nargs="+", metavar="COLUMN", help="a table's columns to leave out")
     add("--header", choices=("yes", "no"), help="whether a table's first row is names")
@@ -130,7 +137,7 @@ def _require_data_flags(arguments: argparse.Namespace) -> None:
     is_file = arguments.data not in DATA_SETS
     if arguments.folder is not None and (is_file or arguments.data in WITHOUT_FILES):
         raise ValueError("--folder needs --data to name the data set that is in it")
-    for flag in "label", "image":
+    for flag in "label", "task", "image":
         if getattr(arguments, flag) is not None and not is_file:
             raise ValueError(f"--{flag} is for your own {_FILES} file, given as --data")
     for flag in "ignore", "header", "decimal":

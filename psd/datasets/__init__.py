@@ -1,10 +1,7 @@
 """The usual image data sets: read from your copy, or downloaded, verified and cached."""
 
-from ._cifar import load_cifar10
 from ._dataset import Dataset, binarize
-from ._digits import load_digits
-from ._mnist import load_fashion_mnist, load_mnist
-from ._silhouettes import load_silhouettes
+from ._loaders import load_cifar10, load_digits, load_fashion_mnist, load_mnist, load_silhouettes
 from ._whitening import ZCA, fit_zca
 
 __all__ = [

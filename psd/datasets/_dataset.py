@@ -1,4 +1,4 @@
-"""The form that every loader returns, and conversions to it."""
+"""The form that every loader returns, and how it is split and binarized."""
 
 from typing import Any, NamedTuple
 
@@ -26,33 +26,17 @@ class Dataset(NamedTuple):
     y_test: np.ndarray
 
 
-def as_images(pixels: np.ndarray, white: int, out: np.ndarray | None = None) -> np.ndarray:
-    """Pixels from 0 to ``white``, with any strides, scaled in one pass and one allocation."""
-    return np.divide(pixels, white, out=out, dtype=np.float32, order="C")
+def hold_out_fifth(x: np.ndarray, y: np.ndarray) -> Dataset:
+    """Hold out every fifth row of each class, or every fifth in the order of a float ``y``.
 
-
-def as_labels(source: object, labels: np.ndarray, classes: range) -> np.ndarray:
-    """Class numbers from 0. ``source`` is named if a label is not among ``classes``."""
-    if (strays := labels[~np.isin(labels, classes)]).size:
-        raise ValueError(
-            f"{source} holds the label {strays[0]}, "
-            f"but this data set's run from {classes[0]} to {classes[-1]}"
-        )
-    return labels.astype(np.int64) - classes[0]
-
-
-def every_fifth(labels: np.ndarray) -> np.ndarray:
-    """A mask of every fifth row of each class. It needs no random numbers, so it never changes."""
-    order = np.argsort(labels, kind="stable")
-    places = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    mask = np.zeros(len(labels), bool)
-    mask[order[places % 5 == 4]] = True
-    return mask
-
-
-def hold_out(x: np.ndarray, y: np.ndarray, mask: np.ndarray) -> Dataset:
-    """The rows of ``mask`` as the held-out part, and the others for training."""
-    return Dataset(x[~mask], y[~mask], x[mask], y[mask])
+    The split needs no random numbers, so it never changes.
+    """
+    order, places = np.argsort(y, kind="stable"), np.arange(len(y))
+    # The held-out value is the middle one of five, so that both parts have the same mean.
+    starts = 3 if y.dtype.kind == "f" else np.searchsorted(y[order], y[order])
+    is_held = np.zeros(len(y), bool)
+    is_held[order[(places - starts) % 5 == 4]] = True
+    return Dataset(x[~is_held], y[~is_held], x[is_held], y[is_held])
 
 
 def binarize(x: Any, rng: Rng = 0) -> Array:
@@ -60,8 +44,10 @@ def binarize(x: Any, rng: Rng = 0) -> Array:
 
     Parameters
     ----------
-    x : array of values in [0, 1]
+    x : array of any shape
+        Grey values in [0, 1].
     rng : int, numpy.random.Generator or None
+        The default gives the same draw at every call.
 
     Returns
     -------

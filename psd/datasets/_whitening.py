@@ -51,7 +51,18 @@ class ZCA:
     matrix: Array
 
     def apply(self, x: Any) -> Array:
-        """``(x - mean) @ matrix``, in the shape of ``x``; float64 if ``x`` is, else float32."""
+        """Whiten rows: ``(x - mean) @ matrix``.
+
+        Parameters
+        ----------
+        x : array of shape (rows, ...)
+            Rows in the shape of the training rows, or flattened.
+
+        Returns
+        -------
+        array
+            Of the shape of ``x``; float64 if ``x`` is, and otherwise float32.
+        """
         x = _checked_rows(x)
         require_same_place({"the whitening": self.matrix, "x": x})
         xp, row, columns = namespace(x), x.shape[1:], self.matrix.shape[0]
@@ -69,7 +80,7 @@ class ZCA:
 
 
 def fit_zca(x: Any, damping: float = 0.1) -> ZCA:
-    """Find the whitening that keeps rows closest to themselves.
+    """Fit ZCA whitening, the whitening that changes the rows least.
 
     With ``C`` the covariance of the rows, its matrix is ``(C + damping * v * I) ** -0.5``, where
     ``v`` is the mean variance of a column.

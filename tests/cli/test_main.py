@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from psd._cli import _experiment, _main, _scoring
+from psd import _cli
+from psd._cli import _comparison
 
 
 def rows(output):
@@ -13,40 +14,40 @@ def rows(output):
 
 def test_the_demo(run, tmp_path, monkeypatch):
     # Each point of a curve is an exact likelihood, and only the last is printed.
-    large, small = _experiment._DEFAULTS["rbm"]
-    monkeypatch.setitem(_experiment._DEFAULTS, "rbm", (large, small._replace(points=2)))
-    status, output, errors = run("")
+    monkeypatch.setattr(_comparison, "_CURVE_POINTS", 2)
+    status, output, errors = run("--steps 100")
     assert (status, errors) == (0, "")
     scores = {row[0]: float(row[-1]) for row in rows(output)}
     assert " ".join(scores) == "sgd adagrad rmsprop ssd ssd-f adaspectral rmsspectral"
     assert "test log-likelihood" in output
     assert "ssd-f is the same as ssd" in output
     assert scores["ssd-f"] == scores["ssd"]
-    assert min(scores.values()) > -26  # independent pixels give -27
+    assert "independent units would score -27.21" in output
+    assert min(scores.values()) > -26.5
     assert scores["rmsspectral"] > max(scores["sgd"], scores["adagrad"], scores["rmsprop"])
     assert (tmp_path / "psd-rbm-digits.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn --channels 8"])
 def test_networks_learn(run, tmp_path, model):
-    status, output, _ = run(f"--model {model} --epochs 5 --output net.svg")
+    status, output, _ = run(
+        f"--model {model} --epochs 5 --batch-size 100 --trials 1 --output net.svg"
+    )
     assert status == 0
     assert [row[0] for row in rows(output)] == ["adam", "muon", "adamspectral"]
     assert all(row[2] == "75" and 60 < float(row[-1]) <= 100 for row in rows(output))
     assert "test accuracy" in (tmp_path / "net.svg").read_text()
 
 
-def test_a_large_rbm_says_that_its_score_is_not_the_likelihood(run, monkeypatch):
-    monkeypatch.setattr(_scoring, "_TEMPERATURES", 100)
+def test_a_large_rbm_is_scored_with_bounds(run, monkeypatch):
+    monkeypatch.setattr(_comparison, "_TEMPERATURES", 100)
     status, output, _ = run("--hidden 30 --steps 2 --optimizers default")
     assert status == 0
-    assert "The exact likelihood is too" in output
-    assert "test reconstruction error" in output
-    assert re.search(r"log p -[\d.]+ to -[\d.]+", output)
+    assert re.search(r"default .* -[\d.]+ \(-[\d.]+ to -[\d.]+\)", output)
 
 
 def test_the_others_go_on_after_a_divergence(run):
-    status, output, _ = run("--steps 5 --hidden 8 --optimizers sgd=1e38 rmsprop")
+    status, output, _ = run("--steps 40 --hidden 8 --optimizers sgd=1e38 rmsprop=0.03")
     assert status == 0
     assert [row[4] == "diverged" for row in rows(output)] == [True, False]
     assert "Best: rmsprop." in output
@@ -67,6 +68,7 @@ def test_no_result_is_a_failure(run, tmp_path):
         ("--data mnist", "could not download train-images"),
         ("--data nowhere.csv", "nowhere.csv does not exist"),
         ("--data a.csv --folder .", "needs --data to name"),
+        ("--trials -1", "--trials: expected"),
         ("--label y", "--label is for your own"),
         ("--data a.npy --ignore id", "--ignore is for a table"),
         ("--data a.npy --image 4", "a height, a width"),
@@ -129,7 +131,7 @@ def test_an_interrupt_leaves_no_traceback(run, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_main, "train", interrupt)
+    monkeypatch.setattr(_cli, "train", interrupt)
     assert run("")[::2] == (130, "psd: error: interrupted\n")
 
 

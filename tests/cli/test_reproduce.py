@@ -4,10 +4,10 @@ import math
 import pytest
 
 import psd
-from psd._cli import main
-from psd._cli.reproduce import _studies, _trials
-from psd._cli.reproduce._studies import Protocol, Study
+from psd._cli import _reproduce, _studies, main
+from psd._cli._studies import Protocol, Study
 from psd.models import CNN, RBM
+from psd.training._checkpoints._files import locked
 
 TINY_RBM, TINY_CNN = RBM(64, 8, gibbs_steps=1), CNN((8, 8, 1), [8], [10], kernel_size=3)
 TINY = {
@@ -65,7 +65,7 @@ def test_the_numbers_are_those_of_fit(reproduce, tmp_path):
 
 @pytest.mark.parametrize(("name", "reports"), [("rbm", 4), ("rbm", 10), ("rbm", 25), ("cnn", 3)])
 def test_an_interrupted_run_goes_on_to_the_same_numbers(reproduce, monkeypatch, name, reports):
-    point, calls = _trials.Trials._curve_point, []
+    point, calls = _reproduce.Reproduction._curve_point, []
 
     def interrupted_once(*args):
         calls.append(None)
@@ -73,7 +73,7 @@ def test_an_interrupted_run_goes_on_to_the_same_numbers(reproduce, monkeypatch, 
             raise KeyboardInterrupt
         return point(*args)
 
-    monkeypatch.setattr(_trials.Trials, "_curve_point", interrupted_once)
+    monkeypatch.setattr(_reproduce.Reproduction, "_curve_point", interrupted_once)
     assert reproduce(name) == 130
     resumed, points = reproduce(name), len(calls) - 1
     assert without_times(resumed) == without_times(reproduce(name, "whole"))
@@ -88,7 +88,14 @@ def test_a_damaged_checkpoint_is_reported_in_a_line_and_kept(reproduce, tmp_path
     assert path.read_bytes() == b"PK\3\4"
 
 
-def test_a_ladder_stops_at_its_target(reproduce):
+def test_a_second_command_on_the_same_results_is_refused(reproduce, tmp_path, capsys):
+    (tmp_path / "out").mkdir()
+    with locked(tmp_path / "out" / "rbm-short-seed0.json"):
+        assert reproduce("rbm") == 1
+    assert "in use by another run" in capsys.readouterr().err
+
+
+def test_a_series_of_budgets_stops_at_its_target(reproduce):
     (run,) = reproduce("cnn")["runs"]
     assert run["score"] >= 70
 

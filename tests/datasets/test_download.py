@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from psd import datasets
-from psd.datasets import _download
-from psd.datasets._download import SOURCES, Source
+from psd.datasets import _files
+from psd.datasets._files import SOURCES, Source
 from tests.datasets.formats import IMAGES, batches, tar, write_mnist
 
 FIRST = f"{IMAGES}.gz"
@@ -92,7 +92,7 @@ def test_real_files_pass_the_real_hashes(server, cache, data_dir):
     # Copies of the largest file are often compressed anew.
     (cache / "mnist").mkdir()
     (cache / "mnist" / FIRST).touch()
-    assert len(list(_download.download("mnist").iterdir())) == 4
+    assert len(list(_files.download("mnist").iterdir())) == 4
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_real_files_pass_the_real_hashes(server, cache, data_dir):
 def test_a_failure_is_named_and_leaves_nothing(server, mnist, cache, monkeypatch, manner, cause):
     with monkeypatch.context() as patch:
         patch.setenv("PSD_MIRROR", f"{server.url}/{manner}")
-        patch.setattr(_download, "TIMEOUT", 0.05 if manner == "silent" else 20)
+        patch.setattr(_files, "TIMEOUT", 0.05 if manner == "silent" else 20)
         with pytest.raises(OSError, match=f"could not download {FIRST} .*{cause}.*put the file in"):
             datasets.load_mnist()
     assert not list((cache / "mnist").iterdir())
@@ -158,4 +158,4 @@ def test_a_cache_that_cannot_be_made_is_named(mnist, cache):
 
 
 def test_tests_have_no_mirrors():
-    assert not any(map(_download._mirrors, SOURCES))
+    assert not any(map(_files._mirrors, SOURCES))

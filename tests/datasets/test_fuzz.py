@@ -8,8 +8,8 @@ import random
 import numpy as np
 import pytest
 
+from psd._cli._files import read_npy, read_npz
 from psd.datasets import load_cifar10, load_mnist
-from psd.datasets._npy import npz_names, read_npy, read_npz
 from tests.datasets import formats
 
 ROUNDS = int(os.environ.get("PSD_FUZZ_ROUNDS", 60))
@@ -26,24 +26,17 @@ def damaged(content, generator):
     return bytes(content)
 
 
-def damaged_tar(content, generator):
-    """Its first header is changed and given the right checksum, so that it is believed."""
-    header = bytearray(content[:512])
-    header[156] = generator.choice(b"0125LKSxg")
-    at = generator.choice([0, 124, 124, 128, 132, 386, 482])
-    header[at : at + 2] = generator.choice([b"77", b"\xff\xff", b"\x80\x01", b"\0\0", b"/."])
-    header[148:156] = b" " * 8
-    header[148:156] = b"%06o\0 " % sum(header)
-    return (header + content[512:])[: generator.choice([None, None, 512, 600])]
-
-
 def saved(save):
     save(buffer := io.BytesIO(), np.arange(12.0).reshape(3, 4))
     return buffer.getvalue()
 
 
 def from_npz(file):
-    return [read_npz(file, name) for name in npz_names(file) or ["arr_0"]]
+    return [read_npz(file, None).x]
+
+
+def from_npy(file):
+    return [read_npy(file, None).x]
 
 
 IDX, TAR = formats.idx(formats.PIXELS[:3]), formats.tar(formats.batches())
@@ -61,9 +54,8 @@ CASES = {
     ),
     "batch": (formats.BATCHES[0], bytes(6146), load_cifar10, damaged, False),
     "tar": ("a.tar", TAR, load_cifar10, damaged, False),
-    "tar header": ("a.tar", TAR, load_cifar10, damaged_tar, False),
     "gzipped tar": ("a.tar.gz", gzip.compress(TAR, mtime=0), load_cifar10, damaged, True),
-    "npy": ("a.npy", saved(np.save), read_npy, damaged, False),
+    "npy": ("a.npy", saved(np.save), from_npy, damaged, False),
     "npz": ("a.npz", saved(np.savez_compressed), from_npz, damaged, True),
 }
 

@@ -36,9 +36,9 @@ def test_held_out_chooses_the_split(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"test_data": "text"}, "no matrix 'test_data'"),
-        ({"train_data": np.ones((3, 256))}, r"not \(rows, 784\)"),
-        ({"train_data": np.ones((2, 784))}, "2 train images but 3 labels"),
+        ({"test_data": "text"}, "'test_data' and 'test_labels' must have"),
+        ({"train_data": np.ones((3, 256))}, r"not \(3, 256\)"),
+        ({"train_data": np.ones((2, 784))}, r"not \(2, 784\) and \(3, 1\)"),
         ({"train_data": np.full((3, 784), 255)}, "other than 0 and 1"),
         ({"test_labels": [[0], [1]]}, "the label 0"),
     ],
@@ -52,5 +52,5 @@ def test_foreign_contents_are_named(tmp_path, changes, cause):
 def test_a_cut_file_is_named(tmp_path, size):
     file = write(tmp_path / "a.mat")
     file.write_bytes(file.read_bytes()[:size])
-    with pytest.raises(ValueError, match=r"a\.mat is truncated"):
+    with pytest.raises(ValueError, match=r"a\.mat cannot be read as a MATLAB 5 file"):
         load_silhouettes(file)

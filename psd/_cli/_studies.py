@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ...models import CNN, RBM, Network
+from ..models import CNN, RBM, Network
 
 _EUCLIDEAN = ("sgd", "adagrad", "rmsprop")
 _SPECTRAL = ("ssd", "adaspectral", "rmsspectral")
