@@ -12,9 +12,9 @@ from types import ModuleType
 REQUIREMENTS = {
     "matplotlib": "matplotlib>=3.9",
     "mpi4py": "mpi4py>=4",
-    "pandas": "pandas>=2.2",
+    "pandas": "pandas>=2.2.2",
     "pooch": "pooch>=1.8",
-    "sklearn": "scikit-learn>=1.6",
+    "sklearn": "scikit-learn>=1.7",
 }
 # mpi4py's wheel holds no MPI library.
 COMPANIONS = {} if sys.platform == "win32" else {"mpi4py": "mpich>=4.3"}
