@@ -31,12 +31,12 @@ class MLP(Network):
     Parameters
     ----------
     sizes : list of ints
-        The input, each hidden layer, and the output.
+        The number of inputs, of units in each hidden layer, and of outputs.
     activation : {"relu", "logistic", "tanh"}
     loss, penalty
-        See `Network`.
-    dropout : float
-        The rate after each hidden layer.
+        As for `Network`.
+    dropout : float in [0, 1)
+        The rate of `Dropout` after each hidden layer.
 
     Examples
     --------
@@ -66,12 +66,12 @@ class CNN(Network):
     ----------
     input_shape : (height, width, channels)
     channels : list of ints
-        The filters of each block. A block halves the image, rounding down.
+        The number of filters in each block. A block halves the height and width, rounding down.
     dense : list of ints
-        Each hidden dense layer, and the output.
-    kernel_size : int or pair
+        The number of units in each hidden dense layer, and then the number of outputs.
+    kernel_size : int, or a pair for height and width
     activation, loss, dropout, penalty
-        See `MLP`.
+        As for `MLP`.
 
     Examples
     --------

@@ -5,7 +5,7 @@ import math
 from .. import _kernels
 from .._backend import Array, cast, holds_floats, namespace
 from ._layers import logistic
-from ._rows import chunks, finite_range
+from ._rows import chunks, finite_range, reshaped
 
 
 class Loss:
@@ -31,7 +31,7 @@ class Loss:
 
 
 def _like_outputs(y: Array, outputs: Array) -> Array:
-    return namespace(y).reshape(cast(y, outputs.dtype), outputs.shape)
+    return reshaped(cast(y, outputs.dtype), outputs.shape)
 
 
 class CrossEntropy(Loss):
@@ -92,7 +92,9 @@ class SquaredError(Loss):
     """Half the squared distance between a row's outputs and its targets."""
 
     def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        difference = outputs - _like_outputs(y, outputs)
+        # Rounding the targets to float32 would hide errors that are small beside their offset.
+        wide = outputs if y.dtype == outputs.dtype else cast(outputs, namespace(y).float64)
+        difference = cast(wide - _like_outputs(y, wide), outputs.dtype)
         return difference * difference / 2, difference
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .. import _checks, _keys, _tree
+from .. import _checks, _kernels, _keys, _tree
 from .._backend import Array, cast, is_sparse, namespace, require_same_place, zeros_like
 from .._foreign import across_bridge
 from .._keys import Rng
@@ -19,7 +19,7 @@ from ._layers import Dense, Layer, Shape
 from ._losses import LOSSES
 from ._model import Model
 from ._rows import as_input, finite_range, require_finite_rows, reshaped, row_slices
-from ._sequential import Sequential, Stage, is_pair
+from ._sequential import Sequential, Stage, is_pair, without_caches
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
@@ -59,6 +59,7 @@ class Network(Model):
     penalty: Penalty = 0.0
 
     takes_views = True
+    __getstate__ = without_caches
 
     def __post_init__(self) -> None:
         shape = self.input_shape if np.iterable(self.input_shape) else (self.input_shape,)
@@ -150,8 +151,16 @@ class Network(Model):
         -------
         array of shape (rows,) for class numbers or one output, and else (rows, outputs)
         """
-        parts = self._outputs(self.check_params(params), self._checked_rows(x))
-        return _joined([LOSSES[self.loss].predict(outputs) for _, outputs in parts])
+        predictions = []
+        for _, outputs in self._outputs(self.check_params(params), self._checked_rows(x)):
+            # NaN would pass for class 0.
+            if not math.isfinite(_kernels.largest_magnitude(outputs)):
+                raise ValueError(
+                    f"the network's outputs for this x are not finite in {outputs.dtype}, which "
+                    "is the precision of params"
+                )
+            predictions.append(LOSSES[self.loss].predict(outputs))
+        return _joined(predictions)
 
     @across_bridge
     def evaluate(
@@ -269,6 +278,10 @@ class Network(Model):
         return math.prod(self._output_shape)
 
     @functools.cached_property
+    def _widest(self) -> int:
+        return max(math.prod(stage.output_shape) for _, stage in self._stages)
+
+    @functools.cached_property
     def _is_random(self) -> bool:
         return any(stage.is_random for stage in self._body._stages(self.input_shape))
 
@@ -281,31 +294,30 @@ class Network(Model):
         return isinstance(first, Dense)
 
     def _checked_rows(self, x: Any) -> Array:
-        shape = self.input_shape
-        x = _checked_sparse(x) if is_sparse(x) else _checks.numeric("x", x)
-        row = x.shape[1:]
+        x = _checked_sparse(x) if (sparse := is_sparse(x)) else _checks.numeric("x", x)
+        row, shape = x.shape[1:], self.input_shape
         # Flat rows and images stand for each other, but (C, H, W) must not pass for (H, W, C).
         is_flat = math.prod(row) == math.prod(shape) and 1 in (len(row), len(shape))
         if x.ndim < 2 or not (is_flat or shape in (row, (*row, 1))):
             raise ValueError(
                 f"x must have shape (rows, {', '.join(map(str, shape))}), not {x.shape}"
             )
-        if not is_sparse(x):
+        if not sparse:
             require_finite_rows("x", x)
         return x
 
     def _as_input(self, params: Leaves, x: Array) -> Array:
         like = next(iter(params.values()))
-        if is_sparse(x) and self._takes_sparse:
-            return as_input("x", x, like, x.shape[1:])
-        return as_input("x", x.toarray() if is_sparse(x) else x, like, self.input_shape)
+        if is_sparse(x):
+            if self._takes_sparse:
+                return as_input("x", x, like, x.shape[1:])
+            x = x.toarray()
+        return as_input("x", x, like, self.input_shape)
 
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
         """The flat outputs for a few rows at a time, so that memory does not grow with the rows."""
-        widths = [math.prod(stage.output_shape) for _, stage in self._stages]
-        if not (is_sparse(x) and self._takes_sparse):
-            widths.append(math.prod(self.input_shape))
-        for rows in row_slices(x.shape[0], max(widths)):
+        inputs = 0 if is_sparse(x) and self._takes_sparse else math.prod(self.input_shape)
+        for rows in row_slices(x.shape[0], max(inputs, self._widest)):
             outputs = self._body.forward(params, self._as_input(params, x[rows, ...]), None)[0]
             yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 
@@ -346,7 +358,8 @@ def relative_weights(weights: Any, like: Array) -> Array:
         raise ValueError(f"sample_weight must have shape {like.shape[:1]}, not {weights.shape}")
     low, high = finite_range("sample_weight", weights)
     if low < 0 or high == 0:
-        raise ValueError(f"sample_weight must be at least 0 and not all 0, but holds {low:g}")
+        fault = f"holds {low:g}" if low < 0 else "is all zeros"
+        raise ValueError(f"sample_weight must be at least 0 and have a positive sum, but {fault}")
     xp = namespace(weights)
     # Dividing by the largest first keeps the sum from overflowing.
     weights = cast(weights, xp.float64) / high
@@ -360,4 +373,4 @@ def _weighted(values: Array, weights: Array) -> Array:
 
 
 def _joined(parts: list[Array]) -> Array:
-    return namespace(parts[0]).concat(parts)
+    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)

@@ -107,6 +107,15 @@ def is_pair(result: Any) -> bool:
     return isinstance(result, tuple | list) and len(result) == 2
 
 
+def without_caches(instance: Any) -> dict[str, Any]:
+    """The attributes to pickle. Cached ones would tie the pickle to this release's internals."""
+    return {
+        name: value
+        for name, value in vars(instance).items()
+        if not isinstance(getattr(type(instance), name, None), functools.cached_property)
+    }
+
+
 def _placed(layers: Sequence[Layer], shape: Shape) -> list[Stage]:
     stages: list[Stage] = []
     for layer in layers:
@@ -145,6 +154,8 @@ class Sequential(Layer):
     """
 
     layers: Sequence[Layer]
+
+    __getstate__ = without_caches
 
     def __post_init__(self) -> None:
         layers = self.layers

@@ -48,6 +48,13 @@ def test_the_poisson_loss_of_large_counts_is_not_lost_in_float32():
     assert net.evaluate(params, x, [np.exp(16) + np.exp(8)])["loss"] == pytest.approx(0.5, 1e-3)
 
 
+@pytest.mark.parametrize("y", [[2**30 + 3], [2.0**30 + 3]])
+def test_targets_are_not_rounded_to_the_precision_of_the_parameters(xp, y):
+    net, params, x = identity(xp, "squared_error", [[2**30]], np.float32)
+    assert net.evaluate(params, x, xp.asarray(y)) == {"loss": 4.5}
+    assert float(net.loss_and_grad(params, x, xp.asarray(y))[1]["0.bias"][0]) == -3
+
+
 def test_logistic_labels_of_either_sign_are_zeros_and_ones(xp, rng):
     (net, params, x), y = identity(xp, "logistic", rng.normal(size=(9, 1))), np.arange(9) % 2
     for method in net.loss_and_grad, lambda *a: np.array([*net.evaluate(*a).values()]):

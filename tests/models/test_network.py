@@ -32,6 +32,7 @@ def test_names_shapes_and_scale_of_the_parameters():
 def test_a_network_pickles(name):
     net = NETWORKS[name]
     copy, arguments = pickle.loads(pickle.dumps(net)), problem(net)
+    assert b"Stage" not in pickle.dumps(net)
     assert (copy, hash(copy), repr(copy)) == (net, hash(net), repr(net))
     assert_identical(copy.loss_and_grad(*arguments, rng=0), net.loss_and_grad(*arguments, rng=0))
 

@@ -63,6 +63,11 @@ def test_bad_parameters(change):
         NET.predict(NET.init() | change, X)
 
 
+def test_outputs_that_overflow_do_not_pass_for_a_class():
+    with np.errstate(all="ignore"), pytest.raises(ValueError, match="not finite in float32"):
+        MLP([48, 2]).predict(MLP([48, 2]).init(), X * 1e300)
+
+
 @pytest.mark.parametrize("moved", range(3))
 def test_mixed_array_libraries(moved):
     arguments = [NET.init(), X, Y]
