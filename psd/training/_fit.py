@@ -138,14 +138,14 @@ def fit(
 
 
 def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) -> Run:
-    saved = ranks.from_first(lambda: file and file.saved)
+    saved = ranks.from_first(lambda: file.saved if file else None)
     setup = Setup(call, ranks.gather(_key(call, saved))[0], saved, ranks.count)
     params = setup.params
     if ranks.count > 1:
         _mpi.require_same_call(ranks, call, setup.origin)
         params = _mpi.common_params(ranks, params)
     run = setup.start(params)
-    ranks.from_first(lambda: file and file.require_same_call(run, setup.loop))
+    ranks.from_first(lambda: file.require_same_call(run, setup.loop) if file else None)
     if saved:
         run, saved = _checkpoints.resumed(saved, run), None
     loop = plain_loop = setup.loop(run)

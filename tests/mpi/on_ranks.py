@@ -30,6 +30,7 @@ from tests.mpi.cases import (
     noisy,
 )
 from tests.training.checkpoints import assert_same_run, interrupt_at
+from tests.training.test_contracts import HeavyBall, RunningMean
 
 WORLD = MPI.COMM_WORLD
 RANK, LAST = WORLD.rank, WORLD.size - 1
@@ -100,6 +101,14 @@ def check_without_data_the_ranks_own_draws_are_averaged(path):
     assert len(np.unique(everyones, axis=0)) == WORLD.size
     assert_close(run.params, -np.mean(everyones, axis=0), 1e-14)
     assert run.history["loss"] == [pytest.approx(LAST / 2)]
+
+
+def check_own_optimizers_and_carries(path):
+    options = {"params": None, "optimizer": None, "batch_size": 2}
+    assert_same_everywhere(run := fit(RunningMean(), X, **options))
+    assert_same_run(run, fit(RunningMean(), X, comm=None, **options))
+    run = fit(*MODELS["network"], optimizer=HeavyBall(), checkpoint=path)
+    assert_close_runs(run, fit(*MODELS["network"], optimizer=HeavyBall(), comm=None))
 
 
 def check_a_step_is_one_collective(path):
@@ -174,7 +183,8 @@ def check_rank_0_alone_reports_and_its_stop_reaches_all(path):
         )
     assert_same_everywhere(run)
     assert (run.history["step"], run.history["validation_score"]) == ([4, 8], [5, 5])
-    assert rows == [7, 7, 7, 1] * 2
+    # The last is the checkpoint's trial step.
+    assert rows == [7, 7, 7, 1] * 2 + ([] if RANK else [7])
     assert calls == ([] if RANK else ["validation", "callback"] * 2)
     assert bool(shown.getvalue()) == path.with_name(f"own{RANK}").exists() == (RANK == 0)
 
