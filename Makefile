@@ -4,8 +4,14 @@ TESTED ?= test
 TOOLS = .venv-$(TESTED)/bin
 # Afresh each time, since Sphinx warns only about the pages that it reads.
 BUILD_MANUAL = sphinx-build --quiet --fresh-env --fail-on-warning docs build/manual
+# Only NumPy's cases reach the CPU kernels.
+ON_NUMPY = -k "not cupy and not array_api_strict"
+THREADED_TESTS = tests/kernels tests/linalg/test_lapack.py tests/training/test_resume.py README.md \
+	--ignore=tests/kernels/test_failing_safe.py
+BOUNDS_TESTS = tests/kernels/test_bounds.py $(addprefix tests/properties/test_, \
+	images.py operators.py passes.py products.py)
 
-.PHONY: demo test check-kernels docs bench gpu-check clean
+.PHONY: demo test test-lowest check-kernels docs bench gpu-check clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -18,14 +24,19 @@ test: .venv-$(TESTED)/installed
 	$(TOOLS)/lint-imports
 	$(TOOLS)/$(BUILD_MANUAL)
 	OMP_NUM_THREADS=1 $(TOOLS)/pytest --numprocesses=2 --dist=worksteal
+	OMP_NUM_THREADS=2 $(TOOLS)/pytest $(ON_NUMPY) $(THREADED_TESTS)
+	OMP_NUM_THREADS=1 NUMBA_BOUNDSCHECK=1 PSD_EXAMPLES=5 $(TOOLS)/pytest $(BOUNDS_TESTS)
 ifeq ($(TESTED),ci)
 	$(TOOLS)/asv check --environment existing
 	$(TOOLS)/python -m asv_benchmarks --quick
 endif
 
+test-lowest: .venv-lowest/installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses=2 --dist=worksteal
+
 # Every load and store is checked. With NUMBA_CPU_NAME=generic it runs the narrowest vectors.
 check-kernels: .venv-test/installed
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/checked-kernels PSD_EXAMPLES=100 \
+	NUMBA_BOUNDSCHECK=1 PSD_EXAMPLES=100 \
 		.venv-test/bin/pytest tests/kernels tests/properties tests/linalg/test_stacks.py
 
 docs: .venv-docs/installed
@@ -43,6 +54,13 @@ gpu-check:
 .venv-%/installed: setup.cfg
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# The test extra, with each `name>=version` of setup.cfg held at that version.
+.venv-lowest/installed: setup.cfg
+	$(PYTHON) -m venv .venv-lowest
+	sed -n 's/^ *\([a-z0-9-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --quiet -c .venv-lowest/pins.txt --editable ".[test]"
 	touch $@
 
 clean:

@@ -130,18 +130,22 @@ def _affine(constant: float, slope: float, square: Array) -> Array:
     return _kernels.combine(constant, slope, square, 0.0, square)
 
 
-def _by_halley(
-    matrix: Array, precise: Array, gram: Array, least: float, top: float
-) -> tuple[Array, Array] | None:
-    """One step of the dynamically weighted Halley iteration (Nakatsukasa, Bai and Gygi 2010).
+def _halley_multiplier(gram: Array, least: float, top: float) -> Array:
+    """``M`` such that ``X @ M`` is a step of the dynamically weighted Halley iteration.
 
-    It maps each singular value ``s`` to ``s (a + b s²) / (1 + c s²)``. That keeps the polar factor,
-    and takes the condition number to less than its cube root, from where the polynomials finish.
+    The step maps each singular value ``s`` to ``s (a + b s²) / (1 + c s²)``. That keeps the polar
+    factor, and takes the condition number to less than its cube root (Nakatsukasa et al. 2010).
     """
     a, b, c = _halley_weights(least / top)
     # This matrix has no eigenvalue below 1.
     root = _kernels.inverse_cholesky(_affine(1.0, c / top, gram), 0.5)
-    multiplier = _affine(b / c / top**0.5, (a - b / c) / top**0.5, _kernels.gram(root))
+    return _affine(b / c / top**0.5, (a - b / c) / top**0.5, _kernels.gram(root))
+
+
+def _by_halley(
+    matrix: Array, precise: Array, gram: Array, least: float, top: float
+) -> tuple[Array, Array] | None:
+    multiplier = _halley_multiplier(gram, least, top)
     result = _by_iteration(cast(times_on_short_side(precise, multiplier), matrix.dtype))
     return result and (result[0], np.einsum("ij,ij->i", result[0], matrix).sum(dtype=float))
 

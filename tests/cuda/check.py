@@ -18,6 +18,7 @@ NEEDS = {
     "array_api_compat": "array-api-compat",
     "array_api_strict": "array-api-strict",
     "cupy": "cupy-cuda13x (or cupy-cuda12x)",
+    "filelock": "filelock",
     "matplotlib": "matplotlib",
     "numba": "numba",
     "numpy": "numpy",
