@@ -1,4 +1,4 @@
-"""Host memory for the kernels' results."""
+"""Host memory for the kernels' results: aligned, and reused where it is large."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ _IDLE_SECONDS = 3.0
 class _Recycler:
     """Reuses the large blocks that one step frees in the next, for as long as steps keep coming.
 
-    Fresh pages must be mapped and zeroed, which takes twice as long as an Adam step on them.
+    Fresh pages must be mapped and zeroed, which takes as long as an Adam step on them.
     """
 
     def __init__(self) -> None:

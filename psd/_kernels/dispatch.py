@@ -17,26 +17,26 @@ from .allocation import aligned_empty
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
-class _Tally(threading.local):
+class _CompileTime(threading.local):
     seconds = 0.0
 
 
-_tally = _Tally()
+_compile_time = _CompileTime()
 
 
 def compile_seconds() -> float:
     """The time that the calling thread has spent on compiling and loading kernels."""
-    return _tally.seconds
+    return _compile_time.seconds
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Count the time of a block, once even where blocks nest."""
-    before, start = _tally.seconds, time.perf_counter()
+    before, start = _compile_time.seconds, time.perf_counter()
     try:
         yield
     finally:
-        _tally.seconds = before + time.perf_counter() - start
+        _compile_time.seconds = before + time.perf_counter() - start
 
 
 class JitDisabledError(Exception):

@@ -54,7 +54,7 @@ def one_blas_thread() -> Iterator[None]:
     Its limit holds for the whole process, so blocks that have to lower it take turns.
     """
     with _blas_lock:
-        if _requested_threads() != 1:
+        if any((library.get_num_threads() or 1) > 1 for library in _blas().lib_controllers):
             with _blas().limit(limits=1):
                 yield
             return

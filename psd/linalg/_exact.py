@@ -84,7 +84,11 @@ def polar(x: Any) -> Array:
     Parameters
     ----------
     x : array of shape (..., m, n)
-        Real or complex, and finite.
+        Real or complex, and finite. Leading axes are a stack of matrices.
+
+    Returns
+    -------
+    array of shape (..., m, n)
 
     Examples
     --------
@@ -129,14 +133,19 @@ def _order(p: Any) -> float:
 def sharp(x: Any, p: float = math.inf) -> Array:
     """The steepest direction in the spectral norm: ``sum(s) * polar(x)``.
 
-    It is the ``D`` that maximises ``<x, D> - ‖D‖² / 2``.
+    Here ``s`` holds the singular values of ``x``. The result is the ``D`` that maximises
+    ``<x, D> - ‖D‖² / 2``.
 
     Parameters
     ----------
     x : array of shape (..., m, n)
-        Real or complex, and finite.
+        Real or complex, and finite. Leading axes are a stack of matrices.
     p : float, at least 1
         The Schatten norm: infinity is the spectral norm, and 2 the Frobenius norm.
+
+    Returns
+    -------
+    array of shape (..., m, n)
 
     Examples
     --------
@@ -166,6 +175,10 @@ def flat(x: Any, p: float = math.inf) -> Array:
         Real or complex, and finite. Leading axes are a stack of vectors.
     p : float, at least 1
         The vector norm: infinity is the max norm, and 2 the Euclidean norm.
+
+    Returns
+    -------
+    array of shape (..., n)
 
     Examples
     --------

@@ -77,6 +77,7 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
     Parameters
     ----------
     x : array of shape (..., m, n)
+        Real and finite. Leading axes are a stack of matrices.
     rng : int, numpy.random.Generator or None
         Chooses the starting vector.
 

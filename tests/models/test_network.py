@@ -6,11 +6,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
 from psd import models
 from psd.models import CNN, MLP, Conv, Dense, Dropout, MaxPool, Network, _rows
 from tests.helpers import LAYOUTS, assert_close, assert_identical, map_arrays, to_numpy, to_xp
+from tests.kernels.teams import team_of
 from tests.models.networks import NETWORKS, problem
 
 
@@ -76,7 +76,7 @@ def test_the_same_bits_for_any_number_of_threads(dtype):
     net, results = CNN((16, 16, 3), [20, 33], [300, 10], dropout=0.2), []
     params, x, y = problem(net, rows=50)
     for threads in 1, 2:
-        with threadpool_limits(threads):
+        with team_of(threads):
             results.append(net.loss_and_grad(to_xp(np, params, dtype), x, y, rng=0))
     assert_identical(*results)
 

@@ -11,8 +11,8 @@ import time
 import uuid
 from pathlib import Path
 
-_SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
-_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCE_FILES))).hexdigest()[:12]
+SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, SOURCE_FILES))).hexdigest()[:12]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _UNUSED_SECONDS = 30 * 24 * 3600
 

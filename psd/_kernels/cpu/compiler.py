@@ -149,6 +149,9 @@ class _HelperCompiler(_KernelCompiler):
 @functools.cache
 def _cache_folder() -> Path | None:
     """Where Numba would cache a function of this package; None if no such folder is writable."""
+    if not cache.SOURCE_FILES:
+        # In a frozen program nothing would tell one version's kernels from the next's.
+        return None
     try:
         return Path(caching.FunctionCache(compiled).cache_path)
     except RuntimeError:

@@ -25,7 +25,8 @@ from . import atomics
 from .compiler import compiled, subroutine
 from .memory import WORKSPACE_BYTES
 
-# The board's words. Each thread's range of tasks, first << 32 | last, has its own cache lines.
+# The board is an array of 64-bit words, at these positions.
+# Each thread's range of tasks, first << 32 | last, has its own cache lines.
 _HELPERS, _OWNED = 0, 8
 _UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED = range(16, 21)
 _RANGES, _RANGE_WORDS = 32, 16
@@ -64,10 +65,9 @@ def _take_tasks(board: Array, rank: int, workspace: int) -> int:
 def _help(board: Array, rank: int, workspace: int) -> None:
     idle = 0
     while idle < _IDLE_POLLS and rank <= atomics.read(board, _HELPERS):
-        has_worked = (
-            atomics.read(board, _UNFINISHED) > 0 and _take_tasks(board, rank, workspace) > 0
-        )
-        idle = 0 if has_worked else idle + 1
+        idle += 1
+        if atomics.read(board, _UNFINISHED) and _take_tasks(board, rank, workspace):
+            idle = 0
         atomics.yield_core()
 
 
@@ -106,6 +106,8 @@ _workspace = _Workspace()
 
 
 class _Team:
+    """The helper threads, which sleep when no kernel has come for a while."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -167,7 +169,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def thread_count() -> int:
-    """How many threads stand ready for the next kernel."""
+    """How many threads will share the next kernel."""
     if time.monotonic() > _team.awake_until:
         _team.wake()
     return _team.size

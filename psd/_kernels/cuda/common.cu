@@ -99,16 +99,16 @@ __device__ double over_block(Op op, double value) {
 }
 
 // The block that finishes last combines the results of all, in a fixed order, so one launch gives
-// the same bits every time. `tally` is a counter, which wraps to 0, and a number per block.
+// the same bits every time. `partials` is a counter, which wraps to 0, and one number a block.
 template <typename Op, typename T>
-__device__ void over_grid(Op op, double value, double* tally, T* result) {
-    volatile double* parts = tally + 1;
+__device__ void over_grid(Op op, double value, double* partials, T* result) {
+    volatile double* parts = partials + 1;
     value = over_block(op, value);
     bool is_last = false;
     if (threadIdx.x == 0) {
         parts[blockIdx.x] = value;
         __threadfence();
-        is_last = atomicInc(reinterpret_cast<unsigned*>(tally), gridDim.x - 1) == gridDim.x - 1;
+        is_last = atomicInc(reinterpret_cast<unsigned*>(partials), gridDim.x - 1) == gridDim.x - 1;
         __threadfence();
     }
     if (!__syncthreads_or(is_last)) return;

@@ -159,7 +159,7 @@ def blocks_for_packs(array: Array) -> int:
     return blocks_for(array.nbytes, 16 * program.THREADS)
 
 
-class _Tallies(threading.local):
+class _Partials(threading.local):
     """The scratch space of reductions. Launches that could overlap must not share one."""
 
     def __init__(self) -> None:
@@ -172,11 +172,11 @@ class _Tallies(threading.local):
         return self.by_stream[stream]
 
 
-_tallies = _Tallies()
+_partials = _Partials()
 
 
 def launch_reduction(name: str, dtype: np.dtype, blocks: int, *args: Any) -> Array:
     """`launch` a kernel that ends in ``over_grid``, and return its result, left on the device."""
     result = cupy.empty((), dtype)
-    launch(name, dtype, blocks, *args, _tallies.current(), result)
+    launch(name, dtype, blocks, *args, _partials.current(), result)
     return result

@@ -2,13 +2,13 @@
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-largest_magnitude(const T* x, Index size, double* tally, T* result) {
+largest_magnitude(const T* x, Index size, double* partials, T* result) {
     T peak = 0;
     PACK_FOR(at, size) {
         const Pack<T> entries = load(x, at, size);
         UNROLLED_FOR(k, Pack<T>::SIZE) peak = Peak()(peak, fabs(entries.entry[k]));
     }
-    over_grid(Peak(), peak, tally, result);
+    over_grid(Peak(), peak, partials, result);
 }
 
 // Updates one pack of both moments. Gives the blend, and the damped root mean square if any.
@@ -35,7 +35,7 @@ __device__ void push(
 template <typename T>
 __global__ void __launch_bounds__(THREADS) diagonal_step(
     const T* param, const T* gradient, const T* momentum, const T* square, History<T> history,
-    T keep, T rate, T* out, T* new_momentum, T* new_square, Index size, double* tally, T* result
+    T keep, T rate, T* out, T* new_momentum, T* new_square, Index size, double* partials, T* result
 ) {
     T peak = 0;
     PACK_FOR(at, size) {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(THREADS) diagonal_step(
         }
         store(out, at, size, entries);
     }
-    over_grid(Peak(), peak, tally, result);
+    over_grid(Peak(), peak, partials, result);
 }
 
 // The twin of `_in_new_unit` in ../steps.py. Changes `history`, and returns the new unit.
@@ -65,7 +65,7 @@ __device__ T in_new_unit(History<T>& history, T unit, T gradient_peak) {
 template <typename T>
 __global__ void __launch_bounds__(THREADS) sum_roots(
     const T* gradient, const T* square, History<T> history, const T* unit, const T* gradient_peak,
-    Index size, double* tally, T* result
+    Index size, double* partials, T* result
 ) {
     if (unit) in_new_unit(history, *unit, *gradient_peak);
     T total = 0;
@@ -74,14 +74,14 @@ __global__ void __launch_bounds__(THREADS) sum_roots(
         push<T>(at, size, gradient, nullptr, square, history, nullptr, nullptr, blend, divisor);
         UNROLLED_FOR(k, Pack<T>::SIZE) if (at + k < size) total += sqrt(divisor.entry[k]);
     }
-    over_grid(Sum(), total, tally, result);
+    over_grid(Sum(), total, partials, result);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS) precondition(
     const T* gradient, const T* momentum, const T* square, History<T> history, const T* roots,
     const T* unit, const T* gradient_peak, T* new_unit, T* scaled, T* scale, T* new_momentum,
-    T* new_square, Index size, double* tally, T* result
+    T* new_square, Index size, double* partials, T* result
 ) {
     if (unit) {
         const T next = in_new_unit(history, *unit, *gradient_peak);
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(THREADS) precondition(
         store(scale, at, size, factor);
         store(scaled, at, size, blend);
     }
-    over_grid(Peak(), peak, tally, result);
+    over_grid(Peak(), peak, partials, result);
 }
 
 // The end of a descent, entry by entry. With a parameter it moves that and keeps the peak; without
@@ -123,9 +123,9 @@ struct Descent {
         return entry;
     }
 
-    __device__ void report(double* squares, double* tally, T* result) const {
-        if (has_param) over_grid(Peak(), peak, tally, result);
-        else over_grid(Sum(), total, tally, squares);
+    __device__ void report(double* squares, double* partials, T* result) const {
+        if (has_param) over_grid(Peak(), peak, partials, result);
+        else over_grid(Sum(), total, partials, squares);
     }
 };
 
@@ -133,7 +133,7 @@ struct Descent {
 template <typename T>
 __global__ void __launch_bounds__(THREADS) descend(
     const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
-    T rate, T* out, double* squares, Index size, double* tally, T* result
+    T rate, T* out, double* squares, Index size, double* partials, T* result
 ) {
     if (device_weight) weight = *device_weight;
     Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate};
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(THREADS) descend(
         }
         store(out, at, size, entries);
     }
-    descent.report(squares, tally, result);
+    descent.report(squares, partials, result);
 }
 
 template <typename T>
@@ -180,7 +180,7 @@ template <typename T>
 __global__ void __launch_bounds__(THREADS) descend_low_rank(
     const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
     T rate, T* out, double* squares, Strided<T> left, Strided<T> right, Index rows, Index columns,
-    int rank, double* tally, T* result
+    int rank, double* partials, T* result
 ) {
     constexpr int DEPTH = 128 / sizeof(T);
     constexpr int DOWN = TILE_ROWS / (THREADS / WARP), ACROSS = TILE_COLUMNS / WARP;
@@ -221,5 +221,5 @@ __global__ void __launch_bounds__(THREADS) descend_low_rank(
             }
         }
     }
-    descent.report(squares, tally, result);
+    descent.report(squares, partials, result);
 }
