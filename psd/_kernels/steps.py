@@ -55,20 +55,22 @@ def zero_if_negligible(x: Array, peak: Array) -> Array:
     return xp.zeros_like(x) if is_negligible else x
 
 
-def fading(peak: Array, average: Array, gain: float, share: float) -> tuple[Any, Array]:
-    """``min(1, peak / (share * average))``, and that average after ``peak`` has entered it."""
-    if cuda := cuda_kernels(average):
-        return cuda.fading(peak, average, gain, share)
-    peak = float(peak)
-    mean = (1 - gain) * float(average[0]) + gain * peak
-    fade = peak / (share * mean) if peak < share * mean else 1.0
-    return fade, asarray_like([mean], average, average.dtype)
+def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: float) -> Any:
+    """The factor for a normalised step's length, and the two new ``peaks``; see `steepest`."""
+    least = float(namespace(peaks).finfo(peaks.dtype).eps)
+    if cuda := cuda_kernels(peaks):
+        return cuda.fading(gradient_peak, peaks, decay, hold, fall, least)
+    peak = float(gradient_peak)
+    recent = decay * float(peaks[0]) + (1 - decay) * peak
+    reference = max(recent, hold * float(peaks[1]) - fall * peak)
+    fade = 2 * recent / reference if 2 * recent < reference else 1.0
+    return fade if fade > least else 0.0, asarray_like([recent, reference], peaks, peaks.dtype)
 
 
-def _in_new_unit(gradient: Array, unit: Array, history: History) -> tuple[Array, History]:
+def _in_new_unit(unit: Array, gradient_peak: Array, history: History) -> tuple[Array, History]:
     """A unit in which old and new squares are at most 1, and coefficients that convert to it."""
     carried = math.sqrt(history.square_decay) * float(unit[0])
-    new = max(float(largest_magnitude(gradient)), carried, history.smallest)
+    new = max(float(gradient_peak), carried, history.smallest)
     history = history._replace(square_decay=(carried / new) ** 2, gradient_scale=1 / new)
     return asarray_like([new], unit, unit.dtype), history
 
@@ -113,19 +115,25 @@ def diagonal_step(
 
 
 def precondition(
-    gradient: Array, moments: Moments, history: History
+    gradient: Array, moments: Moments, history: History, gradient_peak: Array | None = None
 ) -> tuple[Array, Array | None, Moments, Array]:
-    """The way into a geometry: ``blend / P``, ``1 / P``, the new moments and the first's peak."""
+    """The way into a geometry: ``blend / P``, ``1 / P``, the new moments and the first's peak.
+
+    Give the gradient's own peak if it is known, to spare a pass.
+    """
     momentum, square, unit = moments
-    if momentum is None and square is None:
-        return gradient, None, moments, largest_magnitude(gradient)
+    is_plain = momentum is None and square is None
+    if gradient_peak is None and (is_plain or unit is not None):
+        gradient_peak = largest_magnitude(gradient)
+    if is_plain:
+        return gradient, None, moments, gradient_peak
     on_device = {}
     if unit is not None and on_host(gradient):
-        unit, history = _in_new_unit(gradient, unit, history)
+        unit, history = _in_new_unit(unit, gradient_peak, history)
     elif unit is not None:
         # Reading the unit would wait for the device, so there the kernels change it.
         unit = empty_flat(unit)
-        on_device = {"unit": moments.unit, "new_unit": unit}
+        on_device = {"unit": moments.unit, "gradient_peak": gradient_peak, "new_unit": unit}
     if kernels := kernels_for(gradient):
         inputs = as_flat(gradient, gradient, momentum, square)
         outputs = _room_for(gradient, square, momentum, square)

@@ -1,7 +1,7 @@
-"""The randomized SVD, and the approximate sharp operator that is built on it."""
+"""The approximate sharp operator, which is the paper's Algorithm 5, and the randomized SVD."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +22,39 @@ _EXACT_ENTRIES, _EXACT_MARGIN = 2**14, 48
 _TINY_ENTRIES, _THIN_SIDE = 400, 128
 # The estimated share of the decrease that an inexact SVD may cost.
 _TOLERATED_LOSS = 0.09
+
+
+def algorithm_5(
+    x: Array, sketch: Array, rank: int, *, is_cold: bool = False, refinements: int = 0
+) -> tuple[Direction, Array]:
+    """Algorithm 5 of Carlson et al. (2015), and the right singular vectors that it found.
+
+    For a matrix ``X``::
+
+        U, s, V = the first ``rank`` singular triplets of X, by a randomized SVD
+        Y = (I - U U.T) X (I - V V.T)
+        D = sum(s) * (U V.T + Y / (‖Y‖₂ + ε))
+
+    The rows of ``U.T X`` lie in the span of ``V``, so ``Y = X - (X V) V.T``. ``D`` is therefore a
+    multiple of ``X`` plus a term of low rank, and is returned in that form.
+
+    The sketch has more than ``rank`` columns. A cold one comes from power steps on this matrix,
+    and a warm one from an earlier matrix. The SVD is repeated up to ``refinements`` times, while
+    that helps; without any, nothing here waits for a device.
+    """
+    for remaining in range(refinements, -1, -1):
+        u, s, v = _sketched_svd(x, sketch)
+        s, v = _kernels.drop_noise(s, v, x)
+        # ‖Y‖₂, by the power method.
+        start = _with_probe(v, sketch, rank) if is_cold else v
+        steps = _COLD_NORM_STEPS if is_cold else _WARM_NORM_STEPS
+        norm = _kernels.residual_norm(x, start, s, rank, steps)
+        if not remaining or not (_worth_refining(x, s, rank, norm) if is_cold else s[rank] > 0):
+            break
+        sketch = v
+    # weight = sum(s) / (‖Y‖₂ + ε), and left = sum(s) * U - weight * X V.
+    weight, left = _kernels.low_rank_term(u, matmul(x, v), s, norm, rank)
+    return Direction(x, weight, left, v, rank), v
 
 
 def sketch_width(shape: tuple[int, ...], rank: int, oversampling: int = 2) -> int:
@@ -48,16 +81,6 @@ def _first_power_step(matrix: Array, sketch: Array) -> Array:
     return _kernels.orthonormalize(matmul(matrix.T, matmul(matrix, sketch)))
 
 
-class Split(NamedTuple):
-    """A matrix as ``U diag(s) V.T`` of a given rank, plus a residual ``Y``."""
-
-    rank: int
-    left: Array
-    values: Array  # of the whole sketch, like the vectors; 0 where they are rounding noise
-    right: Array
-    residual_norm: Array
-
-
 def _with_probe(right: Array, sketch: Array, rank: int) -> Array:
     """``right``, with the power method's start turned towards what the sketch has missed.
 
@@ -74,35 +97,10 @@ def _with_probe(right: Array, sketch: Array, rank: int) -> Array:
     return xp.concat([right[:, :rank], start[:, None]], axis=1)
 
 
-def split(matrix: Array, sketch: Array, rank: int, is_cold: bool = False) -> Split:
-    """Split by a sketch wider than ``rank``. No branch depends on a value on the device.
-
-    A cold sketch comes from power steps on this matrix, and a warm one from an earlier matrix.
-    """
-    left, values, right = _sketched_svd(matrix, sketch)
-    values, right = _kernels.drop_noise(values, right, matrix)
-    start = _with_probe(right, sketch, rank) if is_cold else right
-    steps = _COLD_NORM_STEPS if is_cold else _WARM_NORM_STEPS
-    norm = _kernels.residual_norm(matrix, start, values, rank, steps)
-    return Split(rank, left, values, right, norm)
-
-
-def recombined(matrix: Array, parts: Split) -> Direction:
-    """Algorithm 5, as ``matrix`` plus a term of low rank.
-
-    The residual is ``Y = (I - U U.T) X (I - V V.T)``. The rows of ``U.T X`` lie in the span of
-    ``V``, so that equals ``X - (X V) V.T``.
-    """
-    rank, left, values, right, norm = parts
-    weight, left = _kernels.low_rank_term(left, matmul(matrix, right), values, norm, rank)
-    return Direction(matrix, weight, left, right, rank)
-
-
-def _worth_refining(matrix: Array, parts: Split) -> bool:
+def _worth_refining(matrix: Array, values: Array, rank: int, residual_norm: Array) -> bool:
     """Whether the sketch has missed large directions, and the residual matters enough to care."""
-    xp, rank = namespace(matrix), parts.rank
-    leading = parts.values[:rank]
-    norm, following = float(parts.residual_norm), float(parts.values[rank])
+    xp, leading = namespace(matrix), values[:rank]
+    norm, following = float(residual_norm), float(values[rank])
     # In a flat spectrum no direction stands out, so none can be missed.
     if following == 0 or max(norm, float(leading[0])) < 1.5 * following:
         return False
@@ -149,12 +147,9 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     def approximate(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(_kernels.contiguous(matrix))
         sketch = random_columns(matrix, sketch_width(matrix.shape, rank), key)
-        parts = split(matrix, _first_power_step(matrix, sketch), rank, is_cold=True)
-        for _ in range(_MAX_REFINEMENTS):
-            if not _worth_refining(matrix, parts):
-                break
-            parts = split(matrix, parts.right, rank, is_cold=True)
-        return (rescaled(_kernels.form(recombined(matrix, parts)), unit),)
+        sketch = _first_power_step(matrix, sketch)
+        direction, _ = algorithm_5(matrix, sketch, rank, is_cold=True, refinements=_MAX_REFINEMENTS)
+        return (rescaled(_kernels.form(direction), unit),)
 
     return each_matrix(approximate, x)[0]
 

@@ -8,21 +8,21 @@ from .._kernels import Direction
 from ._common import normalized, tall
 from ._exact import small_truncated_sharp
 from ._polar import polar_and_nuclear_norm
-from ._randomized import power_step, recombined, split
+from ._randomized import algorithm_5, power_step
 
 # Up to this side, one thin SVD is the fastest exact method, and it never waits for a device.
 _THIN_SIDE = 48
 # Up to this size, or in float64, the CPU's one kernel for the whole operator is faster still.
-_WHOLE_ENTRIES = 2**13
+_SMALL_ENTRIES = 2**13
 # How much noise joins a warm sketch, relative to its columns.
 _REFRESH = 0.01
 
 
 def exact_direction(matrix: Array) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
-    side, is_whole = min(matrix.shape), _kernels.has_small_kernel(matrix)
-    prefers_whole = is_whole and (matrix.size <= _WHOLE_ENTRIES or matrix.itemsize == 8)
-    if side <= _THIN_SIDE and not prefers_whole:
+    side, is_small = min(matrix.shape), _kernels.has_small_kernel(matrix)
+    prefers_small = is_small and (matrix.size <= _SMALL_ENTRIES or matrix.itemsize == 8)
+    if side <= _THIN_SIDE and not prefers_small:
         left, values, right = _kernels.thin_svd(tall(matrix))
         values, right = _kernels.drop_noise(values, right, matrix)
         right = right * namespace(matrix).sum(values)
@@ -30,7 +30,7 @@ def exact_direction(matrix: Array) -> Direction:
         return Direction(matrix, 0.0, *factors, side)
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
         return Direction(matrix)
-    if is_whole:
+    if is_small:
         return Direction(small_truncated_sharp(matrix, side))
     matrix, unit = normalized(matrix)
     factor, norm = polar_and_nuclear_norm(matrix)
@@ -52,7 +52,4 @@ def sketched_direction(
     sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
     if not is_warm:
         sketch = _kernels.orthonormalize(power_step(matrix, sketch))
-    parts = split(matrix, sketch, rank)
-    if is_warm and has_gaps and parts.values[rank] > 0:
-        parts = split(matrix, parts.right, rank)
-    return recombined(matrix, parts), parts.right
+    return algorithm_5(matrix, sketch, rank, refinements=1 if is_warm and has_gaps else 0)

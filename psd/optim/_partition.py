@@ -68,8 +68,9 @@ class MixedPartition(Partition):
         members, moved, states, unused = self._in_use(leaves), {}, [], set(extras)
         if not isinstance(state, list) or len(state) != len(members):
             raise TypeError("state must come from this partition's init or step")
+        shared = (extras.keys() - self._named_keywords(leaves)) | {"learning_rate"}
         for (member, own), own_state in zip(members, state, strict=True):
-            wanted = extras if takes_any_keyword(member) else named_keywords(member, own)
+            wanted = named_keywords(member, own) | (shared if takes_any_keyword(member) else set())
             keywords = {name: x for name, x in extras.items() if name in wanted}
             if "objective" in keywords:
                 keywords["objective"] = functools.partial(_restricted, extras["objective"], params)
@@ -112,8 +113,9 @@ class ByShape(Optimizer):
 def partition(groups: Mapping[str, Any], default: Any = None) -> Optimizer:
     """Give named parameters their own optimizers.
 
-    An optimizer of your own gets its parameters as one dict by name, and of a step's extras those
-    that its ``step`` takes. The state is then a list with each optimizer's own.
+    An optimizer of your own gets its parameters as one dict by name, and those of a step's extras
+    that its ``step`` names. With ``**extras`` it also gets ``learning_rate``, and any that no other
+    optimizer names. The state is then a list with each optimizer's own.
 
     Parameters
     ----------

@@ -14,8 +14,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 # Counts a parameter's gradients that were None. It joins the slots with the first of them.
 SKIPPED = "skipped"
-# Slots of one number each, which version 1 checkpoints lack. Their readers have defaults.
-UNIT, PEAK = "unit", "peak"
+# Small slots that version 1 checkpoints lack. Their readers have defaults.
+UNIT, PEAKS = "unit", "peaks"
 
 
 @storable("optimizer_state")
@@ -29,7 +29,7 @@ class State(NamedTuple):
     slots : dict of dicts of arrays
         By parameter name, what the optimizer's parts remember. `Momentum` keeps ``"momentum"``,
         `Preconditioner` keeps ``"square"`` and ``"unit"``, `Spectral` keeps ``"sketch"``, and a
-        normalised step of `steepest` keeps ``"peak"``. ``"skipped"`` counts a parameter's
+        normalised step of `steepest` keeps ``"peaks"``. ``"skipped"`` counts a parameter's
         gradients that were None, if it has had any.
     """
 
@@ -83,7 +83,7 @@ def require_slots(argument: str, slots: Leaves, shapes: Shapes, param: Array) ->
     slots = {slot: array for slot, array in slots.items() if slot != SKIPPED}
     if others := [slot for slot, array in slots.items() if not hasattr(array, "dtype")]:
         raise TypeError(f"{argument}[{others[0]!r}] must be an array")
-    shapes = {slot: x for slot, x in shapes.items() if slot in slots or slot not in (UNIT, PEAK)}
+    shapes = {slot: x for slot, x in shapes.items() if slot in slots or slot not in (UNIT, PEAKS)}
     _tree.require_shapes(argument, slots, shapes)
     require_same_place({"its parameter": param} | {f"{argument}[{k!r}]": slots[k] for k in slots})
     if any(slot.dtype != param.dtype for slot in slots.values()):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace, on_host, zeros_like
@@ -33,24 +33,15 @@ from ._geometries import (
 from ._history import Momentum, Preconditioner, as_slots, history_at
 from ._optimizer import Moves, Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate, rate_at
-from ._state import PEAK, SKIPPED, Shapes, State, gradients_seen
+from ._state import PEAKS, SKIPPED, Shapes, State, gradients_seen
 
-# A normalised step is whole until its input falls below this share of its own running average,
-# and then shrinks in proportion. The average looks back 200 steps, further than momentum does.
-_FADE_SHARE, _FADE_DECAY = 0.25, 0.995
+# How a normalised step fades; `steepest` has the equations. The first two are Adam's decays. With
+# the third, a gradient must drop more than a hundredfold, and faster than momentum does, to count.
+_FADING = 0.9, 0.999, 10.0
 
 # A subclass may override the public methods, so it does not count.
 _BUILT_IN = Momentum, Preconditioner, Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
 _METHODS = {"momentum": "update", "preconditioner": "wrap", "geometry": "direction"}
-
-
-class _Found(NamedTuple):
-    """The step's direction, which is ``direction * scale``."""
-
-    direction: Direction
-    scale: Array | None
-    peak: Array  # the largest magnitude of the geometry's input
-    slots: Leaves
 
 
 class _Slots(dict[str, Array]):
@@ -66,7 +57,7 @@ def _is_part(value: Any, role: str) -> bool:
 
 
 def _has_failed(peak: Array) -> bool:
-    """Whether to stop before a geometry, whose SVD might never return on such an input."""
+    """Whether to stop before a part, whose SVD might never return on such an input."""
     return on_host(peak) and not math.isfinite(peak)
 
 
@@ -150,17 +141,17 @@ class Steepest(Rule):
             shapes |= self.preconditioner._slot_shapes(shape)
         if not self._is_elementwise:
             shapes |= self._geometry._slot_shapes(matrix_shape(shape, self._out_axis))
-        return shapes | {PEAK: (1,)} if self._is_normalized else shapes
+        return shapes | {PEAKS: (2,)} if self._is_normalized else shapes
 
     def _init_slots(self, param: Array) -> Leaves:
         if (shapes := self._slot_shapes(param.shape)) is not None:
             return {slot: zeros_like(param, shape) for slot, shape in shapes.items()}
-        slots = {PEAK: zeros_like(param, (1,))} if self._is_normalized else {}
+        slots = {PEAKS: zeros_like(param, (2,))} if self._is_normalized else {}
         for role, part in self._parts.items():
             own = part.init(as_matrix(param, self._out_axis))
             if not isinstance(own, Mapping):
                 raise TypeError(f"{role}.init must return a dict of arrays, not {type(own)}")
-            if taken := own.keys() & {*slots, PEAK, SKIPPED}:
+            if taken := own.keys() & {*slots, PEAKS, SKIPPED}:
                 raise ValueError(f"the {role}'s slots {sorted(taken)} need other names")
             slots |= own
         return slots
@@ -201,57 +192,56 @@ class Steepest(Rule):
         if 0 in param.shape:
             xp = namespace(param)
             return keep * param, {k: xp.asarray(x, copy=True) for k, x in slots.items()}, 0.0
-        find = self._fused_direction if self._is_fused else self._direction_by_parts
-        direction, scale, entering, new_slots = find(gradient, slots, step, bridge)
-        fade = None
+        new_slots, fade, gradient_peak = dict(slots), None, None
+        # The user's code might hide a gradient that is not finite.
+        is_exposed = not self._is_fused or isinstance(self._geometry, FromFunction)
+        if self._is_normalized or is_exposed:
+            gradient_peak = _kernels.largest_magnitude(gradient)
         if self._is_normalized:
-            average = slots[PEAK] if PEAK in slots else zeros_like(param, (1,))
-            gain = (1 - _FADE_DECAY) / (1 - _FADE_DECAY ** (step + 1))
-            fade, new_slots[PEAK] = _kernels.fading(entering, average, gain, _FADE_SHARE)
+            peaks = slots[PEAKS] if PEAKS in slots else zeros_like(param, (2,))
+            fade, new_slots[PEAKS] = _kernels.fading(gradient_peak, peaks, *_FADING)
+        if self._is_fused:
+            direction, scale, new = self._fused_direction(
+                gradient, gradient_peak, slots, step, bridge
+            )
+        else:
+            dense, new = self._direction_by_parts(gradient, slots, step, bridge)
+            direction, scale = Direction(dense), None
         shape = direction.dense.shape
         moved, peak = _kernels.descend(
             reshaped(param, shape), direction, reshaped(scale, shape), keep, rate, self.rms, fade
         )
-        if not self._is_fused or isinstance(self._geometry, FromFunction):
-            # The user's code might have hidden a fault.
-            peak = _kernels.propagate_nan(peak, entering)
-        return reshaped(moved, param.shape), slots | new_slots, peak
+        peak = _kernels.propagate_nan(peak, gradient_peak) if is_exposed else peak
+        return reshaped(moved, param.shape), new_slots | new, peak
 
     def _direction_by_parts(
         self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None
-    ) -> _Found:
-        """``preconditioner(geometry)(momentum(gradient))``."""
+    ) -> tuple[Array, Leaves]:
+        """The direction ``D`` before its length is set, and the slots that have changed."""
         give, take = (bridge.give, bridge.take) if bridge else (_unchanged, _unchanged)
-        new_slots, peak = {}, _kernels.largest_magnitude(gradient)
-        if _has_failed(peak):
-            return _Found(Direction(gradient), None, peak, {})
+        changed: Leaves = {}
 
         def apply(role: str, x: Array, *args: Any) -> Array:
+            if _has_failed(peak := _kernels.largest_magnitude(x)):
+                return x
+            x = _kernels.zero_if_negligible(x, peak) if role == "geometry" else x
             given = _Slots(give(slots))
             returned = getattr(self._parts[role], _METHODS[role])(give(x), given, step, *args)
             if not isinstance(returned, tuple) or not isinstance(returned[-1], Mapping):
                 raise TypeError(f"{role}.{_METHODS[role]} must return an array and a dict of slots")
             result, own = returned
             # A part may hand back the others' slots too, which must not undo their changes.
-            new_slots.update(take({slot: a for slot, a in own.items() if a is not given[slot]}))
+            changed.update(take({slot: a for slot, a in own.items() if a is not given[slot]}))
             return checked_result(role, take(result), x)
-
-        def geometry(x: Array) -> Array:
-            nonlocal peak
-            peak = _kernels.largest_magnitude(x)
-            return (
-                x if _has_failed(peak) else apply("geometry", _kernels.zero_if_negligible(x, peak))
-            )
 
         # A copy, so that a part that works in place cannot reach the caller's gradient.
         matrix = as_matrix(namespace(gradient).asarray(gradient, copy=True), self._out_axis)
         x = matrix if self.momentum is None else apply("momentum", matrix)
         if self.preconditioner is None:
-            x = geometry(x)
+            x = apply("geometry", x)
         else:
-            x = apply("preconditioner", x, give(matrix), lambda y: give(geometry(take(y))))
-        direction = Direction(from_matrix(x, gradient.shape or (1,), self._out_axis))
-        return _Found(direction, None, peak, new_slots)
+            x = apply("preconditioner", x, give(matrix), lambda y: give(apply("geometry", take(y))))
+        return from_matrix(x, gradient.shape or (1,), self._out_axis), changed
 
     def _moments(self, slots: Leaves, step: int, like: Array) -> tuple[Moments, History]:
         unit = self.preconditioner._unit(slots) if self.preconditioner else None
@@ -259,18 +249,18 @@ class Steepest(Rule):
         return moments, history_at(self.momentum, self.preconditioner, step, like)
 
     def _fused_direction(
-        self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None
-    ) -> _Found:
-        """`_direction_by_parts` for built-in parts. The last division by ``P`` is left to do."""
+        self, gradient: Array, peak: Array | None, slots: Leaves, step: int, bridge: Bridge | None
+    ) -> tuple[Direction, Array | None, Leaves]:
+        """`_direction_by_parts` for built-in parts, with ``D`` as a direction times ``1 / P``."""
         moments, history = self._moments(slots, step, gradient)
-        x, scale, moments, peak = _kernels.precondition(gradient, moments, history)
+        x, scale, moments, peak = _kernels.precondition(gradient, moments, history, peak)
         if _has_failed(peak):
-            return _Found(Direction(x), None, peak, {})
+            return Direction(x), None, {}
         x, geometry = _kernels.zero_if_negligible(x, peak), self._geometry
         if bridge and isinstance(geometry, FromFunction):
             geometry = FromFunction(bridge.take(geometry.function))
         direction, sketch = factored_along(geometry, self._out_axis, x, slots, step)
-        return _Found(direction, scale, peak, as_slots(moments) | sketch)
+        return direction, scale, as_slots(moments) | sketch
 
 
 def steepest(
@@ -287,13 +277,18 @@ def steepest(
 
     With ``M`` from the momentum and ``P`` from the preconditioner, a step is::
 
-        X = M / P
-        D = geometry(X) / P
+        D = geometry(M / P) / P
         W ← (1 - learning_rate * weight_decay) * W - learning_rate * D
 
-    A step is normalised if ``rms`` is given or the geometry is `NewtonSchulz`. It would then keep
-    its length while the gradient vanishes, so ``D`` is multiplied by ``min(1, 4 * x / average)``,
-    where ``x = max(abs(X))`` and ``average`` is its running mean, with a decay of 0.995.
+    A step is normalised if ``rms`` is given or the geometry is `NewtonSchulz`. Stale momentum
+    would keep such a step at full length after the gradient ``G`` has vanished, so it fades::
+
+        recent ← 0.9 * recent + 0.1 * max(abs(G))
+        reference ← max(recent, 0.999 * reference - 10 * max(abs(G)))
+        D ← D * min(1, 2 * recent / reference)
+
+    The reference follows the gradient down, and the step stays whole, unless the gradient suddenly
+    drops below a hundredth of it.
 
     Each part may be your own: an object with ``init`` and the method named below, which take and
     return what the built-in parts' do. A part sees a parameter of fewer than two axes as a

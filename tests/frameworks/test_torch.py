@@ -1,6 +1,8 @@
 """What is peculiar to PyTorch's tensors."""
 
 import collections
+import doctest
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,6 +71,23 @@ def test_fit_accepts_a_function_that_calls_backward(torch):
     assert start.grad is None
 
 
+def test_the_manuals_loop_trains_layers_inside_a_wrapper(torch):
+    """The wrapper's names in ``state_dict`` differ from those in ``named_parameters``."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    page = (Path(__file__).parents[2] / "docs" / "your-own-model.md").read_text(encoding="utf-8")
+    section = page[: page.index("## A JAX function")]
+    names, start = {}, {}
+    for example in doctest.DocTestParser().get_examples(section):
+        exec(example.source, names)
+        if example.source.startswith("model ="):
+            names["model"][1] = checkpoint_wrapper(names["model"][1])
+            start = {name: p.detach().clone() for name, p in names["model"].named_parameters()}
+    assert len(start) == 4
+    for name, p in names["model"].named_parameters():
+        assert (p - start[name]).abs().max() > 0.01
+
+
 def test_the_device_meta_has_shapes_but_no_values(torch):
     x = torch.empty(3, 4, device="meta")
     assert all(slot.is_meta for slot in arrays_in(optim.adam().init(x)))
@@ -87,4 +106,4 @@ def test_the_way_through_cupy_gives_the_same_steps(torch, monkeypatch):
     monkeypatch.setattr(_cupy, "on_gpu", lambda number: cupy)
     actual = psd.sharp(x), run(OPTIMIZERS["adamspectral"], x, x)[0]
     assert all(map(torch.equal, actual, expected))
-    assert len(taken) == 6
+    assert len(taken) == 8

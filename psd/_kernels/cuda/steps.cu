@@ -156,11 +156,16 @@ inverse_length(const double* squares, const T* fade, T* out) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
-fading(const T* peak, const T* average, T gain, T share, T* fade, T* new_average) {
+__global__ void __launch_bounds__(THREADS) fading(
+    const T* gradient_peak, const T* peaks, T decay, T hold, T fall, T least, T* out, T* new_peaks
+) {
     if (threadIdx.x) return;
-    *new_average = (1 - gain) * *average + gain * *peak;
-    *fade = *peak < share * *new_average ? *peak / (share * *new_average) : 1;
+    const T recent = decay * peaks[0] + (1 - decay) * *gradient_peak;
+    const T reference = Peak()(recent, hold * peaks[1] - fall * *gradient_peak);
+    const T fade = 2 * recent < reference ? 2 * recent / reference : 1;
+    *out = fade > least ? fade : 0;
+    new_peaks[0] = recent;
+    new_peaks[1] = reference;
 }
 
 // Copies ROWS rows of a factor from `top`, and DEPTH columns from `first`, padded with zeros.

@@ -31,10 +31,11 @@ def precondition(
     history: History,
     *outputs: Any,
     unit: Array | None = None,
+    gradient_peak: Array | None = None,
     new_unit: Array | None = None,
 ) -> Array:
     """Fill the four outputs, and ``new_unit`` if there is a unit. Return the first's peak."""
-    roots, units = None, (unit, None if unit is None else largest_magnitude(gradient))
+    roots, units = None, (unit, gradient_peak)
     if history.relative_damping:
         roots = _over_entries("sum_roots", gradient, gradient, square, history, *units)
     inputs = gradient, momentum, square, history, roots, *units, new_unit
@@ -75,8 +76,8 @@ def inverse_length(squares: Array, fade: Array | None, dtype: Any) -> Array:
     return out
 
 
-def fading(peak: Array, average: Array, gain: float, share: float) -> tuple[Array, Array]:
-    """The factor for a step's length, and the new average of the peaks."""
-    outputs = cupy.empty((), peak.dtype), cupy.empty(1, peak.dtype)
-    launch("fading", peak.dtype, 1, peak, average, gain, share, *outputs)
+def fading(gradient_peak: Array, peaks: Array, *coefficients: float) -> tuple[Array, Array]:
+    """The factor for a step's length, and the new ``peaks``."""
+    outputs = cupy.empty((), peaks.dtype), cupy.empty(2, peaks.dtype)
+    launch("fading", peaks.dtype, 1, gradient_peak, peaks, *coefficients, *outputs)
     return outputs
