@@ -123,7 +123,8 @@ def _load_file(path: Path, arguments: argparse.Namespace) -> Data:
     notes.append(f"{len(rows.x_train):,} rows train and {len(rows.x_test):,} are held out.")
     name = _files.as_text(path.name)
     name = name if name.isprintable() else repr(name)
-    return Data(name, _scaled(path, rows), textwrap.fill(" ".join(notes), 100))
+    note = textwrap.fill(" ".join(notes), 100, break_on_hyphens=False)
+    return Data(name, _scaled(path, rows), note)
 
 
 def _read(path: Path, arguments: argparse.Namespace) -> Contents:

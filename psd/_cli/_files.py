@@ -15,7 +15,7 @@ SUFFIXES = (".npy", ".npz", *TABLES)
 _NO_LABEL = "none"
 _LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
 _ROW_NAMES = ("x", "data", "features", "images", "inputs", "arr_0")
-_ID_NAME = re.compile(r"(?i:index|(.*[_ .])?id)|.*[a-z]I[dD]")
+_ID_NAME = re.compile(r"(?i:index|rownames|(.*[_ .])?id)|.*[a-z]I[dD]")
 _MOST_LISTED = 6
 
 
