@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import psd
+from psd._extras import missing
+
+# Their doctests cannot even be collected without the framework.
+collect_ignore = [f"psd/{name}.py" for name in missing("torch", "optax")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,11 @@
-"""Skips the page whose examples need PyTorch and JAX, where either is missing."""
+"""Skips the pages whose examples need PyTorch or JAX, where that is missing."""
 
 import pytest
+
+NEEDS = {"pytorch.md": ["torch"], "frameworks.md": ["torch", "jax", "optax"]}
 
 
 @pytest.fixture(autouse=True)
 def _frameworks(request):
-    if request.node.path.name == "your-own-model.md":
-        pytest.importorskip("torch")
-        pytest.importorskip("jax")
+    for name in NEEDS.get(request.node.path.name, []):
+        pytest.importorskip(name)

@@ -35,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These two need extras, and take longer to import than all the rest.
-    if name in ("estimators", "plotting"):
+    # These need extras, and take longer to import than all the rest.
+    if name in ("estimators", "optax", "plotting", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

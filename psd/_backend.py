@@ -150,6 +150,13 @@ def holds_floats(array: Array) -> bool:
     return namespace(array).isdtype(array.dtype, "real floating")
 
 
+def has_float64(array: Array) -> bool:
+    """Whether the array's device has double precision. Apple's GPUs do not."""
+    if foreign_library(array) != "torch":
+        return True
+    return "float64" in namespace(array).__array_namespace_info__().dtypes(device=array.device)
+
+
 def is_narrow(array: Array) -> bool:
     """Whether an array of NumPy's, PyTorch's or JAX's holds floats of fewer than 32 bits."""
     return array.dtype.itemsize < 4 and holds_floats(array)

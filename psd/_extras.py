@@ -11,7 +11,7 @@ from types import ModuleType
 # By the name of the import. A test holds these to setup.cfg.
 REQUIREMENTS = {
     "matplotlib": "matplotlib>=3.9",
-    "mpi4py": "mpi4py>=4",
+    "mpi4py": "mpi4py>=4.1",
     "pandas": "pandas>=2.2.2",
     "pooch": "pooch>=1.8",
     "sklearn": "scikit-learn>=1.7",

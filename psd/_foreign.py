@@ -45,7 +45,7 @@ class Bridge:
     """Carries arrays like a given one to the kernels, and their results back.
 
     On the CPU the kernels get NumPy's views, and on an NVIDIA GPU CuPy's. The arrays of other
-    devices are copied to the host, which has the float64 that some of them lack.
+    devices are copied to the host, except in a step: see `bridge_for_steps`.
     """
 
     def __init__(self, like: Array) -> None:
@@ -100,6 +100,16 @@ class _Torch(Bridge):
 
     def give(self, tree: Any) -> Any:
         return map_leaves(self._give, tree)
+
+
+class _OnItsDevice(_Torch):
+    """Leaves tensors where they are, for the portable definitions."""
+
+    def _take(self, value: Any) -> Any:
+        return exportable(value) if foreign_library(value) else value
+
+    def _give(self, value: Any) -> Any:
+        return value
 
 
 def is_tracer(value: Any) -> bool:
@@ -158,6 +168,13 @@ def bridge_for(array: Any) -> Bridge | None:
     """The bridge for an array of PyTorch's or JAX's, and None for anything else."""
     library = foreign_library(array)
     return None if library is None else (_Torch if library == "torch" else _Jax)(array)
+
+
+def bridge_for_steps(array: Any) -> Bridge | None:
+    """As `bridge_for`, but a tensor that no kernel serves is not copied to the host."""
+    bridge = bridge_for(array)
+    is_unserved = isinstance(bridge, _Torch) and not (bridge.cupy or array.is_cpu)
+    return _OnItsDevice(array) if is_unserved else bridge
 
 
 def largest_value(array: Array) -> float:

@@ -1,7 +1,8 @@
-"""Trees: arrays in nested dicts, lists, tuples and dataclasses, and by their dotted names."""
+"""Trees: arrays in nested dicts, lists, tuples, dataclasses and JAX's pytrees, and by name."""
 
 import dataclasses
 import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -20,32 +21,58 @@ _ROOT = "params"
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _is_branch(kind: type) -> bool:
-    is_record = dataclasses.is_dataclass(kind) and not issubclass(kind, Callable)  # type: ignore[arg-type]
-    return is_record or issubclass(kind, list | tuple | Mapping)
+def _pytree_level(node: Any) -> tuple[list[Any], Any]:
+    """JAX's paths and children, one level down, and its way to put them together again."""
+    jax = sys.modules["jax"]
+    return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
 
 
-# Whether a type's values hold other values. Asking `Mapping` each time would be slow.
-is_branch: Callable[[type], bool] = functools.cache(_is_branch)
+def _sort_of(value: Any) -> str | None:
+    if isinstance(value, list | tuple):
+        return "sequence"
+    if isinstance(value, Mapping):
+        return "mapping"
+    jax = sys.modules.get("jax")
+    if jax and value is not None and not jax.tree_util.all_leaves([value]):
+        return "pytree"
+    is_record = dataclasses.is_dataclass(value) and not callable(value)
+    return "dataclass" if is_record else None
+
+
+# By type, since asking `Mapping` each time would be slow. A leaf's sort is None.
+_SORTS: dict[type, str | None] = {}
+
+
+def _sort(value: Any) -> str | None:
+    try:
+        return _SORTS[type(value)]
+    except KeyError:
+        return _SORTS.setdefault(type(value), _sort_of(value))
 
 
 def children(branch: Tree) -> Iterable[tuple[Any, Any]]:
     """The key, index or field name of each child, with the child."""
-    if isinstance(branch, list | tuple):
-        return enumerate(branch)
-    if isinstance(branch, dict | Mapping):
-        return branch.items()
+    match _sort(branch):
+        case "mapping":
+            return branch.items()
+        case "sequence":
+            return enumerate(branch)
+        case "pytree":
+            keystr = functools.partial(sys.modules["jax"].tree_util.keystr, simple=True)
+            return [(keystr(path), child) for path, child in _pytree_level(branch)[0]]
     return [(f.name, getattr(branch, f.name)) for f in dataclasses.fields(branch) if f.init]
 
 
-def with_children(like: Tree, new: dict[Any, Any]) -> Tree:
-    """A branch of the same type as ``like``, with other children."""
+def _with_children(like: Tree, new: dict[Any, Any]) -> Tree:
     if type(like) is dict:
         return new
-    if isinstance(like, list | tuple):
-        return getattr(like, "_make", type(like))(new.values())
-    if not isinstance(like, Mapping):
-        return dataclasses.replace(like, **new)
+    match _sort(like):
+        case "sequence":
+            return getattr(like, "_make", type(like))(new.values())
+        case "dataclass":
+            return dataclasses.replace(like, **new)
+        case "pytree":
+            return _pytree_level(like)[1].unflatten(new.values())
     # To JAX, an ordered or a frozen dict, such as Flax's, is another structure than a plain one.
     kind: Any = type(like) if isinstance(like, OrderedDict | Hashable) else dict
     return kind(new)
@@ -53,17 +80,17 @@ def with_children(like: Tree, new: dict[Any, Any]) -> Tree:
 
 def map_named(function: Callable[[str, Any], Any], tree: Tree, prefix: str = "") -> Tree:
     """The tree with ``function(name, leaf)`` for each leaf. This is the one walk over trees."""
-    if not is_branch(type(tree)):
+    if not _sort(tree):
         return function(_ROOT, tree)
     # A tuple or a dataclass in which nothing changes stays itself: not all can be built again.
     new, rebuilds = {}, isinstance(tree, dict | list)
     for key, old in children(tree):
-        if is_branch(type(old)):
+        if type(old) is not np.ndarray and _sort(old):
             new[key] = map_named(function, old, f"{prefix}{key}.")
         else:
             new[key] = function(f"{prefix}{key}", old)
         rebuilds = rebuilds or new[key] is not old
-    return with_children(tree, new) if rebuilds else tree
+    return _with_children(tree, new) if rebuilds else tree
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
@@ -88,14 +115,15 @@ def leaves_of(tree: Tree) -> list[tuple[str, Any]]:
     return found
 
 
-def named(argument: str, tree: Tree) -> dict[str, Any]:
-    """The leaves of a user's argument as they are, by name."""
+def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]:
+    """The leaves of a user's argument as they are, by name. As in JAX, None is an empty place."""
     if type(tree) is not dict and (hasattr(tree, "__next__") or hasattr(tree, "named_parameters")):
         raise TypeError(
             f"{argument} must be an array, or a dict, list or tuple of them, not a "
             f"{type(tree).__name__}; for a PyTorch module, use dict(module.named_parameters())"
         )
-    leaves = dict(pairs := leaves_of(tree))
+    pairs = [pair for pair in leaves_of(tree) if keeps_none or pair[1] is not None]
+    leaves = dict(pairs)
     if not leaves:
         raise ValueError(f"{argument} holds no arrays")
     if len(leaves) < len(pairs):
@@ -121,7 +149,7 @@ def flatten(argument: str, tree: Tree) -> Leaves:
 
 def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
-    return map_named(lambda name, _: leaves[name], like)
+    return map_named(lambda name, old: leaves.get(name) if old is None else leaves[name], like)
 
 
 def retyped(tree: Tree, like: Tree) -> Tree:
@@ -154,13 +182,16 @@ def require_shapes(argument: str, leaves: Leaves, shapes: Mapping[str, tuple[int
             raise ValueError(f"{argument}[{name!r}] has shape {leaves[name].shape}, not {shape}")
 
 
-def _with_none_spread(grads: dict[str, Any], params: Leaves) -> dict[str, Any]:
+def _with_none_spread(grads: dict[str, Any], like: Tree) -> dict[str, Any]:
     """A None in place of a branch stands for every parameter below it."""
-    spread: dict[str, Any] = {}
+    places, spread = dict(leaves_of(like)), {}
     for name, gradient in grads.items():
-        below = [other for other in params if gradient is None and other.startswith(name + ".")]
-        spread |= dict.fromkeys(below) if below and name not in params else {name: gradient}
-    return spread
+        below = [other for other in places if gradient is None and other.startswith(name + ".")]
+        spread |= dict.fromkeys(below) if below and name not in places else {name: gradient}
+    # The gradient of an empty place is None too.
+    return {
+        name: x for name, x in spread.items() if x is not None or places.get(name, 0) is not None
+    }
 
 
 def _checked_gradient(name: str, gradient: Any, param: Array) -> Array:
@@ -173,17 +204,17 @@ def _checked_gradient(name: str, gradient: Any, param: Array) -> Array:
     return cast(gradient, param.dtype)
 
 
-def flatten_gradients(grads: Tree, params: Leaves, allow_none: bool = False) -> Leaves:
+def flatten_gradients(grads: Tree, params: Leaves, like: Tree = None) -> Leaves:
     """Gradients by name, checked against their parameters and in their dtypes.
 
-    With ``allow_none``, those that are None are left out.
+    With the parameters' tree ``like``, a gradient may be None, and is then left out.
     """
-    given = named("grads", grads)
-    if allow_none and given.keys() != params.keys():
-        given = _with_none_spread(given, params)
+    given = named("grads", grads, keeps_none=True)
+    if like is not None and given.keys() != params.keys():
+        given = _with_none_spread(given, like)
     require_names("grads", given, params)
     return {
         name: _checked_gradient(name, given[name], param)
         for name, param in params.items()
-        if given[name] is not None or not allow_none
+        if given[name] is not None or like is None
     }

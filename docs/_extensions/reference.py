@@ -15,8 +15,14 @@ from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 
 import psd
+from psd._extras import missing
 
-_SUBMODULES = [info.name for info in pkgutil.iter_modules(psd.__path__) if info.name[0] != "_"]
+_ABSENT = missing("torch", "optax")
+_SUBMODULES = [
+    info.name
+    for info in pkgutil.iter_modules(psd.__path__)
+    if info.name[0] != "_" and info.name not in _ABSENT
+]
 MODULES = ["psd", *(f"psd.{name}" for name in _SUBMODULES)]
 
 

@@ -5,7 +5,7 @@ A draw depends on its key, row and column alone, so every back end draws the sam
 
 import numpy as np
 
-from .._backend import Array, cast, device_of, namespace
+from .._backend import Array, asarray_like, cast, namespace
 from . import formulas
 from .dispatch import cpu_kernels, empty_like, kernels_for
 
@@ -15,11 +15,11 @@ def _words(key: int) -> tuple[int, int]:
 
 
 def _random_odds(like: Array, key: int, first_row: int = 0) -> Array:
-    xp, device = namespace(like), device_of(like)
-    rows = xp.arange(first_row, first_row + like.shape[0], dtype=xp.uint32, device=device)
-    columns = xp.arange(like.shape[1], dtype=xp.uint32, device=device)
+    # In NumPy, since not every library has arithmetic on unsigned integers.
+    rows = np.arange(first_row, first_row + like.shape[0], dtype=np.uint32)
+    columns = np.arange(like.shape[1], dtype=np.uint32)
     odds = formulas.random_odd(columns, *formulas.row_key(rows[:, None], *_words(key)))
-    return cast(odds, like.dtype)
+    return cast(asarray_like(odds.astype(np.int32), like), like.dtype)
 
 
 def _checked(field: Array, bias: Array) -> tuple[Array, Array]:

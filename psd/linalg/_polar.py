@@ -16,7 +16,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import _kernels
-from .._backend import Array, cast, identity_like, is_numpy, namespace
+from .._backend import Array, cast, has_float64, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
 from ._common import tall
@@ -47,7 +47,8 @@ def by_svd(
 ) -> tuple[Array, Array]:
     """For a finite matrix or stack. The singular values become 1, or ``new_values`` of them."""
     xp = namespace(matrices)
-    precise = cast(matrices, xp.result_type(matrices.dtype, xp.float64))
+    widest = xp.float64 if has_float64(matrices) else xp.float32
+    precise = cast(matrices, xp.result_type(matrices.dtype, widest))
     left, values, right = _kernels.svd(precise)
     # A value that has overflowed stays, to spoil the result: it is not noise.
     values = xp.where(above_noise(values, matrices) | xp.isinf(values), values, 0.0)
@@ -169,6 +170,6 @@ def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:
     if namespace(matrix).isdtype(matrix.dtype, "real floating"):
         if side >= _MIN_ITERATION_SIDE:
             result = _by_iteration(matrix)
-        if result is None and side >= MIN_GRAM_SIDE:
+        if result is None and side >= MIN_GRAM_SIDE and has_float64(matrix):
             result = _by_float64_gram(matrix)
     return result or by_svd(matrix)

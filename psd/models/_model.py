@@ -86,7 +86,7 @@ class Model:
         data : tuple of arrays of shape (rows, ...)
         """
         result = self.batch_gradient(params, data, None, 0)
-        loss = checked_gradient(result, _tree.flatten("params", params))[0]
+        loss = checked_gradient(result, _tree.flatten("params", params), params)[0]
         return {"loss": math.nan if loss is None else float(loss)}
 
     def default_batch_size(self, data: tuple[Array, ...]) -> int:
@@ -180,7 +180,7 @@ class Model:
             if own:
                 own_key = key_from_row(key, own.start)
                 result = self.batch_gradient(params, share.take(own), None, own_key)
-                loss, grads, next_carry = checked_gradient(result, leaves)
+                loss, grads, next_carry = checked_gradient(result, leaves, params)
             loss, has_carry, *sums = share.sum(
                 [loss, None if next_carry is None else zero, *map(grads.get, names)],
                 [zero, zero, *map(leaves.get, names)],
@@ -191,14 +191,14 @@ class Model:
         return self.batch_gradient(params, share.take(range(share.rows)), carry, key)
 
 
-def checked_gradient(result: Any, params: Leaves) -> tuple[Array | None, Leaves, Tree]:
+def checked_gradient(result: Any, params: Leaves, tree: Tree) -> tuple[Array | None, Leaves, Tree]:
     """What `Model.batch_gradient` returned, with the gradients by name and without the Nones."""
     if not isinstance(result, tuple | list) or len(result) != 3:
         raise TypeError("batch_gradient must return three things: (loss, grads, carry)")
     loss, grads, carry = result
     if loss is not None and (loss := _checks.floats("the loss", loss)).shape != ():
         raise ValueError(f"the loss must be one number, not of shape {loss.shape}")
-    return loss, _tree.flatten_gradients(grads, params, allow_none=True), carry
+    return loss, _tree.flatten_gradients(grads, params, tree), carry
 
 
 def finite_leaves(params: Any) -> Leaves:

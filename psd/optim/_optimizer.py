@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _kernels, _tree
 from .._backend import Array, is_narrow
-from .._foreign import Bridge, bridge_for, largest_value
+from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
 from ._state import SKIPPED, Shapes, State, next_state, require_skipped, require_slots
 
@@ -75,8 +75,8 @@ class Optimizer:
         """
         given = _tree.named("params", params)
         leaves = _tree.as_floats("params", given)
-        gradients = _tree.flatten_gradients(grads, leaves, allow_none=True)
-        plan = Plan(self, leaves, bridge_for(next(iter(leaves.values()))))
+        gradients = _tree.flatten_gradients(grads, leaves, params)
+        plan = Plan(self, leaves, bridge_for_steps(next(iter(leaves.values()))))
         if bridge := plan.bridge:
             _tree.require_one_place(leaves)
             narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}

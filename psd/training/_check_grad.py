@@ -76,7 +76,7 @@ def check_grad(
 
     def gradient(point: Leaves) -> Any:
         result = model.batch_gradient(_tree.unflatten(tree, point), data, None, key)
-        return checked_gradient(result, point)
+        return checked_gradient(result, point, tree)
 
     if params is None:
         # Zero biases put ReLUs on their kinks, and a zero factor would hide a mistake.

@@ -58,7 +58,7 @@ def _defaults(cls: Any) -> dict[str, Any]:
 def encode_data(name: str, tree: Any) -> Any:
     """The description of parameters or a state, which must come back whole."""
     for path, leaf in _tree.leaves_of(tree):
-        if not (isinstance(leaf, _SCALARS) or is_array_api_obj(leaf)):
+        if not (type(leaf) in _SCALARS or is_array_api_obj(leaf)):
             raise TypeError(
                 f"a checkpoint cannot hold the {type(leaf).__name__} at {path!r} of {name}: it "
                 "takes arrays, numbers and strings, in dicts, lists, tuples and dataclasses"
@@ -80,11 +80,14 @@ def encode(
             name: encode(getattr(value, name), steps, name == "learning_rate", is_data)
             for name in _defaults(cls)
         }
+    if is_data and not (isinstance(value, Mapping | list | tuple | str) or is_array_api_obj(value)):
+        fields = encode(dict(_tree.children(value)), is_data=True)
+        is_record = all(key.isidentifier() for key in fields["keys"])
+        return (
+            {"kind": "dataclass", "name": cls.__name__, "fields": fields} if is_record else fields
+        )
     if callable(value):
         return _encode_code(value, steps if is_rate else ())
-    if is_data and dataclasses.is_dataclass(value):
-        fields = encode(dict(_tree.children(value)), is_data=True)
-        return {"kind": "dataclass", "name": cls.__name__, "fields": fields}
     if isinstance(value, Mapping):
         values = [encode(child, steps, is_rate, is_data) for child in value.values()]
         return {"kind": "dict", "keys": [_encode_key(key) for key in value], "values": values}

@@ -128,7 +128,7 @@ class Loop:
         # The watch reports an overflow, with the step and the parameter.
         with np.errstate(over="ignore", invalid="ignore"):
             tree = _tree.unflatten(self.model_tree, params)
-            return checked_gradient(self._batch_gradient(tree, batch, carry, key), params)
+            return checked_gradient(self._batch_gradient(tree, batch, carry, key), params, tree)
 
     def _extras(self, params: Leaves, batch: Any) -> dict[str, Any]:
         if self.extras is None:

@@ -75,7 +75,7 @@ def test_the_manuals_loop_trains_layers_inside_a_wrapper(torch):
     """The wrapper's names in ``state_dict`` differ from those in ``named_parameters``."""
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    page = (Path(__file__).parents[2] / "docs" / "your-own-model.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text(encoding="utf-8")
     section = page[: page.index("## A JAX function")]
     names, start = {}, {}
     for example in doctest.DocTestParser().get_examples(section):
