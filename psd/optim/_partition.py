@@ -64,7 +64,7 @@ class MixedPartition(Partition):
 
     def step(self, params: Tree, grads: Tree, state: Any, **extras: Any) -> tuple[Tree, Any]:
         leaves = _tree.flatten("params", params)
-        grads = dict.fromkeys(leaves) | _tree.flatten_gradients(grads, leaves, allow_none=True)
+        grads = dict.fromkeys(leaves) | _tree.flatten_gradients(grads, leaves, params)
         members, moved, states, unused = self._in_use(leaves), {}, [], set(extras)
         if not isinstance(state, list) or len(state) != len(members):
             raise TypeError("state must come from this partition's init or step")
@@ -88,7 +88,7 @@ def _restricted(objective: Callable[[Tree], Any], params: Tree, some: Leaves) ->
     """The loss and gradients as a function of some parameters, with the others held."""
     leaves = _tree.flatten("params", params) | some
     loss, grads = objective(_tree.unflatten(params, leaves))
-    grads = _tree.flatten_gradients(grads, leaves, allow_none=True)
+    grads = _tree.flatten_gradients(grads, leaves, params)
     return loss, {name: grads.get(name) for name in some}
 
 
