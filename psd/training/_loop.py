@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _kernels, _keys, _tree
+from .. import _keys, _tree
 from .._backend import Array
 from .._tree import Leaves, Tree
 from ..models import Model
@@ -74,16 +74,7 @@ class Loop:
 
         offered = {"loss": loss, "carry": carry, "objective": objective}
         extras = {name: offered[name] for name in self.keywords} | self._extras(params, batch)
-        try:
-            params, optimizer_state, peaks = self.optimizer_step(
-                params, grads, state.optimizer, extras
-            )
-        except ValueError:
-            # An optimizer's public step refuses a gradient that is not finite: a divergence.
-            peaks = {name: _kernels.largest_magnitude(x) for name, x in grads.items()}
-            if all(map(math.isfinite, peaks.values())):
-                raise
-            optimizer_state, peaks = state.optimizer, dict.fromkeys(params, 0.0) | peaks
+        params, optimizer_state, peaks = self.optimizer_step(params, grads, state.optimizer, extras)
         if type(self.model).after_step is not Model.after_step:
             kept = self.model.after_step(_tree.unflatten(self.model_tree, params), carry)
             params = _tree.flatten("after_step's params", kept)
