@@ -36,6 +36,7 @@ from .steps import (
     form,
     largest_magnitude,
     precondition,
+    smallest_normal,
     zero_if_negligible,
 )
 from .units import activate, add_noise, softplus_sums, weighted_signs

@@ -4,12 +4,13 @@ A "peak" is the largest magnitude in a result, left on its device. It is NaN or 
 anything that the pass read or wrote was, which makes it the check for finiteness too.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, asarray_like, namespace, on_host
+from .._backend import Array, Namespace, asarray_like, namespace, on_host
 from . import formulas
-from .dispatch import as_flat, cuda_kernels, empty_flat, kernels_for
+from .dispatch import as_flat, cuda_kernels, empty_flat, empty_like, kernels_for
 from .formulas import History
 
 # A float32 sum of squares below this may have lost terms to underflow.
@@ -45,21 +46,31 @@ def largest_magnitude(x: Array) -> Array:
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
 
+@functools.cache
+def _limits(xp: Namespace, dtype: Any) -> tuple[float, float]:
+    limits = xp.finfo(dtype)
+    return float(limits.smallest_normal), float(limits.eps)
+
+
+def smallest_normal(x: Array) -> float:
+    """The least positive number of this array's dtype that is not subnormal."""
+    return _limits(namespace(x), x.dtype)[0]
+
+
 def zero_if_negligible(x: Array, peak: Array) -> Array:
     """``x``, or zeros if it is so small that subnormal numbers would decide what is made of it."""
     xp = namespace(x)
-    limits = xp.finfo(x.dtype)
-    is_negligible = peak < limits.smallest_normal / limits.eps
+    smallest, eps = _limits(xp, x.dtype)
     if not on_host(x):
-        return xp.where(is_negligible, 0.0, x)
-    return xp.zeros_like(x) if is_negligible else x
+        return xp.where(peak < smallest / eps, 0.0, x)
+    return xp.zeros_like(x) if float(peak) < smallest / eps else x
 
 
 def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: float) -> Any:
     """The factor for a normalised step's length, and the two new ``peaks``; see `steepest`."""
-    least = float(namespace(peaks).finfo(peaks.dtype).eps)
-    if cuda := cuda_kernels(peaks):
-        return cuda.fading(gradient_peak, peaks, decay, hold, fall, least)
+    least = _limits(namespace(peaks), peaks.dtype)[1]
+    if not on_host(peaks):
+        return cuda_kernels(peaks).fading(gradient_peak, peaks, decay, hold, fall, least)
     peak = float(gradient_peak)
     recent = decay * float(peaks[0]) + (1 - decay) * peak
     reference = max(recent, hold * float(peaks[1]) - fall * peak)
@@ -85,8 +96,10 @@ def _push(gradient: Array, moments: Moments, history: History) -> tuple[Array, M
     return blend, Moments(momentum, square, unit)
 
 
-def _room_for(*arrays: Array | None) -> list[Array | None]:
-    return [None if array is None else empty_flat(array) for array in arrays]
+def _room_for(like: Array, *arrays: Array | None) -> list[Array | None]:
+    """A flat result for ``like``, and for each of the others that is there."""
+    shape = (like.size,)
+    return [None if array is None else empty_like(like, shape) for array in (like, *arrays)]
 
 
 def _shaped(like: Array, arrays: list[Array | None]) -> list[Any]:
@@ -205,7 +218,7 @@ def descend(
     formed, squares = _recombine(None, direction, scale, 0.0, 0.0, out=scale)
     if on_host(param) and not _LEAST_SQUARES < squares < math.inf:
         # The squares left the dtype's range, which the entries may not have.
-        formed = formed / (largest_magnitude(formed) + xp.finfo(param.dtype).smallest_normal)
+        formed = formed / (largest_magnitude(formed) + smallest_normal(param))
         squares = xp.sum(formed * formed)
     if cuda := cuda_kernels(param):
         weight = cuda.inverse_length(squares, fade, param.dtype)

@@ -197,6 +197,8 @@ def reshaped(x: Array | None, shape: tuple[int, ...]) -> Array:
 
 def as_matrix(x: Array, out_axis: int = 0) -> Array:
     """``x`` in its `matrix_shape`."""
+    if x.ndim == 2 and not out_axis:
+        return x
     shape = matrix_shape(x.shape, out_axis)
     if out_axis and x.ndim > 1:
         x = namespace(x).moveaxis(x, out_axis, 0)

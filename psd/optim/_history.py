@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import _checks, _kernels
-from .._backend import Array, asarray_like, namespace
+from .._backend import Array, asarray_like
 from .._kernels import History, Moments
 from .._kinds import storable
 from .._tree import Leaves
@@ -162,9 +162,14 @@ def history_at(
     """Both parts as the coefficients that the kernels take, for arrays of this dtype."""
     first = momentum._coefficients(step) if momentum else _NO_MOMENTUM
     second = preconditioner._coefficients(step) if preconditioner else _NO_PRECONDITIONER
-    return History(*first, *second, 1.0, float(namespace(like).finfo(like.dtype).smallest_normal))
+    return History(*first, *second, 1.0, _kernels.smallest_normal(like))
 
 
 def as_slots(moments: Moments) -> Leaves:
     """The moments that are kept, by name."""
-    return {slot: x for slot, x in zip(moments._fields, moments, strict=True) if x is not None}
+    slots = {} if moments.momentum is None else {"momentum": moments.momentum}
+    if moments.square is not None:
+        slots["square"] = moments.square
+    if moments.unit is not None:
+        slots[UNIT] = moments.unit
+    return slots

@@ -130,12 +130,13 @@ class Plan:
     def __init__(self, optimizer: Optimizer, params: Leaves, bridge: Bridge | None = None) -> None:
         self.bridge, self.groups = bridge, []
         self.rules: dict[str, Rule] = {}
-        self.keywords: set[str] = set()
+        self.keywords: frozenset[str] = frozenset()
         for rule, members in optimizer._groups(params):
             if isinstance(rule.learning_rate, dict):
                 _require_rates(rule.learning_rate, members, params)
-            self.groups.append((rule, list(members)))
-            self.rules |= dict.fromkeys(members, rule)
+            if members:
+                self.groups.append((rule, list(members)))
+                self.rules |= dict.fromkeys(members, rule)
             self.keywords |= rule._keywords
 
     def require_state(self, params: Leaves, state: State) -> None:
@@ -161,7 +162,7 @@ class Plan:
         # The peaks report any overflow, and by name.
         with np.errstate(all="ignore"):
             for rule, names in self.groups:
-                members = {name: params[name] for name in names}
+                members = params if len(self.groups) == 1 else {k: params[k] for k in names}
                 moves |= rule._move(members, grads, state, extras, self.bridge)
         moved, slots, peaks = {}, {}, {}
         for name in grads:

@@ -1,6 +1,5 @@
 """What an optimizer carries from step to step, and the check that it fits."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -49,13 +48,14 @@ def _after_skipping(slots: Leaves, param: Array) -> Leaves:
     return slots | {SKIPPED: asarray_like(1, param)} if slots else slots
 
 
-def next_state(state: State, params: Leaves, slots: Mapping[str, Leaves]) -> State:
+def next_state(state: State, params: Leaves, slots: dict[str, Leaves]) -> State:
     """The state after a step, given the new slots of the parameters that had gradients."""
-    every = {
-        name: slots[name] if name in slots else _after_skipping(state.slots[name], param)
-        for name, param in params.items()
-    }
-    return State(state.step + 1, every)
+    if len(slots) < len(params):
+        slots = {
+            name: slots[name] if name in slots else _after_skipping(state.slots[name], param)
+            for name, param in params.items()
+        }
+    return State(state.step + 1, slots)
 
 
 def require_skipped(name: str, state: State) -> None:

@@ -132,16 +132,23 @@ class Steepest(Rule):
         part = self.preconditioner
         return part is None or (part.damping > 0 and not part.relative_damping)
 
+    @cached_property
+    def _known_shapes(self) -> dict[tuple[int, ...], Shapes]:
+        """Every public step asks for them, which would cost a small parameter a tenth more."""
+        return {}
+
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
-        if not self._is_fused:
-            return None
+        if shape in self._known_shapes or not self._is_fused:
+            return self._known_shapes.get(shape)
         # The kernels take the moments in the parameter's own shape.
         shapes = self.momentum._slot_shapes(shape) if self.momentum else {}
         if self.preconditioner:
             shapes |= self.preconditioner._slot_shapes(shape)
         if not self._is_elementwise:
             shapes |= self._geometry._slot_shapes(matrix_shape(shape, self._out_axis))
-        return shapes | {PEAKS: (2,)} if self._is_normalized else shapes
+        if self._is_normalized:
+            shapes[PEAKS] = (2,)
+        return self._known_shapes.setdefault(shape, shapes)
 
     def _init_slots(self, param: Array) -> Leaves:
         if (shapes := self._slot_shapes(param.shape)) is not None:
@@ -192,14 +199,15 @@ class Steepest(Rule):
         if 0 in param.shape:
             xp = namespace(param)
             return keep * param, {k: xp.asarray(x, copy=True) for k, x in slots.items()}, 0.0
-        new_slots, fade, gradient_peak = dict(slots), None, None
+        fade, gradient_peak = None, None
         # The user's code might hide a gradient that is not finite.
         is_exposed = not self._is_fused or isinstance(self._geometry, FromFunction)
         if self._is_normalized or is_exposed:
             gradient_peak = _kernels.largest_magnitude(gradient)
         if self._is_normalized:
             peaks = slots[PEAKS] if PEAKS in slots else zeros_like(param, (2,))
-            fade, new_slots[PEAKS] = _kernels.fading(gradient_peak, peaks, *_FADING)
+            fade, peaks = _kernels.fading(gradient_peak, peaks, *_FADING)
+            slots = slots | {PEAKS: peaks}
         if self._is_fused:
             direction, scale, new = self._fused_direction(
                 gradient, gradient_peak, slots, step, bridge
@@ -212,7 +220,7 @@ class Steepest(Rule):
             reshaped(param, shape), direction, reshaped(scale, shape), keep, rate, self.rms, fade
         )
         peak = _kernels.propagate_nan(peak, gradient_peak) if is_exposed else peak
-        return reshaped(moved, param.shape), new_slots | new, peak
+        return reshaped(moved, param.shape), slots | new, peak
 
     def _direction_by_parts(
         self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None

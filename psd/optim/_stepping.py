@@ -33,7 +33,7 @@ def named_keywords(optimizer: Any, params: Tree) -> set[str]:
     """The extras that a step asks for by name. A partition asks for those that its members do."""
     leaves = _tree.flatten("params", params)
     if is_built_in(optimizer):
-        return Plan(optimizer, leaves).keywords
+        return set(Plan(optimizer, leaves).keywords)
     if hasattr(type(optimizer), "_named_keywords"):
         return optimizer._named_keywords(leaves)
     return set(list(inspect.signature(optimizer.step).parameters)[3:])
