@@ -71,6 +71,17 @@ def test_passes_over_the_moments(agrees, grid, normal, shape, kept):
     history = HISTORY if "square" in kept else HISTORY._replace(relative_damping=0.0)
     agrees(_kernels.diagonal_step, param, gradient, moments, history, 0.9, 0.3)
     agrees(_kernels.precondition, gradient, moments, history)
+    if "square" in kept:
+        in_unit = moments._replace(unit=3 * abs(normal(1)))
+        agrees(_kernels.precondition, gradient, in_unit, history._replace(damping=0.0))
+
+
+@pytest.mark.parametrize("peaks", [(0, 0), (1, 2), (1, 50), (0, 1e20)], ids=str)
+def test_fading(cupy, dtype, peaks):
+    arrays = np.array(0.1, dtype), np.array(peaks, dtype)
+    found, expected = (_kernels.fading(*to_xp(xp, arrays), 0.9, 0.99, 10.0) for xp in (cupy, np))
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(to_numpy(one), other, rtol=1e-6)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
