@@ -65,7 +65,7 @@ class MixedPartition(Partition):
     def step(self, params: Tree, grads: Tree, state: Any, **extras: Any) -> tuple[Tree, Any]:
         leaves = _tree.flatten("params", params)
         grads = dict.fromkeys(leaves) | _tree.flatten_gradients(grads, leaves, params)
-        members, moved, states, unused = self._in_use(leaves), {}, [], set(extras)
+        members, states, unused = self._in_use(leaves), [], set(extras)
         if not isinstance(state, list) or len(state) != len(members):
             raise TypeError("state must come from this partition's init or step")
         shared = (extras.keys() - self._named_keywords(leaves)) | {"learning_rate"}
@@ -76,12 +76,12 @@ class MixedPartition(Partition):
                 keywords["objective"] = functools.partial(_restricted, extras["objective"], params)
             new, own_state = member.step(own, {k: grads[k] for k in own}, own_state, **keywords)
             _tree.require_names(f"the result of {type(member).__name__}.step", new, own)
-            moved |= new
+            leaves = leaves | new
             states.append(own_state)
             unused -= keywords.keys()
         if unused:
             raise TypeError(f"this optimizer's step takes no {sorted(unused)}")
-        return _tree.unflatten(params, moved), states
+        return _tree.unflatten(params, leaves), states
 
 
 def _restricted(objective: Callable[[Tree], Any], params: Tree, some: Leaves) -> tuple[Any, Leaves]:

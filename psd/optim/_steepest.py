@@ -194,8 +194,10 @@ class Steepest(Rule):
         keep = 1 - rate * self.weight_decay
         if self._is_elementwise:
             moments, history = self._moments(slots, step, param)
-            moved, new, peak = _kernels.diagonal_step(param, gradient, moments, history, keep, rate)
-            return moved, slots | as_slots(new), peak
+            moved, moments, peak = _kernels.diagonal_step(
+                param, gradient, moments, history, keep, rate
+            )
+            return moved, slots | as_slots(moments), peak
         if 0 in param.shape:
             xp = namespace(param)
             return keep * param, {k: xp.asarray(x, copy=True) for k, x in slots.items()}, 0.0

@@ -14,8 +14,9 @@ from tests.properties.twins import assert_twins, compiled, layout_lists, portabl
 shapes = st.tuples(sizes(1, 130), sizes(1, 260)) | st.tuples(sizes(1, 17), sizes(900, 2100))
 anything = {"rng": rngs, "dtype": dtypes, "layouts": layout_lists(), "shape": shapes}
 histories = st.builds(
-    History, *[st.sampled_from([0.5, 0.9, 1.0])] * 6, *[st.sampled_from([0.0, 0.1])] * 2
-)
+    History, *[st.sampled_from([0.5, 0.9, 1.0])] * 6, *[st.sampled_from([0.0, 0.1])] * 2,
+    st.sampled_from([1.0, 0.25]), st.just(1e-38),
+)  # fmt: skip
 SPECIAL = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-40, -1e-40]
 
 
