@@ -149,8 +149,9 @@ def test_a_state_from_version_1_goes_on(rng):
 
 
 def test_training_goes_on_after_the_loss_has_reached_zero():
-    x, y, *_ = psd.datasets.load_digits()
-    x, y = x[y < 2].reshape(-1, 64), y[y < 2]
+    """The momentum has decayed to subnormal numbers by about step 850 of these 960."""
+    x, y = pytest.importorskip("sklearn.datasets").load_digits(n_class=2, return_X_y=True)
+    x = (x / 16).astype(np.float32)
     net = psd.models.MLP([64, 100, 2])
     run = psd.fit(net, x, y, epochs=80, rng=0)
     assert net.evaluate(run.params, x, y)["loss"] < 1e-6
