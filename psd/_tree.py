@@ -184,7 +184,8 @@ def require_shapes(argument: str, leaves: Leaves, shapes: Mapping[str, tuple[int
 
 def _with_none_spread(grads: dict[str, Any], like: Tree) -> dict[str, Any]:
     """A None in place of a branch stands for every parameter below it."""
-    places, spread = dict(leaves_of(like)), {}
+    places = dict(leaves_of(like))
+    spread: dict[str, Any] = {}
     for name, gradient in grads.items():
         below = [other for other in places if gradient is None and other.startswith(name + ".")]
         spread |= dict.fromkeys(below) if below and name not in places else {name: gradient}

@@ -116,7 +116,9 @@ class Spectral(torch.optim.Optimizer):
 
     def _moves(self, group: Group) -> Iterator[tuple[torch.Tensor, torch.Tensor, dict[str, Any]]]:
         """Each parameter that has a gradient, its new value and its new state."""
-        optimizer, cohorts = _pure_optimizer(group), {}
+        optimizer = _pure_optimizer(group)
+        # Parameters that have had as many gradients share a step count, and so one call.
+        cohorts: dict[tuple[int, Any], dict[str, torch.Tensor]] = {}
         for name, param in _named(group):
             if param.grad is not None:
                 step = self.state.get(param, {}).get("step", 0)
