@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import _checks, _kernels
-from .._backend import Array, asarray_like
+from .._backend import Array, namespace
 from .._kernels import History, Moments
 from .._kinds import storable
 from .._tree import Leaves
@@ -12,6 +12,8 @@ from ._parts import Part, checked
 from ._state import UNIT, Shapes
 
 _NO_MOMENTUM, _NO_PRECONDITIONER = History()[:3], History()[3:8]
+# Rare rows need about this much damping, and dense networks train as well with it as without.
+_OF_UNIT = 0.3
 
 
 @storable("momentum")
@@ -92,6 +94,8 @@ class Preconditioner(Part):
         Correct ``V`` for having started at 0, as in Adam.
     relative_damping : float
         Add this multiple of its mean to ``P``. Unlike ``damping`` it suits gradients of any size.
+        A mean vanishes when most entries are idle, so if ``damping`` is 0, then
+        ``0.3 * relative_damping * unit`` takes its place.
     """
 
     decay: float | None
@@ -117,13 +121,17 @@ class Preconditioner(Part):
         """How the gradient enters ``V``, and how ``V`` enters ``P``."""
         decay, gain = (1.0, 1.0) if self.decay is None else (self.decay, 1 - self.decay)
         correction = 1 / (1 - decay ** (step + 1)) if self.debias else 1.0
-        return decay, gain, correction, self.damping, self.relative_damping
+        damping = self.damping or _OF_UNIT * self.relative_damping
+        return decay, gain, correction, damping, self.relative_damping
 
-    def _unit(self, slots: Leaves) -> Array | None:
-        if self.damping:
-            return None
+    def _square_and_unit(self, slots: Leaves) -> tuple[Array, Array | None]:
         square = slots["square"]
-        return slots[UNIT] if UNIT in slots else asarray_like([1.0], square, square.dtype)
+        if self.damping or UNIT in slots:
+            return square, slots.get(UNIT)
+        # A checkpoint of version 1 has the squares of the gradients themselves.
+        xp = namespace(square)
+        largest = _kernels.largest_magnitude(square) + _kernels.smallest_normal(square)
+        return square / largest, xp.reshape(xp.sqrt(largest), (1,))
 
     @checked
     def wrap(
@@ -148,7 +156,7 @@ class Preconditioner(Part):
         array, dict of arrays
             ``geometry(x / P) / P``, and the new slots.
         """
-        moments = Moments(None, slots["square"], self._unit(slots))
+        moments = Moments(None, *self._square_and_unit(slots))
         history = history_at(None, self, step, x)
         _, inverse, moments, peak = _kernels.precondition(gradient, moments, history)
         # Squares that overflow would give an inverse of 0, and hide the fault.

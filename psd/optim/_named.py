@@ -8,6 +8,7 @@ from ._history import Momentum, Preconditioner
 from ._optimizer import Optimizer
 from ._partition import ByShape
 from ._schedules import LearningRate
+from ._stacks import stacked
 from ._steepest import steepest
 
 
@@ -114,6 +115,7 @@ def ssd(
     *,
     weight_decay: float = 0.0,
     out_axis: int = 0,
+    stack_axes: int = 0,
 ) -> Optimizer:
     """Stochastic spectral descent: steepest descent in the spectral norm.
 
@@ -132,8 +134,8 @@ def ssd(
         That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
     weight_decay : float
         ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
-    out_axis : int
-        The axis that holds a parameter's outputs, as for `steepest`.
+    out_axis, stack_axes : int
+        The axis of the outputs, and how many leading axes count separate matrices; see `steepest`.
 
     Examples
     --------
@@ -143,7 +145,8 @@ def ssd(
     array([[-0.7,  0. ],
            [ 0. ,  0.7]])
     """
-    return steepest(learning_rate, Spectral(rank), weight_decay=weight_decay, out_axis=out_axis)
+    rule = steepest(learning_rate, Spectral(rank), weight_decay=weight_decay, out_axis=out_axis)
+    return stacked(rule, stack_axes)
 
 
 def adaspectral(
@@ -153,6 +156,7 @@ def adaspectral(
     *,
     weight_decay: float = 0.0,
     out_axis: int = 0,
+    stack_axes: int = 0,
 ) -> Optimizer:
     """ADAspectral: spectral descent with ADAgrad's preconditioner.
 
@@ -172,8 +176,8 @@ def adaspectral(
         That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
     weight_decay : float
         ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
-    out_axis : int
-        The axis that holds a parameter's outputs, as for `steepest`.
+    out_axis, stack_axes : int
+        The axis of the outputs, and how many leading axes count separate matrices; see `steepest`.
     """
     history = Preconditioner(None, damping)
     return steepest(
@@ -182,6 +186,7 @@ def adaspectral(
         preconditioner=history,
         weight_decay=weight_decay,
         out_axis=out_axis,
+        stack_axes=stack_axes,
     )
 
 
@@ -193,6 +198,7 @@ def rmsspectral(
     *,
     weight_decay: float = 0.0,
     out_axis: int = 0,
+    stack_axes: int = 0,
 ) -> Optimizer:
     """RMSspectral: spectral descent with RMSprop's preconditioner.
 
@@ -216,8 +222,8 @@ def rmsspectral(
         That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
     weight_decay : float
         ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
-    out_axis : int
-        The axis that holds a parameter's outputs, as for `steepest`.
+    out_axis, stack_axes : int
+        The axis of the outputs, and how many leading axes count separate matrices; see `steepest`.
     """
     history = _rms(decay, damping)
     return steepest(
@@ -226,6 +232,7 @@ def rmsspectral(
         preconditioner=history,
         weight_decay=weight_decay,
         out_axis=out_axis,
+        stack_axes=stack_axes,
     )
 
 
@@ -273,6 +280,7 @@ def muon(
     polynomial: str = "muon",
     weight_decay: float = 0.0,
     out_axis: int = 0,
+    stack_axes: int = 0,
 ) -> Optimizer:
     """Muon (Jordan et al. 2024): Nesterov momentum, orthogonalised. Vectors get `adam`.
 
@@ -295,8 +303,8 @@ def muon(
         As for `psd.newton_schulz`.
     weight_decay : float
         ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
-    out_axis : int
-        The axis that holds a parameter's outputs, as for `steepest`.
+    out_axis, stack_axes : int
+        The axis of the outputs, and how many leading axes count separate matrices; see `steepest`.
     """
     matrices = steepest(
         learning_rate,
@@ -305,7 +313,7 @@ def muon(
         weight_decay=weight_decay,
         out_axis=out_axis,
     )
-    return ByShape(matrices, adam(learning_rate, weight_decay=weight_decay))
+    return stacked(ByShape(matrices, adam(learning_rate, weight_decay=weight_decay)), stack_axes)
 
 
 def adamspectral(
@@ -317,6 +325,7 @@ def adamspectral(
     *,
     weight_decay: float = 0.0,
     out_axis: int = 0,
+    stack_axes: int = 0,
 ) -> Optimizer:
     """AdamSpectral: `rmsspectral` with Nesterov momentum. Vectors get `adam`.
 
@@ -324,13 +333,15 @@ def adamspectral(
 
         M ← momentum * M + G
         V ← decay * V + (1 - decay) * G * G
-        R = (V / (1 - decay**t)) ** (1 / 4)
+        peak ← max(sqrt(decay) * peak, max(abs(G)))
+        R = sqrt(0.3 * relative_damping * peak + sqrt(V / (1 - decay**t)))
         P = R + relative_damping * mean(R)
         D = sharp((momentum * M + G) / P) / P
         W ← W - learning_rate * 0.2 * D / sqrt(mean(D * D))
 
-    The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for gradients of
-    any scale. When the gradient vanishes, the step fades as `steepest` describes.
+    The factor 0.2 lets Adam's step sizes carry over. The term in ``peak`` keeps rows that seldom
+    have a gradient, as in an embedding table, from taking the whole step. A matrix's steps are the
+    same for gradients of any scale. When the gradient vanishes, they fade as `steepest` describes.
 
     Parameters
     ----------
@@ -346,8 +357,8 @@ def adamspectral(
         That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
     weight_decay : float
         ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
-    out_axis : int
-        The axis that holds a parameter's outputs, as for `steepest`.
+    out_axis, stack_axes : int
+        The axis of the outputs, and how many leading axes count separate matrices; see `steepest`.
 
     Examples
     --------
@@ -367,4 +378,5 @@ def adamspectral(
         weight_decay=weight_decay,
         out_axis=out_axis,
     )
-    return ByShape(matrices, adam(learning_rate, momentum, decay, weight_decay=weight_decay))
+    vectors = adam(learning_rate, momentum, decay, weight_decay=weight_decay)
+    return stacked(ByShape(matrices, vectors), stack_axes)

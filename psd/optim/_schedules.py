@@ -33,6 +33,10 @@ def rate_at(learning_rate: LearningRate, name: str, step: int) -> float:
     return _checks.number(f"learning_rate({step})", rate(step)) if callable(rate) else rate
 
 
+def _warmed(step: int, warmup: int) -> float:
+    return min((step + 1) / (warmup + 1), 1.0)
+
+
 @dataclass(frozen=True)
 class _Annealing:
     peak: float
@@ -64,7 +68,7 @@ class _Annealing:
         """
         remaining = min(max((1 - step / self.steps) / (1 - self.hold), 0.0), 1.0)
         rate = self.final + (self.peak - self.final) * self._shape(remaining)
-        return rate * min((step + 1) / (self.warmup + 1), 1.0)
+        return rate * _warmed(step, self.warmup)
 
 
 @storable("linear_decay")
@@ -130,9 +134,11 @@ class ExponentialDecay:
     Parameters
     ----------
     peak : float
-        The first step size.
+        The first step size, if there is no warm-up.
     half_life : int
         The step at which it has halved.
+    warmup : int
+        This many first steps are scaled down, by a factor that rises in a line.
 
     Examples
     --------
@@ -142,13 +148,15 @@ class ExponentialDecay:
 
     peak: float
     half_life: int
+    warmup: int = 0
 
     def __post_init__(self) -> None:
-        peak, half_life = (
-            _checks.number("peak", self.peak),
-            _checks.count("half_life", self.half_life),
+        _checks.store(
+            self,
+            peak=_checks.number("peak", self.peak),
+            half_life=_checks.count("half_life", self.half_life),
+            warmup=_checks.count("warmup", self.warmup, minimum=0),
         )
-        _checks.store(self, peak=peak, half_life=half_life)
 
     def __call__(self, step: int) -> float:
         """The step size at a step.
@@ -158,7 +166,7 @@ class ExponentialDecay:
         step : int
             Counted from 0.
         """
-        return self.peak * 0.5 ** (step / self.half_life)
+        return self.peak * 0.5 ** (step / self.half_life) * _warmed(step, self.warmup)
 
 
 @storable("inverse_time_decay")
@@ -169,9 +177,11 @@ class InverseTimeDecay(ExponentialDecay):
     Parameters
     ----------
     peak : float
-        The first step size.
+        The first step size, if there is no warm-up.
     half_life : int
         The step at which it has halved.
+    warmup : int
+        This many first steps are scaled down, by a factor that rises in a line.
 
     Examples
     --------
@@ -180,4 +190,4 @@ class InverseTimeDecay(ExponentialDecay):
     """
 
     def __call__(self, step: int) -> float:
-        return self.peak / (1 + step / self.half_life)
+        return self.peak / (1 + step / self.half_life) * _warmed(step, self.warmup)

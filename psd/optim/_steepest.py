@@ -33,6 +33,7 @@ from ._geometries import (
 from ._history import Momentum, Preconditioner, as_slots, history_at
 from ._optimizer import Moves, Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate, rate_at
+from ._stacks import stacked
 from ._state import PEAKS, SKIPPED, Shapes, State, gradients_seen
 
 # How a normalised step fades; `steepest` has the equations. The first two are Adam's decays. With
@@ -254,8 +255,8 @@ class Steepest(Rule):
         return from_matrix(x, gradient.shape or (1,), self._out_axis), changed
 
     def _moments(self, slots: Leaves, step: int, like: Array) -> tuple[Moments, History]:
-        unit = self.preconditioner._unit(slots) if self.preconditioner else None
-        moments = Moments(slots.get("momentum"), slots.get("square"), unit)
+        squares = self.preconditioner._square_and_unit(slots) if self.preconditioner else ()
+        moments = Moments(slots.get("momentum"), *squares)
         return moments, history_at(self.momentum, self.preconditioner, step, like)
 
     def _fused_direction(
@@ -282,6 +283,7 @@ def steepest(
     rms: float | None = None,
     weight_decay: float = 0.0,
     out_axis: int = 0,
+    stack_axes: int = 0,
 ) -> Optimizer:
     """Steepest descent in any geometry. Every named optimizer is a call of this function.
 
@@ -320,6 +322,10 @@ def steepest(
         The axis that holds a parameter's outputs, if it has two or more: -1 for Flax's kernels,
         which are ``(in, out)`` and ``(kh, kw, in, out)``. The step is the one that the parameter
         would take with that axis moved to the front.
+    stack_axes : int
+        This many leading axes count separate layers, experts or heads, each of which takes the
+        step that it would take alone. With 1, a parameter ``(layers, out, in)`` is a stack of
+        matrices and ``(layers, out)`` a stack of vectors. ``out_axis`` counts a member's own axes.
 
     Examples
     --------
@@ -337,6 +343,6 @@ def steepest(
     """
     rule = Steepest(learning_rate, geometry, momentum, preconditioner, rms, weight_decay)
     ignores_axes = rule._is_fused and isinstance(geometry, Euclidean | MaxNorm)
-    if _checks.integer("out_axis", out_axis) == 0 or ignores_axes:
-        return rule
-    return replace(rule, geometry=AlongAxis(geometry, out_axis))
+    if _checks.integer("out_axis", out_axis) != 0 and not ignores_axes:
+        rule = replace(rule, geometry=AlongAxis(geometry, out_axis))
+    return stacked(rule, stack_axes)

@@ -11,6 +11,7 @@ from .._foreign import Bridge, bridge_for_steps
 from .._tree import Leaves, Tree
 from ._optimizer import NotFiniteError, Optimizer, Plan
 from ._schedules import rate_at
+from ._stacks import EachMember
 from ._state import next_state
 from ._steepest import Steepest
 
@@ -99,7 +100,7 @@ def _through_public_step(optimizer: Any, template: Tree, bridge: Bridge | None) 
 def has_stopped(optimizer: Any, params: Tree, first_step: int, last_step: int) -> bool:
     """Whether every step size is known to be 0 at both of these steps."""
     return is_built_in(optimizer) and all(
-        isinstance(rule, Steepest) and rate_at(rule.learning_rate, name, step) == 0
+        isinstance(rule, Steepest | EachMember) and rate_at(rule.learning_rate, name, step) == 0
         for name, rule in Plan(optimizer, _tree.flatten("params", params)).rules.items()
         for step in (first_step, last_step)
     )

@@ -27,6 +27,8 @@ def rates(optimizer, steps=1, **extras):
         (optim.CosineDecay(2, 6), 1 + np.cos(np.pi * np.r_[0:7, 6] / 6)),
         (optim.ExponentialDecay(1, 2), [1, 0.5**0.5, 0.5]),
         (optim.InverseTimeDecay(1, 2), [1, 2 / 3, 0.5, 0.4]),
+        (optim.ExponentialDecay(1, 1, warmup=2), [1 / 3, 1 / 3, 0.25, 0.125]),
+        (optim.InverseTimeDecay(1, 2, warmup=1), [0.5, 2 / 3, 0.5, 0.4]),
         (lambda step: step / 10, [0, 0.1, 0.2]),
     ],
 )
@@ -78,6 +80,7 @@ def test_a_partition_steps_like_its_parts(rng):
         (lambda: optim.LinearDecay(1, 0), "steps"),
         (lambda: optim.CosineDecay(1, 10, hold=1), "hold"),
         (lambda: optim.ExponentialDecay(np.nan, 10), "peak"),
+        (lambda: optim.InverseTimeDecay(1, 10, warmup=-1), "warmup"),
         (lambda: optim.sgd().init({}), "no arrays"),
         (lambda: optim.sgd().init({"a.b": 1.0, "a": {"b": 1.0}}), "two entries named 'a.b'"),
     ],
