@@ -57,9 +57,11 @@ gpu-check:
 	touch $@
 
 # The test extra, with each `name>=version` of setup.cfg held at that version.
+# Matplotlib 3.9 uses names that pyparsing 3.3 warns about, and a warning fails a test.
 .venv-lowest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-lowest
 	sed -n 's/^ *\([a-z0-9-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg > .venv-lowest/pins.txt
+	echo 'pyparsing<3.3' >> .venv-lowest/pins.txt
 	.venv-lowest/bin/python -m pip install --quiet -c .venv-lowest/pins.txt --editable ".[test]"
 	touch $@
 

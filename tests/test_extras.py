@@ -24,7 +24,7 @@ def python(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "requirements"),
-    [("sklearn.datasets", ["scikit-learn>=1.7"]), ("mpi4py", ["mpi4py>=4", "mpich>=4.3"])],
+    [("sklearn.datasets", ["scikit-learn>=1.7"]), ("mpi4py", ["mpi4py>=4.1", "mpich>=4.3"])],
 )
 def test_a_missing_extra_gives_a_command_for_this_python(monkeypatch, python, module, requirements):
     monkeypatch.setitem(sys.modules, module, None)
