@@ -6,12 +6,23 @@ from types import ModuleType
 from . import datasets, linalg, models, optim, presets, theory
 from ._device import to_device
 from .linalg import approx_sharp, flat, newton_schulz, polar, sharp
-from .training import CheckpointError, DivergenceError, Run, check_grad, fit, load, save, sweep
+from .training import (
+    CheckpointError,
+    ConvergenceWarning,
+    DivergenceError,
+    Run,
+    check_grad,
+    fit,
+    load,
+    save,
+    sweep,
+)
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",
+    "ConvergenceWarning",
     "DivergenceError",
     "Run",
     "approx_sharp",

@@ -101,17 +101,19 @@ class Model:
     def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
         """The length of a run when `psd.fit` is given neither ``epochs`` nor ``steps``.
 
+        The default is 10 epochs, and at least 2,000 steps.
+
         Parameters
         ----------
         data : tuple of arrays of shape (rows, ...)
         batch_size : int
         """
-        return max(10 * math.ceil(data[0].shape[0] / batch_size) if data else 0, 1000)
+        return max(10 * math.ceil(data[0].shape[0] / batch_size) if data else 0, 2000)
 
     def default_optimizer(
         self, params: Tree, data: tuple[Array, ...], steps: int, batch_size: int
     ) -> Any:
-        """The optimizer when `psd.fit` is given none.
+        """The optimizer when `psd.fit` is given none. The default is `psd.optim.Automatic`.
 
         Parameters
         ----------
@@ -121,7 +123,7 @@ class Model:
             The step at which the run ends.
         batch_size : int
         """
-        return optim.adamspectral(optim.LinearDecay(0.02, steps, hold=0.3))
+        return optim.Automatic(steps)
 
     def param_shapes(self) -> dict[str, tuple[int, ...]] | None:
         """The name and shape of every parameter, or None if the model takes any."""

@@ -1,5 +1,6 @@
 """Optimizers as pure functions: ``opt.init(params)``, ``opt.step(params, grads, state)``."""
 
+from ._automatic import Automatic
 from ._geometries import Euclidean, Geometry, MaxNorm, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
 from ._named import adagrad, adam, adamspectral, adaspectral, muon, rmsprop, rmsspectral, sgd, ssd
@@ -11,6 +12,7 @@ from ._state import State
 from ._steepest import steepest
 
 __all__ = [
+    "Automatic",
     "CosineDecay",
     "Euclidean",
     "ExponentialDecay",

@@ -99,6 +99,8 @@ def _through_public_step(optimizer: Any, template: Tree, bridge: Bridge | None) 
 
 def has_stopped(optimizer: Any, params: Tree, first_step: int, last_step: int) -> bool:
     """Whether every step size is known to be 0 at both of these steps."""
+    if hasattr(type(optimizer), "_has_stopped"):
+        return optimizer._has_stopped(first_step)
     return is_built_in(optimizer) and all(
         isinstance(rule, Steepest | EachMember) and rate_at(rule.learning_rate, name, step) == 0
         for name, rule in Plan(optimizer, _tree.flatten("params", params)).rules.items()

@@ -5,10 +5,12 @@ from ._checkpoints import CheckpointError, load, save
 from ._divergence import DivergenceError
 from ._fit import fit
 from ._run import Run, RunState
+from ._settling import ConvergenceWarning
 from ._sweep import Sweep, sweep
 
 __all__ = [
     "CheckpointError",
+    "ConvergenceWarning",
     "DivergenceError",
     "Run",
     "RunState",

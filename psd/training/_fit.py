@@ -15,6 +15,7 @@ from ._call import Call
 from ._divergence import DivergenceError
 from ._progress import Progress
 from ._run import Run, RunState
+from ._settling import warn_if_unsettled
 from ._setup import Setup
 
 
@@ -113,6 +114,11 @@ def fit(
     OSError
         If ``checkpoint`` cannot be written. Once training has begun, its ``run`` is the run so far.
 
+    Warns
+    -----
+    ConvergenceWarning
+        If neither ``epochs`` nor ``steps`` is given, and the run ends far from a minimum.
+
     Examples
     --------
     >>> def quadratic(w, batch, rng):
@@ -163,6 +169,7 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
         # One from another rank comes without a run.
         error.run = error.run or progress.snapshot()
         raise
+    warn_if_unsettled(plain_loop, progress)
     return progress.snapshot()
 
 

@@ -35,6 +35,8 @@ class Progress:
         After the last step, and after the last one that the watch has passed.
     answered : int or None
         The step at which the callbacks last let the run go on.
+    waypoints : list of parameters
+        After a quarter and a half of a run of the default length, to judge whether it settles.
     """
 
     def __init__(self, start: Leaves, run: Run, divergence_factor: float) -> None:
@@ -45,6 +47,10 @@ class Progress:
         self.watch = Watch(peaks, divergence_factor, run)
         self.latest = self.sound = _tree.flatten("params", run.params), run.state
         self.answered = None if run.loop_state.awaits_callbacks else run.state.step
+        self.waypoints: list[Leaves] = []
+        length = run.origin.last_step - self.first_step
+        marks = [self.first_step + length // share for share in (4, 2)]
+        self._marks = marks if "steps" in run.origin.defaults and self.step < marks[0] else []
         self._run = run
         self._history = {
             name: list(run.history.get(name, ())) for name in (*_COLUMNS, *run.history)
@@ -75,6 +81,7 @@ class Progress:
         """Take the latest step to be sound."""
         params, state = self.latest
         self.sound = self.latest = params, state._replace(seconds=self._clock_offset + _now())
+        self.waypoints += [params for at in self._marks[len(self.waypoints) :] if at <= state.step]
 
     def adopt(self, params: Leaves, state: RunState) -> None:
         """Take another rank's version of the last sound step."""

@@ -1,0 +1,272 @@
+"""The optimizer that finds its own step sizes: the default for functions and users' models."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _checks, _kernels, _tree
+from .._backend import Array, cast, detached, namespace, zeros_like
+from .._kinds import storable
+from .._tree import Leaves, Tree
+from . import _lbfgs
+from ._adaptive import Clock, Matrix, Vector
+from ._lbfgs import Memory, Objective, Point
+
+# Up to this many entries, an eigendecomposition and a second gradient at each step are affordable.
+_FEW = 64
+# A step is too long if it changes the batch's gradient by this many times its usual size.
+_JUMP = 10
+_MOST_HALVINGS = 30
+# The first noisy steps are this share of the step that a line search finds on one batch.
+_FIRST_SHARE = 0.2
+
+
+@storable("automatic_state")
+class AutomaticState(NamedTuple):
+    """What `Automatic` carries from step to step."""
+
+    step: int
+    start: Array  # where the current method began, as one vector
+    memory: Memory | None  # None once L-BFGS has ended
+    first_noisy_step: int = 0
+    vector: Vector | None = None
+    matrices: dict[str, Matrix] | None = None
+
+
+class _Layout:
+    """The parameters as one vector, which ends with the matrices that take spectral steps."""
+
+    def __init__(self, params: Tree) -> None:
+        self.tree = params
+        self.leaves = leaves = _tree.flatten("params", params)
+        sizes = {name: math.prod(x.shape) for name, x in leaves.items()}
+        self.is_small = sum(sizes.values()) <= _FEW
+        self.matrices = {
+            name: (x.shape[0], sizes[name] // x.shape[0])
+            for name, x in leaves.items()
+            if not self.is_small and x.ndim > 1 and 1 < x.shape[0] < sizes[name]
+        }
+        # The order of a dict may differ between processes, and after a checkpoint.
+        names = sorted(leaves, key=lambda name: (name in self.matrices, name))
+        ends = itertools.accumulate(sizes[name] for name in names)
+        self.spans = {n: slice(end - sizes[n], end) for n, end in zip(names, ends, strict=True)}
+        self.vector = slice(0, sum(sizes[name] for name in names if name not in self.matrices))
+        self.xp = xp = namespace(leaves[names[0]])
+        self.dtype = xp.result_type(xp.float32, *(x.dtype for x in leaves.values()))
+
+    def pack(self, arrays: Leaves) -> Array:
+        """One vector, with zeros for the arrays that are absent."""
+        parts = [
+            detached(arrays[name]) if name in arrays else self.xp.zeros_like(self.leaves[name])
+            for name in self.spans
+        ]
+        return self.xp.concat([self.xp.reshape(cast(x, self.dtype), (-1,)) for x in parts])
+
+    def unpack(self, x: Array) -> Tree:
+        """A vector in the structure, shapes and dtypes of the parameters."""
+        leaves = {
+            name: cast(self.xp.reshape(x[self.spans[name]], like.shape), like.dtype)
+            for name, like in self.leaves.items()
+        }
+        return _tree.unflatten(self.tree, leaves)
+
+    def matrix(self, x: Array, name: str) -> Array:
+        """One of the matrices in a vector."""
+        return self.xp.reshape(x[self.spans[name]], self.matrices[name])
+
+    def on_vectors(self, objective: Callable[[Tree], tuple[Any, Tree]]) -> Objective:
+        """The objective as a function of a vector, whose loss is infinite wherever it fails."""
+
+        def evaluate(x: Array) -> tuple[float, Array]:
+            try:
+                loss, grads = objective(self.unpack(x))
+            # A trial may leave the function's domain. The next step meets any other fault again.
+            except Exception:
+                return math.inf, x
+            gradient = self.pack(_tree.flatten_gradients(grads, self.leaves))
+            is_finite = math.isfinite(_number(loss) + _largest(gradient))
+            return _number(loss) if is_finite else math.inf, gradient
+
+        return evaluate
+
+
+def _number(loss: Any) -> float:
+    return 0.0 if loss is None else float(detached(loss))
+
+
+def _largest(x: Array) -> float:
+    return float(_kernels.largest_magnitude(x))
+
+
+@storable("automatic")
+@dataclass(frozen=True)
+class Automatic:
+    """An optimizer that finds its own step sizes. It is `psd.fit`'s default for a function.
+
+    It starts as L-BFGS, with 10 pairs and a line search for the strong Wolfe conditions. That
+    lasts until the search fails, or a step's gradient differs from the one that the last search
+    saw at the same point, which shows noise. From then on each entry ``x`` has a step size ``a``,
+    which starts from a line search and grows while the gradient ``g`` agrees with its mean ``m``::
+
+        r = the running root mean square of g
+        x ← x - a * (0.81 * m + 0.19 * g) / r
+        h = g * m / min(g**2 + 4 * m**2, r**2), clipped to [-1, 1]
+        a ← a * (1 + min(0.28 * h, 0.32 * h)) * left / (left + 1)
+        m ← 0.9 * m + 0.1 * g
+
+    ``left`` counts the steps to the end. The rest depends on the number of entries:
+
+    - Up to 64, ``g`` and ``m`` are first multiplied by ``(A C A)^(-1/2) A``, where ``C`` is the
+      running covariance of the gradients and ``A = diag(a)``. Each step is tried on its own batch,
+      and halved while it leaves the function's domain or changes the gradient tenfold.
+    - With more, a matrix follows the direction of `adamspectral`, with an ``a`` for each row and
+      column, and ``h`` is the cosine between that line's last step and its way downhill. At the
+      ``t``-th step, no ``a`` is below ``0.3 * distance travelled / sqrt(t) * left / steps``.
+
+    Parameters
+    ----------
+    steps : int
+        The step at which the run ends. After it, nothing moves.
+
+    Examples
+    --------
+    >>> def bowl(w):
+    ...     return ((w - 2000) ** 2).sum() / 2, w - 2000
+    >>> opt, w = psd.optim.Automatic(steps=5), np.zeros(2)
+    >>> state = opt.init(w)
+    >>> for _ in range(5):
+    ...     loss, gradient = bowl(w)
+    ...     w, state = opt.step(w, gradient, state, loss=loss, objective=bowl)
+    >>> w.round(6)
+    array([2000., 2000.])
+    """
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        _checks.store(self, steps=_checks.count("steps", self.steps))
+
+    def init(self, params: Tree) -> AutomaticState:
+        """The state before the first step.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        """
+        layout = _Layout(params)
+        x = layout.pack(layout.leaves)
+        zeros = zeros_like(x, x.shape)
+        return AutomaticState(0, x, Memory(zeros, (), zeros, zeros))
+
+    def step(
+        self,
+        params: Tree,
+        grads: Tree,
+        state: AutomaticState,
+        *,
+        loss: Any,
+        objective: Callable[[Tree], tuple[Any, Tree]],
+    ) -> tuple[Tree, AutomaticState]:
+        """Take one step. No input is written to.
+
+        Parameters
+        ----------
+        params, grads : arrays, or nested dicts, lists and tuples of arrays
+            With the same names and shapes. A gradient of None leaves its parameter alone.
+        state : tree of arrays
+            From `init` or the last step.
+        loss : number or None
+            The loss at ``params``, if it is known.
+        objective : function
+            From other parameters to their ``(loss, grads)``, on the same batch and noise.
+
+        Returns
+        -------
+        params, state
+        """
+        if self._has_stopped(state.step):
+            return params, state._replace(step=state.step + 1)
+        layout = _Layout(params)
+        given = _tree.flatten_gradients(grads, layout.leaves)
+        here = Point(layout.pack(layout.leaves), _number(loss), layout.pack(given))
+        _checks.require_finite("grads", _largest(here.gradient))
+        x, evaluate, is_free = here.x, layout.on_vectors(objective), 1.0
+        if len(given) < len(layout.leaves):
+            is_free = layout.pack({name: layout.xp.ones_like(g) for name, g in given.items()})
+        with np.errstate(all="ignore"):
+            if state.memory:
+                is_exact = state.step == 0 or _agree(here.gradient, state.memory.gradient)
+                if is_exact and (found := _lbfgs.step(evaluate, here, state.memory, is_free)):
+                    x, state = found[0], state._replace(memory=found[1])
+                else:
+                    state = _noisy_start(layout, evaluate, here, state.step)
+            if state.vector:
+                count = state.step + 1 - state.first_noisy_step
+                clock = Clock(count, self.steps - state.step, self.steps)
+                move, state = _noisy_move(layout, here, state, clock)
+                x, state = _checked(layout, evaluate, here, is_free * move, state)
+        return layout.unpack(x), state._replace(step=state.step + 1)
+
+    def _has_stopped(self, step: int) -> bool:
+        return step >= self.steps
+
+
+def _noisy_move(
+    layout: _Layout, here: Point, state: AutomaticState, clock: Clock
+) -> tuple[Array, AutomaticState]:
+    assert state.vector is not None
+    assert state.matrices is not None
+    arrays, matrices = (here.x, state.start, here.gradient), {}
+    x, start, gradient = (array[layout.vector] for array in arrays)
+    move, vector = state.vector.step(x, start, gradient, clock)
+    moves = [move]
+    for name in sorted(layout.matrices):
+        x, start, gradient = (layout.matrix(array, name) for array in arrays)
+        move, matrices[name] = state.matrices[name].step(x, start, gradient, clock)
+        moves.append(layout.xp.reshape(move, (-1,)))
+    return layout.xp.concat(moves), state._replace(vector=vector, matrices=matrices)
+
+
+def _agree(gradient: Array, expected: Array) -> bool:
+    """Whether two gradients differ by no more than rounding."""
+    tolerance = math.sqrt(namespace(gradient).finfo(gradient.dtype).eps)
+    return _largest(gradient - expected) <= tolerance * _largest(expected)
+
+
+def _noisy_start(layout: _Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
+    """The first step sizes come from a line search, or else are too short to do harm."""
+    xp, x = layout.xp, here.x
+    if found := _lbfgs.search_by_signs(objective, here):
+        sizes = xp.full_like(x, _FIRST_SHARE * found[0])
+    else:
+        sizes = xp.finfo(x.dtype).eps * xp.where(x == 0, xp.ones_like(x), xp.abs(x))
+    vector = Vector.start(sizes[layout.vector], here.gradient[layout.vector], layout.is_small)
+    matrices = {name: Matrix.start(layout.matrix(sizes, name)) for name in layout.matrices}
+    return AutomaticState(step, x, None, step, vector, matrices)
+
+
+def _checked(
+    layout: _Layout, objective: Objective, here: Point, move: Array, state: AutomaticState
+) -> tuple[Array, AutomaticState]:
+    """The point after a move, which is halved while it leaves the domain or meets a cliff."""
+    xp, vector, span = layout.xp, state.vector, layout.vector
+    assert vector is not None
+    for _ in range(_MOST_HALVINGS):
+        x = here.x + move
+        if layout.is_small:
+            loss, gradient = objective(x)
+            jumps = _lbfgs.ratio(gradient - here.gradient, vector.spread())
+            is_sound = loss < math.inf and _largest(jumps) <= _JUMP
+        else:
+            # Most domains end at 0, so only a step that crosses it is worth a second gradient.
+            side = xp.sign(state.start[span])
+            crosses = xp.any((side * here.x[span] > 0) & (side * x[span] <= 0))
+            is_sound = not crosses or objective(x)[0] < math.inf
+        if is_sound:
+            return x, state._replace(vector=vector)
+        move, vector = move / 2, vector._replace(sizes=vector.sizes / 2)
+    return here.x, state._replace(vector=vector)
