@@ -123,7 +123,8 @@ class Model:
             The step at which the run ends.
         batch_size : int
         """
-        return optim.Automatic(steps)
+        has_constraint = type(self).after_step is not Model.after_step and not self.state_names
+        return optim.Automatic(steps, diagonal=has_constraint)
 
     def param_shapes(self) -> dict[str, tuple[int, ...]] | None:
         """The name and shape of every parameter, or None if the model takes any."""

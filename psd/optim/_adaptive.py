@@ -32,13 +32,17 @@ class Clock(NamedTuple):
     left: int  # to the end of the run, with this one
     total: int
 
-    def adapted(self, sizes: Array, agreement: Array, distance: Array) -> Array:
+    @property
+    def floor(self) -> float:
+        """The least step size, over the distance travelled."""
+        return _FLOOR * self.left / self.total / math.sqrt(self.taken)
+
+    def adapted(self, sizes: Array, agreement: Array) -> Array:
         """The next step sizes. ``agreement`` is 1 if the last steps still point downhill."""
-        xp = namespace(sizes)
-        change = xp.minimum(_GROWTH * agreement, _SHRINKAGE * agreement)
+        agreement = _clipped(agreement)
+        change = namespace(sizes).minimum(_GROWTH * agreement, _SHRINKAGE * agreement)
         # The sizes themselves fall to 0, so a finished run that goes on starts with short steps.
-        sizes = sizes * (1 + change) * (self.left / (self.left + 1))
-        return xp.maximum(sizes, _FLOOR * self.left / self.total / self.taken**0.5 * distance)
+        return sizes * (1 + change) * (self.left / (self.left + 1))
 
     def average(self, old: Array, new: Array, memory: float) -> Array:
         """A running mean over about ``memory`` steps, or over all if there have been fewer."""
@@ -56,56 +60,65 @@ class Vector(NamedTuple):
     sizes: Array
     momentum: Array
     square: Array
-    covariance: Array | None  # of the gradients, if they are to be decorrelated
+    # If the gradients are decorrelated, R with RᵀR their covariance, which float32 cannot hold.
+    factor: Array | None
 
     @classmethod
     def start(cls, sizes: Array, gradient: Array, decorrelates: bool) -> "Vector":
         """Before the first step."""
         n = sizes.shape[0]
-        covariance = zeros_like(sizes, (n, n)) if decorrelates else None
-        return cls(sizes, gradient, zeros_like(sizes, (n,)), covariance)
+        factor = zeros_like(sizes, (n, n)) if decorrelates else None
+        return cls(sizes, gradient, zeros_like(sizes, (n,)), factor)
 
-    def spread(self) -> Array:
-        """The typical magnitude of each entry's gradient. It needs the covariance."""
-        return (namespace(self.sizes).linalg.diagonal(self.covariance) + self.momentum**2) ** 0.5
+    def spread(self) -> np.ndarray:
+        """The typical magnitude of each entry's gradient, on the host. It needs the factor."""
+        return np.sqrt(np.sum(_host(self.factor) ** 2, axis=0) + _host(self.momentum) ** 2)
 
     def step(self, x: Array, start: Array, gradient: Array, clock: Clock) -> tuple[Array, "Vector"]:
         """The move and the next state."""
         xp, past = namespace(x), self.momentum
         new = self._replace(momentum=past + (1 - _MOMENTUM) * (gradient - past))
-        if self.covariance is not None:
+        if self.factor is not None:
             # Centred, or else entries that all have far to go would count as correlated.
-            outer = (gradient - past)[:, None] * (gradient - past)
-            memory = _WARM_UP + 2 * x.shape[0]
-            new = new._replace(covariance=clock.average(self.covariance, outer, memory))
+            weight = 1 / min(clock.taken, _WARM_UP + 2 * x.shape[0])
+            rows = (1 - weight) ** 0.5 * _host(self.factor), weight**0.5 * _host(gradient - past)
+            factor = np.linalg.qr(np.vstack(rows), mode="r")
+            new = new._replace(factor=asarray_like(factor, x, x.dtype))
             whitening = new._whitening(clock.taken)
-            gradient, past = whitening @ gradient, whitening @ past
+            gradient, past = (
+                asarray_like(whitening @ _host(g), x, x.dtype) for g in (gradient, past)
+            )
         # A short memory forgets the start's steep slopes, and a long one is fair to rare rows.
         square = clock.average(self.square, gradient * gradient, 10 * clock.total / clock.left)
-        root = xp.sqrt(square)
-        gradient, past = ratio(gradient, root), ratio(past, root)
+        scale = ratio(xp.ones_like(x), xp.sqrt(square))
+        gradient, past = gradient * scale, past * scale
         # Gradients that have fallen far below their average still count in full.
         recent = _clipped(gradient * gradient + 4 * past * past, low=1e-6)
-        # Decorrelated entries need no floor: nothing hides the way downhill from them.
-        distance = xp.minimum(xp.abs(x - start), xp.abs(x)) * float(self.covariance is None)
-        sizes = clock.adapted(self.sizes, _clipped(gradient * past / recent), distance)
+        sizes = clock.adapted(self.sizes, gradient * past / recent)
+        if self.factor is None:
+            distance = xp.abs(x - start)
+            # An entry that a bound holds in place always agrees with itself.
+            sizes = xp.minimum(sizes, xp.maximum(self.sizes, distance))
+            sizes = xp.maximum(sizes, clock.floor * xp.minimum(distance, xp.abs(x)))
         nesterov = gradient + _MOMENTUM**2 * (past - gradient)
         return -self.sizes * nesterov, new._replace(sizes=sizes, square=square)
 
-    def _whitening(self, count: int) -> Array:
-        """``(D C D)^(-1/2) D``, for the step sizes ``D`` and the covariance ``C``."""
-        assert self.covariance is not None
-        arrays = self.covariance, self.sizes, self.spread()
-        covariance, sizes, spread = (to_numpy(x).astype(float) for x in arrays)
+    def _whitening(self, taken: int) -> np.ndarray:
+        """``(A C A)^(-1/2) A``, for the step sizes ``A`` and the covariance ``C``."""
+        sizes, spread = _host(self.sizes), self.spread()
         # Only proportions matter, and these keep the eigenvalues within range.
         sizes = ratio(sizes, np.max(sizes * spread))
-        rounding = float(namespace(self.sizes).finfo(self.sizes.dtype).eps)
-        damping = math.exp(-count / _WARM_UP) + rounding
-        damped = (covariance + np.diag(damping * spread**2)) * sizes * sizes[:, None]
-        values, vectors = _kernels.eigh(damped) if np.isfinite(damped).all() else (1, damped)
+        factor, damping = _host(self.factor) * sizes, math.exp(-taken / _WARM_UP) + 1e-12
+        covariance = factor.T @ factor + np.diag(damping * (sizes * spread) ** 2)
+        if not np.isfinite(covariance).all():
+            return np.zeros_like(covariance)
+        values, vectors = _kernels.eigh(covariance)
         roots = np.sqrt(np.abs(values) + np.finfo(float).eps)
-        whitening = (vectors / roots * (spread > 0)[:, None]) @ vectors.T * sizes
-        return asarray_like(whitening, self.sizes, self.sizes.dtype)
+        return (vectors / roots * (spread > 0)[:, None]) @ vectors.T * sizes
+
+
+def _host(x: Array) -> np.ndarray:
+    return np.asarray(to_numpy(x), float)
 
 
 @storable("adaptive_matrix")
@@ -134,7 +147,7 @@ class Matrix(NamedTuple):
         # Spectral steps favour rare columns, whose own distances would feed on themselves.
         mean = xp.mean(travel[:rows])
         distance = ratio(xp.minimum(travel, mean), xp.sqrt(mean))
-        sizes = clock.adapted(self.sizes, _clipped(agreement), distance)
+        sizes = xp.maximum(clock.adapted(self.sizes, agreement), clock.floor * distance)
         roots = xp.sqrt(sizes)
         move = direction * roots[rows:]
         move *= roots[:rows, None]

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, cast, detached, namespace, zeros_like
+from .._backend import Array, cast, detached, namespace, to_numpy
 from .._kinds import storable
 from .._tree import Leaves, Tree
 from . import _lbfgs
 from ._adaptive import Clock, Matrix, Vector
 from ._lbfgs import Memory, Objective, Point
+from ._optimizer import NotFiniteError
 
 # Up to this many entries, an eigendecomposition and a second gradient at each step are affordable.
 _FEW = 64
@@ -22,7 +23,7 @@ _FEW = 64
 _JUMP = 10
 _MOST_HALVINGS = 30
 # The first noisy steps are this share of the step that a line search finds on one batch.
-_FIRST_SHARE = 0.2
+_FIRST_SHARE = 0.1
 
 
 @storable("automatic_state")
@@ -31,7 +32,7 @@ class AutomaticState(NamedTuple):
 
     step: int
     start: Array  # where the current method began, as one vector
-    memory: Memory | None  # None once L-BFGS has ended
+    memory: Memory | None = None  # while L-BFGS lasts; the other fields are for the steps after it
     first_noisy_step: int = 0
     vector: Vector | None = None
     matrices: dict[str, Matrix] | None = None
@@ -40,15 +41,15 @@ class AutomaticState(NamedTuple):
 class _Layout:
     """The parameters as one vector, which ends with the matrices that take spectral steps."""
 
-    def __init__(self, params: Tree) -> None:
+    def __init__(self, params: Tree, is_diagonal: bool) -> None:
         self.tree = params
         self.leaves = leaves = _tree.flatten("params", params)
         sizes = {name: math.prod(x.shape) for name, x in leaves.items()}
-        self.is_small = sum(sizes.values()) <= _FEW
+        self.is_small = sum(sizes.values()) <= _FEW and not is_diagonal
         self.matrices = {
             name: (x.shape[0], sizes[name] // x.shape[0])
             for name, x in leaves.items()
-            if not self.is_small and x.ndim > 1 and 1 < x.shape[0] < sizes[name]
+            if not (self.is_small or is_diagonal) and x.ndim > 1 and 1 < x.shape[0] < sizes[name]
         }
         # The order of a dict may differ between processes, and after a checkpoint.
         names = sorted(leaves, key=lambda name: (name in self.matrices, name))
@@ -87,7 +88,7 @@ class _Layout:
             # A trial may leave the function's domain. The next step meets any other fault again.
             except Exception:
                 return math.inf, x
-            gradient = self.pack(_tree.flatten_gradients(grads, self.leaves))
+            gradient = self.pack(_tree.flatten_gradients(grads, self.leaves, self.tree))
             is_finite = math.isfinite(_number(loss) + _largest(gradient))
             return _number(loss) if is_finite else math.inf, gradient
 
@@ -131,6 +132,9 @@ class Automatic:
     ----------
     steps : int
         The step at which the run ends. After it, nothing moves.
+    diagonal : bool
+        Treat every entry by itself, with no covariance and no spectral steps. Only such steps lead
+        to the right point if the parameters are clipped to bounds between them.
 
     Examples
     --------
@@ -146,9 +150,11 @@ class Automatic:
     """
 
     steps: int
+    diagonal: bool = False
 
     def __post_init__(self) -> None:
-        _checks.store(self, steps=_checks.count("steps", self.steps))
+        diagonal = _checks.flag("diagonal", self.diagonal)
+        _checks.store(self, steps=_checks.count("steps", self.steps), diagonal=diagonal)
 
     def init(self, params: Tree) -> AutomaticState:
         """The state before the first step.
@@ -157,10 +163,8 @@ class Automatic:
         ----------
         params : array, or nested dicts, lists and tuples of arrays
         """
-        layout = _Layout(params)
-        x = layout.pack(layout.leaves)
-        zeros = zeros_like(x, x.shape)
-        return AutomaticState(0, x, Memory(zeros, (), zeros, zeros))
+        layout = _Layout(params, self.diagonal)
+        return AutomaticState(0, layout.pack(layout.leaves))
 
     def step(
         self,
@@ -190,16 +194,20 @@ class Automatic:
         """
         if self._has_stopped(state.step):
             return params, state._replace(step=state.step + 1)
-        layout = _Layout(params)
-        given = _tree.flatten_gradients(grads, layout.leaves)
+        layout = _Layout(params, self.diagonal)
+        given = _tree.flatten_gradients(grads, layout.leaves, params)
         here = Point(layout.pack(layout.leaves), _number(loss), layout.pack(given))
-        _checks.require_finite("grads", _largest(here.gradient))
+        if not math.isfinite(_largest(here.gradient)):
+            name = next(name for name, g in given.items() if not math.isfinite(_largest(g)))
+            error = NotFiniteError(f"grads[{name!r}] must be finite, but holds NaN or infinity")
+            error.name = name
+            raise error
         x, evaluate, is_free = here.x, layout.on_vectors(objective), 1.0
         if len(given) < len(layout.leaves):
             is_free = layout.pack({name: layout.xp.ones_like(g) for name, g in given.items()})
         with np.errstate(all="ignore"):
-            if state.memory:
-                is_exact = state.step == 0 or _agree(here.gradient, state.memory.gradient)
+            if not state.vector:
+                is_exact = not state.memory or _agree(here.gradient, state.memory.gradient)
                 if is_exact and (found := _lbfgs.step(evaluate, here, state.memory, is_free)):
                     x, state = found[0], state._replace(memory=found[1])
                 else:
@@ -240,7 +248,10 @@ def _agree(gradient: Array, expected: Array) -> bool:
 def _noisy_start(layout: _Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
     """The first step sizes come from a line search, or else are too short to do harm."""
     xp, x = layout.xp, here.x
-    if found := _lbfgs.search_by_signs(objective, here):
+    if not _agree(objective(x)[1], here.gradient):
+        # The function has noise of its own, which would mislead a search.
+        sizes = xp.full_like(x, _lbfgs.FIRST_LENGTH)
+    elif found := _lbfgs.search_by_signs(objective, here):
         sizes = xp.full_like(x, _FIRST_SHARE * found[0])
     else:
         sizes = xp.finfo(x.dtype).eps * xp.where(x == 0, xp.ones_like(x), xp.abs(x))
@@ -259,7 +270,7 @@ def _checked(
         x = here.x + move
         if layout.is_small:
             loss, gradient = objective(x)
-            jumps = _lbfgs.ratio(gradient - here.gradient, vector.spread())
+            jumps = _lbfgs.ratio(to_numpy(gradient - here.gradient), vector.spread())
             is_sound = loss < math.inf and _largest(jumps) <= _JUMP
         else:
             # Most domains end at 0, so only a step that crosses it is worth a second gradient.

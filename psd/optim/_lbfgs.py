@@ -13,7 +13,7 @@ Objective: TypeAlias = Callable[[Array], tuple[float, Array]]
 _PAIRS = 10
 _MOST_TRIALS = 40
 # Where a search starts when nothing is known. Any length will do, but a short one is safest.
-_FIRST_LENGTH = 1e-6
+FIRST_LENGTH = 1e-6
 # The share of the slope that may remain after a step, as usual for quasi-Newton methods.
 _WOLFE = 0.9
 # Near a minimum, rounding may raise the loss by this share of itself.
@@ -69,7 +69,7 @@ def line_search(
 def search_by_signs(objective: Objective, start: Point) -> tuple[float, Point] | None:
     """`line_search` along the direction that moves every entry equally far downhill."""
     signs = namespace(start.x).sign(start.gradient)
-    return line_search(objective, start, -signs, _FIRST_LENGTH)
+    return line_search(objective, start, -signs, FIRST_LENGTH)
 
 
 def _newton_direction(memory: Memory, gradient: Array) -> Array:
@@ -88,17 +88,18 @@ def _newton_direction(memory: Memory, gradient: Array) -> Array:
 
 
 def step(
-    objective: Objective, start: Point, memory: Memory, is_free: Array
+    objective: Objective, start: Point, memory: Memory | None, is_free: Array
 ) -> tuple[Array, Memory] | None:
     """The next point and memory, or None if no step leads further down.
 
     Only the entries that ``is_free`` marks with 1 move.
     """
-    if memory.pairs:
+    if memory:
         direction = is_free * _newton_direction(memory, start.gradient)
         found = line_search(objective, start, direction, 1.0)
     else:
-        found = search_by_signs(objective, start)
+        found, zeros = search_by_signs(objective, start), namespace(start.x).zeros_like(start.x)
+        memory = Memory(zeros, (), zeros, zeros)
     if found is None:
         return None
     x, _, gradient = found[1]

@@ -43,6 +43,9 @@ class Ranks:
     def add(self, vector: np.ndarray) -> None:
         """Replace a vector by its sum over the ranks. Its last entry is not the caller's."""
 
+    def fail(self, error: BaseException) -> None:
+        """Make every later collective raise this error, on all ranks."""
+
 
 class _Failure(NamedTuple):
     """An exception on its way to the other ranks. Not all can be pickled."""

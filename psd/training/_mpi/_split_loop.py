@@ -65,7 +65,12 @@ class SplitLoop(Loop):
         return Share(self.ranks.number, self.ranks.count, rows, take, add)
 
     def _batch_gradient(self, params: Tree, batch: Share, carry: Tree, key: int) -> Any:
-        return self.model.split_gradient(params, batch, carry, key)
+        try:
+            return self.model.split_gradient(params, batch, carry, key)
+        except Exception as error:
+            # A line search may catch this, and the others would then wait in the wrong sum.
+            self.ranks.fail(error)
+            raise
 
     def _extras(self, params: Leaves, batch: Share) -> dict[str, Any]:
         return super()._extras(params, batch.take(range(batch.rows))) if self.extras else {}
