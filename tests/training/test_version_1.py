@@ -63,7 +63,8 @@ def test_it_trains_for_longer_with_todays_default(path, name):
     assert run.history["loss"][-1] < 0.9 * half.history["loss"][-1]
     first = fit(name, params=half.params, state=half.state, steps=1)
     for moved, before in zip(arrays_in(first.params), arrays_in(half.params), strict=True):
-        assert_close(1 + moved, 1 + before, 0.5)
+        # A function's first step is a line search, which may go far.
+        assert_close(1 + moved, 1 + before, 2 if name == "default_function" else 0.5)
 
 
 def test_changed_code_is_still_refused(path):
