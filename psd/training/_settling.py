@@ -54,7 +54,8 @@ def _slope(loop: Loop, params: Leaves, state: RunState, way: Leaves) -> float:
     return mean if mean < -_STANDARD_ERRORS * error else 0.0
 
 
-def _is_unsettled(loop: Loop, quarter: Leaves, half: Leaves, end: Leaves, state: RunState) -> bool:
+def _is_unsettled(loop: Loop, progress: Progress) -> bool:
+    (quarter, half), (end, state) = progress.waypoints, progress.sound
     way = _plus(end, -1, half)
     travel, size = _norm(way), _norm(end)
     rounding = 10 * size * max(float(namespace(x).finfo(x.dtype).eps) for x in end.values())
@@ -80,7 +81,7 @@ def warn_if_unsettled(loop: Loop, progress: Progress) -> None:
     if progress.step < loop.last_step or len(progress.waypoints) < 2:
         return
     with np.errstate(all="ignore"):
-        is_unsettled = _is_unsettled(loop, *progress.waypoints, *progress.sound)
+        is_unsettled = _is_unsettled(loop, progress)
     if is_unsettled:
         warnings.warn(
             f"the run is far from settled after its default {progress.step - progress.first_step} "
