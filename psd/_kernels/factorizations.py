@@ -26,14 +26,15 @@ _EXHAUSTED = 1e-3
 # In float64 the Gram matrix takes three passes, and LAPACK is faster up to this size.
 _LAPACK_ENTRIES = 2048
 # A factorisation makes BLAS's threads wait for each other thousands of times. When another process
-# wants the same cores, each wait takes a time slice, so matrices of these sizes get one thread.
-# Smaller ones never start the threads, and on larger ones the work between waits is longer still.
-_ONE_THREAD_ENTRIES = range(2**10, 2**23)
+# wants the same cores, each wait takes a time slice, so it gets one thread. Exempt are matrices too
+# small to start the threads, and those so large that the work between waits outlasts a time slice.
+_UNTHREADED_ENTRIES, _MIN_THREADED_SIDE = 2**10, 4096
 
 
 def _threads_for(matrices: Array) -> contextlib.AbstractContextManager[None]:
-    is_limited = on_host(matrices) and math.prod(matrices.shape[-2:]) in _ONE_THREAD_ENTRIES
-    return one_blas_thread() if is_limited else contextlib.nullcontext()
+    rows, columns = matrices.shape[-2:]
+    is_exempt = rows * columns < _UNTHREADED_ENTRIES or min(rows, columns) >= _MIN_THREADED_SIDE
+    return contextlib.nullcontext() if is_exempt or not on_host(matrices) else one_blas_thread()
 
 
 def _on_host(factorize: Callable[[Array], tuple[Array, ...]], matrices: Array) -> tuple[Array, ...]:
