@@ -1,98 +1,224 @@
-"""What `psd.fit` chooses for a network when it is not told."""
+"""What `psd.fit` and the estimators choose for a network. docs/training.md lists the choices."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from .. import optim
 from .._backend import Array, is_sparse
 from .._tree import Leaves
+from ..optim._standardized import Coordinates
+from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
-from ._layers import Dense, Logistic
+from ._layers import Dense, Dropout, Logistic
 from ._rows import host_sample
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
-_NETWORK_RATE = 0.17
-# Fewer inputs than these do not lengthen the step of a dense matrix, and of anything else.
-_FEWEST_DENSE_INPUTS, _FEWEST_INPUTS = 16, 256
-
-
-def _samples(data: tuple[Array, ...]) -> tuple[Array, Array]:
-    x, y = data[:2]
-    return x[:: math.ceil(x.shape[0] / 256)].astype(float) if is_sparse(x) else host_sample(
-        x
-    ), host_sample(y)
-
-
-def _units(model: Any, data: tuple[Array, ...]) -> dict[str, float]:
-    """How large each parameter should be for this data, if 1 suits standardised data."""
-    units, (x, y) = dict.fromkeys(model.param_shapes(), 1.0), _samples(data)
-    size = math.sqrt((x.power(2) if is_sparse(x) else x * x).mean()) or 1.0
-    prefix, first = next((prefix, stage) for prefix, stage in model._stages if stage.shapes)
-    if "weight" in first.shapes:
-        units[prefix + "weight"] = min(max(size, 0.25), 2.0) / size
-    if any(isinstance(stage.layer, Logistic) for _, stage in model._stages):
-        # Its slope is at most a quarter.
-        units = {name: 2.5 * unit for name, unit in units.items()}
-    if model.loss == "squared_error":
-        prefix, last = model._stages[-1]
-        for name in last.shapes:
-            units[prefix + name] *= math.sqrt(y.var(axis=0).mean()) or 1.0
-    return units | dict.fromkeys(model.state_names, 1.0)
-
-
-def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
-    """The layers' own start, which suits standardised data, changed to suit this data."""
-    units, (prefix, last) = _units(model, data), model._stages[-1]
-    params = {name: np.asarray(units[name] * param) for name, param in params.items()}
-    if model.loss != "squared_error":
-        return params
-    x, y = _samples(data)
-    if isinstance(last.layer, Dense):
-        params[prefix + "bias"] += y.mean(axis=0).ravel()
-    # Optimizers square the gradients, which might overflow float32.
-    if y.var(axis=0).max() * max(abs(x).max(), 1) > 1e17:
-        return {name: param.astype(float) for name, param in params.items()}
-    return params
+_RATE = 0.17
+# The share of a run for which the step size holds, before it falls to 0.
+HOLD = 0.3
+# The least length of a run, at a batch of this many rows.
+STEPS, BATCH = 1000, 200
+# A run of up to this many epochs sees each row too seldom to need a penalty.
+SHORT_RUN = 6
+# The L2 penalty, as a multiple of the residuals' size and of `Defaults.chance`.
+_PENALTY = 0.3
 
 
 def batch_size(model: Any, data: tuple[Array, ...]) -> int:
     """A batch whose gradient costs about as much as a spectral step, if the data has the rows."""
     # A filter is used at every pixel, so convolutions get there with fewer rows.
-    largest = 100 if any(isinstance(stage.layer, Conv) for _, stage in model._stages) else 500
-    return min(max(data[0].shape[0] // 100, 32), largest)
+    return min(max(data[0].shape[0] // 100, 32), 100 if _has(model, Conv) else 500)
 
 
-def steps(model: Any, data: tuple[Array, ...], batch_size: int) -> int:
-    """Ten epochs."""
-    return 10 * math.ceil(data[0].shape[0] / batch_size)
+def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10) -> int:
+    """At least ``epochs``, and on small data enough whole epochs for the loss to settle."""
+    rows, least = data[0].shape[0], float(STEPS)
+    if not _has(model, Conv):
+        # Small batches take shorter steps, so they need more.
+        least *= math.sqrt(BATCH / effective_batch(batch_size, rows))
+    per_epoch = math.ceil(rows / batch_size)
+    return per_epoch * max(math.ceil(least / per_epoch), epochs)
 
 
-def _peaks(
-    model: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
-) -> dict[str, float]:
-    """AdamSpectral's step sizes.
-
-    Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
-    """
-    units = _units(model, data)
-    rate = _NETWORK_RATE * math.sqrt(min(max(batch_size, 50), 500) / 100)
-    rate *= min(1000 / steps, 1.0) ** 0.25
-    if len(model._stages) == 1:
-        # A linear model has no other layer to share the way with.
-        rate *= 4
-    peaks = {}
-    for name, param in params.items():
-        # Weights start at one over the root of their inputs, and steps keep in proportion.
-        fewest = _FEWEST_DENSE_INPUTS if param.ndim == 2 else _FEWEST_INPUTS
-        peaks[name] = rate * units[name] / math.sqrt(max(math.prod(param.shape[1:]), fewest))
-    return peaks
+def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
+    """The layers' own start, which suits standardised data, changed to suit this data."""
+    return Defaults.of(model, data).start(params)
 
 
 def optimizer(
     model: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
 ) -> Any:
-    """AdamSpectral, with a schedule that ends after ``steps``."""
-    peaks = _peaks(model, params, data, steps, batch_size).items()
-    return optim.adamspectral({name: optim.LinearDecay(x, steps, hold=0.3) for name, x in peaks})
+    """AdamSpectral in standardised coordinates, with a schedule that ends after ``steps``."""
+    defaults, rows = Defaults.of(model, data), data[0].shape[0]
+    sizes = defaults.step_sizes(steps, effective_batch(batch_size, rows))
+    inner = optim.adamspectral({k: optim.LinearDecay(x, steps, HOLD) for k, x in sizes.items()})
+    scaling, penalty = defaults.scaling(), defaults.noise_penalty(steps * batch_size / rows)
+    if scaling == optim.Scaling():
+        return inner
+    return optim.Standardized(inner, scaling, noise_penalty=penalty, warmup=min(steps, STEPS) // 2)
+
+
+def _has(model: Any, kind: type) -> bool:
+    return any(isinstance(stage.layer, kind) for _, stage in model._stages)
+
+
+def effective_batch(batch_size: int, rows: int) -> int:
+    """However few the rows, all of them together give a gradient without noise."""
+    return max(batch_size, BATCH) if batch_size >= rows else batch_size
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The choices for one network that depend on its data.
+
+    Attributes
+    ----------
+    model : Network
+    inputs : Columns, or float
+        A table's columns, or the one factor by which images are to be divided.
+    targets : Columns, or None for classes
+    """
+
+    model: Any
+    inputs: Columns | float
+    targets: Columns | None
+
+    @classmethod
+    def of(cls, model: Any, data: tuple[Array, ...]) -> Self:
+        """Measure checked data: ``x``, ``y`` and perhaps weights."""
+        x, y, *weights = data
+        is_regression = model.loss in ("squared_error", "poisson")
+        targets = target_columns(y, *weights) if is_regression else None
+        first = next(s.layer for _, s in model._stages if not isinstance(s.layer, Dropout))
+        if isinstance(first, Dense) and x.ndim == 2:
+            return cls(model, input_columns(x, *weights), targets)
+        # Pixels share a unit, and need no change if it is near 1.
+        sample = x[:256].toarray() if is_sparse(x) else host_sample(x)
+        size = math.sqrt(np.mean(np.square(sample, dtype=float))) or 1.0
+        factor = size / min(max(size, 0.25), 2.0)
+        if isinstance(first, Dense) and (factor != 1 or sample.std() < size / 10):
+            return cls(model, input_columns(x, *weights), targets)
+        return cls(model, factor, targets)
+
+    def scaling(self) -> optim.Scaling:
+        """The coordinates in which to step."""
+        first, stage = self._layers[0]
+        fields: dict[str, Any] = {}
+        if isinstance(self.inputs, Columns):
+            fields = {"input_mean": self.inputs.mean, "input_spread": self.inputs.spread}
+        elif self.inputs != 1 and len(stage.shapes.get("weight", ())) > 1:
+            fields = {"input_spread": [self.inputs]}
+        return optim.Scaling(first if fields else None, **fields, **self._output_scaling())
+
+    def _output_scaling(self) -> dict[str, Any]:
+        if self.targets is None:
+            return {}
+        (last, stage), mean, spread = self.model._stages[-1], self.targets.mean, self.targets.spread
+        if not isinstance(stage.layer, Dense):
+            # Its parameters serve many outputs each.
+            mean, spread = mean.mean(keepdims=True), np.sqrt(np.mean(spread**2, keepdims=True))
+        units = spread**2
+        if self.model.loss == "poisson":
+            units = np.where(mean > 0, mean, 1.0)
+            mean, spread = np.log(units), np.ones_like(units)
+        if not {"weight", "bias"} <= stage.shapes.keys():
+            return {"loss_units": units}
+        return {"last": last, "output_mean": mean, "output_spread": spread, "loss_units": units}
+
+    def start(self, params: Leaves) -> Leaves:
+        """Raw parameters, from NumPy ones that suit standardised data."""
+        dtype = np.result_type(self.dtype, *params.values())
+        params = {name: param.astype(float) for name, param in params.items()}
+        for prefix, stage in self._layers:
+            if isinstance(stage.layer, Dense | Conv):
+                params[prefix + "weight"] *= self.weight_size
+        if isinstance(self.inputs, Columns):
+            prefix = self._layers[0][0]
+            units, inputs = params[prefix + "weight"].shape
+            # Training seldom visits a rare column, so it would keep the noise that it starts with.
+            params[prefix + "weight"] *= np.sqrt(np.minimum(self.inputs.variance, 1))
+            if len(self._layers) > 1:
+                # With few inputs, units that all bend at the mean would be much alike.
+                params[prefix + "bias"] += np.linspace(-1, 1, units) * math.sqrt(3 / inputs)
+        params = Coordinates(self.scaling(), next(iter(params.values()))).raw(params)
+        return {name: param.astype(dtype) for name, param in params.items()}
+
+    @property
+    def dtype(self) -> type:
+        """float32, unless it would lose the data to an offset, or overflow a squared gradient."""
+        spreads = []
+        for columns in self.inputs, self.targets:
+            if isinstance(columns, Columns):
+                spread = columns.spread[columns.spread > 0]
+                if np.any(np.abs(columns.mean[columns.spread > 0]) > 1e3 * spread):
+                    return np.float64
+            else:
+                spread = np.array([columns or 1.0])
+            spreads.append(np.abs(np.log10(spread)).max(initial=0))
+        return np.float64 if spreads[0] + 2 * spreads[1] > 15 else np.float32
+
+    def step_sizes(self, steps: int, batch_size: int) -> dict[str, float]:
+        """AdamSpectral's for each parameter, in the coordinates of `scaling`."""
+        # Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
+        rate = _RATE * self.weight_size * math.sqrt(min(max(batch_size, 50), 500) / 100)
+        rate *= min((STEPS / steps) ** 0.25, 2 if self.is_table else 1)
+        if len(self.model._stages) == 1:
+            # A linear model has no other layer to share the way with.
+            rate *= 4
+        # Weights start at one over the root of their inputs, and steps keep in proportion.
+        sizes = {
+            name: rate / math.sqrt(max(math.prod(shape[1:]), 16 if len(shape) == 2 else 256))
+            for name, shape in self.model.param_shapes().items()
+        }
+        if self.is_table:
+            # With few columns, the first layer must move far to place each unit's bend.
+            prefix, columns = self._layers[0][0], self.columns
+            sizes[prefix + "weight"] = rate / 3 / math.sqrt(max(columns, 1))
+            sizes[prefix + "bias"] = rate / math.sqrt(min(max(columns, 16), 256))
+        return sizes
+
+    def noise_penalty(self, epochs: float) -> float:
+        """That of `psd.optim.Standardized`, for a run of this length.
+
+        A linear model, and one with a penalty of its own, should reach the minimum that it has.
+        """
+        if self.model.penalty:
+            return 0.0
+        # Depth makes a large output cheap, but a stronger penalty would pull a deep network to 0.
+        depth = min(len(self._layers) - 1, 3)
+        penalty = _PENALTY * self.chance * math.sqrt(depth) / self.weight_size**1.5
+        # The residuals of probabilities are about a fifth of what their loss suggests.
+        return penalty * max(1 - SHORT_RUN / epochs, 0) / (5 if self.targets is None else 1)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether each input has a unit of its own."""
+        return isinstance(self.inputs, Columns)
+
+    @property
+    def columns(self) -> float:
+        """The number of a table's columns, in which a rare one counts for less."""
+        return float(self.inputs.variance.sum()) if isinstance(self.inputs, Columns) else 0.0
+
+    @property
+    def chance(self) -> float:
+        """How strongly a hidden unit can correlate with pure noise: ``sqrt(columns / rows)``.
+
+        It is less with under 6 columns, where units cannot single out rows and a curve needs
+        large weights.
+        """
+        if not isinstance(self.inputs, Columns):
+            return 0.0
+        return math.sqrt(min(self.columns / self.inputs.rows, 1)) * min(self.columns / 6, 1) ** 2
+
+    @property
+    def weight_size(self) -> float:
+        """Logistic units need larger weights, since their slope is at most a quarter."""
+        return 2.5 if _has(self.model, Logistic) else 1.0
+
+    @property
+    def _layers(self) -> list[tuple[str, Any]]:
+        return [(prefix, stage) for prefix, stage in self.model._stages if stage.shapes]

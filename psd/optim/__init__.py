@@ -8,6 +8,7 @@ from ._newton import newton, preconditioned
 from ._optimizer import Optimizer
 from ._partition import partition
 from ._schedules import CosineDecay, ExponentialDecay, InverseTimeDecay, LinearDecay
+from ._standardized import Scaling, Standardized
 from ._state import State
 from ._steepest import steepest
 
@@ -24,7 +25,9 @@ __all__ = [
     "NewtonSchulz",
     "Optimizer",
     "Preconditioner",
+    "Scaling",
     "Spectral",
+    "Standardized",
     "State",
     "adagrad",
     "adam",

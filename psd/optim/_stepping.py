@@ -12,6 +12,7 @@ from .._tree import Leaves, Tree
 from ._optimizer import NotFiniteError, Optimizer, Plan
 from ._schedules import rate_at
 from ._stacks import EachMember
+from ._standardized import Standardized
 from ._state import next_state
 from ._steepest import Steepest
 
@@ -53,6 +54,9 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
     new parameter, left on its device; it is not finite if the step failed. With a ``bridge``, the
     arrays are views of PyTorch's or JAX's, and the user's own code gets that library's arrays.
     """
+    if type(optimizer) is Standardized:
+        inner = stepper(optimizer.optimizer, params, state, bridge)
+        return optimizer.around(inner, _tree.flatten("params", params))
     if not is_built_in(optimizer):
         return _through_public_step(optimizer, params, bridge)
     leaves = _tree.flatten("params", params)
@@ -101,6 +105,8 @@ def has_stopped(optimizer: Any, params: Tree, first_step: int, last_step: int) -
     """Whether every step size is known to be 0 at both of these steps."""
     if hasattr(type(optimizer), "_has_stopped"):
         return optimizer._has_stopped(first_step)
+    if type(optimizer) is Standardized:
+        optimizer = optimizer.optimizer
     return is_built_in(optimizer) and all(
         isinstance(rule, Steepest | EachMember) and rate_at(rule.learning_rate, name, step) == 0
         for name, rule in Plan(optimizer, _tree.flatten("params", params)).rules.items()

@@ -8,7 +8,7 @@ from .. import _checks, _keys
 from .._backend import Array, asarray_like, take_rows
 from ..models._shares import rows_in
 
-SAMPLINGS = ("shuffle", "replacement")
+SAMPLINGS = ("shuffle", "replacement", "sequential")
 # Row numbers reach a device this many at a time, at most, when they are drawn with replacement.
 _DRAWS_AT_ONCE = 2**16
 
@@ -23,11 +23,12 @@ class Batches:
         if len(set(lengths)) > 1 or 0 in lengths:
             raise ValueError(f"the data arrays must have rows, and as many each, not {lengths}")
         self.data, self.key, self.rows = data, key, lengths[0] if data else 1
-        self.shuffles = _checks.choice("sampling", sampling, SAMPLINGS) == "shuffle"
+        self.sampling = _checks.choice("sampling", sampling, SAMPLINGS)
+        has_epochs = sampling != "replacement"
         self.size = self.rows if batch_size is None else _checks.count("batch_size", batch_size)
-        self.is_full = not data or batch_size is None or (self.shuffles and self.size >= self.rows)
+        self.is_full = not data or batch_size is None or (has_epochs and self.size >= self.rows)
         self.per_epoch = math.ceil(self.rows / self.size)
-        self._period = self.per_epoch if self.shuffles else math.ceil(_DRAWS_AT_ONCE / self.size)
+        self._period = self.per_epoch if has_epochs else math.ceil(_DRAWS_AT_ONCE / self.size)
         self._order: tuple[int, Array] = (-1, None)
 
     def at(self, step: int) -> tuple[Array, ...]:
@@ -51,11 +52,12 @@ class Batches:
         period, position = divmod(step, self._period)
         if self._order[0] != period:
             generator = np.random.default_rng(_keys.derive(self.key, period))
-            order = (
-                generator.permutation(self.rows)
-                if self.shuffles
-                else generator.integers(self.rows, size=self._period * self.size)
-            )
+            if self.sampling == "replacement":
+                order = generator.integers(self.rows, size=self._period * self.size)
+            elif self.sampling == "shuffle":
+                order = generator.permutation(self.rows)
+            else:
+                order = np.arange(self.rows)
             self._order = period, asarray_like(order, self.data[0])
         order, start = self._order[1], position * self.size
         return order[start : min(start + self.size, order.shape[0])]

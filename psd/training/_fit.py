@@ -59,8 +59,9 @@ def fit(
         How much to train in this call. Give one of the two, or let the model choose.
     batch_size : int, "auto" or None
         None uses all rows at every step. "auto" suits the model and the number of rows.
-    sampling : {"shuffle", "replacement"}
-        Visit each row once an epoch, in a new order, or draw every row independently.
+    sampling : {"shuffle", "replacement", "sequential"}
+        Visit each row once an epoch, in a new order; draw every row independently; or take the
+        rows in their own order.
     sample_weight : array of shape (rows,), or None
         How much each row counts. It joins ``data`` as the last array.
     params : arrays, or None

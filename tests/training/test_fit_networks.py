@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import psd
 from psd import optim
@@ -95,6 +96,83 @@ def test_regression_in_any_units_is_learnt_and_is_not_divergence(
     net = MLP([4, *hidden, 1], loss="squared_error")
     run = psd.fit(net, x, y, epochs=15)
     assert np.mean((net.predict(run.params, x) - y) ** 2) < 0.02 * y.var()
+
+
+def explained(net, params, x, y):
+    return 1 - np.mean((net.predict(params, x) - y) ** 2, axis=0) / y.var(axis=0)
+
+
+def test_columns_of_any_offset_and_scale_give_the_same_function(xp, rng):
+    x = np.c_[rng.normal(size=(300, 3)), rng.random(300) < 0.02, np.zeros(300)]
+    y, net = np.abs(x[:, 0]) + x[:, 1:].sum(axis=1), MLP([5, 16, 1], loss="squared_error")
+
+    def predictions(x, y):
+        x, y = to_xp(xp, [x, y])
+        start = {k: xp.asarray(v, dtype=xp.float64) for k, v in net.init(0, (x, y)).items()}
+        return net.predict(psd.fit(net, x, y, params=start, steps=30).params, x)
+
+    other = predictions(x * [300, 1e-9, 1e12, 7, 1] + [1.7e9, 0, 0, -3, 1e6], 1e-3 * y + 1e4)
+    assert_close((other - 1e4) * 1e3, predictions(x, y), 1e-3)
+
+
+@pytest.mark.parametrize("stamps_are", ["input", "target"])
+def test_time_stamps_are_learnt_at_the_default_length(rng, stamps_are):
+    t, net = rng.random(100), MLP([1, 32, 1], loss="squared_error")
+    x, y = (1.7e9 + 300 * t, np.sin(6 * t)) if stamps_are == "input" else (t, 1.7e9 + 300 * t)
+    assert explained(net, psd.fit(net, x[:, None], y).params, x[:, None], y) > 0.99
+
+
+def test_the_default_length_does_not_learn_the_noise_of_a_small_table(rng):
+    x, net = rng.normal(size=(1300, 20)), MLP([20, 64, 1], loss="squared_error")
+    y = x[:, :3].sum(axis=1) + 2 * rng.normal(size=1300)
+    # The true function explains 0.43, and least squares 0.39.
+    assert explained(net, psd.fit(net, x[:300], y[:300]).params, x[300:], y[300:]) > 0.3
+
+
+def test_the_default_adds_no_penalty_to_a_linear_model(rng):
+    x = rng.normal([0, 2000, -5], [1e-3, 10, 1], (200, 3))
+    y = x @ [5e4, -20, 5] + 50 * rng.normal(size=200)
+    run = psd.fit(MLP([3, 1], loss="squared_error"), x, y, batch_size=None, steps=300)
+    exact = np.linalg.lstsq(np.c_[x, np.ones(200)], y)[0]
+    np.testing.assert_allclose(run.params["0.weight"][0], exact[:3], rtol=0.01)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_rare_one_hot_columns_are_learnt_as_well_as_by_tuned_adam(rng, container):
+    odds = 1 / np.arange(1, 101)
+    levels, x = rng.choice(100, 2000, p=odds / odds.sum()), rng.normal(size=(2000, 2))
+    y = rng.normal(size=100)[levels] + x.prod(axis=1) + 0.3 * rng.normal(size=2000)
+    x, net = container(np.c_[x, np.eye(100)[levels]]), MLP([102, 32, 1], loss="squared_error")
+    adams = [optim.adam(optim.LinearDecay(rate, 300)) for rate in (0.01, 0.03, 0.1)]
+    options = {"steps": 300, "batch_size": 100}
+    runs = [psd.fit(net, x[:1500], y[:1500], optimizer=o, **options) for o in (None, *adams)]
+    default, *tuned = (explained(net, run.params, x[1500:], y[1500:]) for run in runs)
+    assert default > max(tuned) - 0.005
+
+
+def test_counts_start_at_their_mean(rng):
+    x, net = rng.normal(size=(200, 1)), MLP([1, 16, 1], loss="poisson")
+    rates = 1e5 * np.exp(np.abs(x[:, 0]))
+    assert explained(net, psd.fit(net, x, rng.poisson(rates), steps=300).params, x, rates) > 0.99
+
+
+def test_a_row_with_a_wild_entry_is_no_divergence(rng):
+    x, net = rng.normal(size=(400, 3)), MLP([3, 16, 1], loss="squared_error")
+    y, x[7, 2] = x[:, 0] - x[:, 1], 1e12
+    assert explained(net, psd.fit(net, x, y, steps=500).params, x[8:], y[8:]) > 0.9
+
+
+def test_the_default_optimizer_steps_by_itself_as_it_does_in_fit(rng):
+    x, y = rng.normal(50, 3, (20, 8)), rng.normal(-7, 100, 20)
+    net = MLP([8, 4, 1], loss="squared_error")
+    params = net.init(0, (x, y))
+    run = psd.fit(net, x, y, params=params, steps=12)
+    assert run.optimizer.noise_penalty > 0
+    state = run.optimizer.init(params)
+    for _ in range(12):
+        loss, grads = net.loss_and_grad(params, x, y)
+        params, state = run.optimizer.step(params, grads, state, loss=loss)
+    assert_identical(params, run.params)
 
 
 def test_weights_that_grow_to_meet_large_targets_are_not_divergence(rng):
