@@ -1,27 +1,62 @@
-"""The perceptrons for classes and for numbers."""
+"""scikit-learn's two perceptrons, with the spectral solver added to its own."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 from scipy import special
-from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn import neural_network
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import check_array, column_or_1d
-from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import type_of_target, unique_labels
+from sklearn.utils.multiclass import unique_labels
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .. import _checks
-from ._objective import LINKS, log_softmax
-from ._perceptron import Perceptron, is_stochastic
+from . import _solvers
+from ._common import auto_replaced, is_auto, undone_on_error, with_options
 
-_REGRESSION_LINKS = {"squared_error": "identity", "poisson": "exp"}
+# What "auto" means to scikit-learn's solvers.
+_THEIR_DEFAULTS = {
+    name: getattr(neural_network.MLPClassifier(), name)
+    for name in ("alpha", "learning_rate", "learning_rate_init", "max_iter", "tol")
+}
+# The parameters that the spectral solver would not use, with their defaults and their solver.
+_NOT_SPECTRAL = {
+    "momentum": (0.9, "sgd"),
+    "nesterovs_momentum": (True, "sgd"),
+    "max_fun": (15000, "lbfgs"),
+}
+_MEANS: dict[str, Any] = {
+    "softmax": lambda z: special.softmax(z, axis=1),
+    "logistic": special.expit,
+    "identity": lambda z: z,
+    "exp": np.exp,
+}
+
+
+def _constraints(theirs: Any) -> dict[str, Any]:
+    autos = dict.fromkeys(_THEIR_DEFAULTS, "auto")
+    return with_options(theirs._parameter_constraints, solver="spectral", **autos)
+
+
+def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    if np.isscalar(sample_weight):
+        sample_weight = np.full(rows, sample_weight)
+    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape ({rows},), not {weights.shape}")
+    if weights.min() < 0:
+        raise ValueError(f"sample_weight must not be negative, but holds {weights.min():g}")
+    if not weights.any():
+        raise ValueError("sample_weight must hold at least one weight that is not zero")
+    return weights
 
 
 @dataclass(repr=False, eq=False)
-class _Parameters:
-    """Both constructors' parameters. scikit-learn reads them from the generated signatures."""
+class _Perceptron:
+    """What both add to scikit-learn's classes: defaults of "auto", and the spectral solver."""
 
     hidden_layer_sizes: Any = (100,)
     activation: str = "relu"
@@ -49,6 +84,58 @@ class _Parameters:
     max_fun: int = 15000
     weight_decay: float | Literal["auto"] = "auto"
 
+    def _fit(self, X: Any, y: Any, sample_weight: Any = None, incremental: bool = False) -> Self:
+        """scikit-learn's ``fit`` and ``partial_fit`` check the parameters, and then call this."""
+        self._refuse_unused(incremental)
+        if self.solver != "spectral":
+            vars(self).pop("_spectral", None)
+            with auto_replaced(self, _THEIR_DEFAULTS):
+                return super()._fit(X, y, sample_weight, incremental)  # type: ignore[misc]
+        is_new = not (hasattr(self, "coefs_") and (incremental or self.warm_start))
+        with undone_on_error(self):
+            # Unlike scikit-learn's own check, this does not copy integer rows into floats.
+            x, y = validate_data(self, X, y, accept_sparse="csr", multi_output=True, reset=is_new)
+            y = self._targets(column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y, incremental)
+            weights = _checked_weights(sample_weight, x.shape[0])
+            _solvers.train(self, x, y, weights, is_new, incremental)
+        return self
+
+    def _targets(self, y: np.ndarray, incremental: bool) -> np.ndarray:
+        """One column for each output. It also sets ``out_activation_``."""
+        raise NotImplementedError
+
+    def _forward_pass_fast(self, X: Any, check_input: bool = True) -> np.ndarray:
+        """scikit-learn's predictions come from here. Ours take a few rows at a time."""
+        if self.solver != "spectral":
+            return super()._forward_pass_fast(X, check_input)  # type: ignore[misc]
+        return _MEANS[vars(self)["out_activation_"]](self._logits(X))
+
+    def _logits(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "coefs_")
+        return _solvers.logits(self, validate_data(self, X, accept_sparse="csr", reset=False))
+
+    def _refuse_unused(self, incremental: bool) -> None:
+        decay = 0 if is_auto(self.weight_decay) else self.weight_decay
+        if _checks.number("weight_decay", decay) and self.solver != "spectral":
+            _refuse(self, "weight_decay", "spectral")
+        if self.solver == "spectral":
+            for name, (default, solver) in _NOT_SPECTRAL.items():
+                if getattr(self, name) != default:
+                    _refuse(self, name, solver)
+            if incremental and self.early_stopping:
+                raise ValueError("partial_fit does not support early_stopping=True")
+
+    def _check_solver(self) -> bool:
+        """Whether there is a ``partial_fit``."""
+        return self.solver == "spectral" or super()._check_solver()  # type: ignore[misc]
+
+
+def _refuse(mlp: _Perceptron, name: str, solver: str) -> None:
+    raise ValueError(
+        f"solver={mlp.solver!r} would not use {name}={getattr(mlp, name)!r}; leave it out, or "
+        f"choose solver={solver!r}"
+    )
+
 
 @dataclass(repr=False, eq=False)
 class _Loss:
@@ -57,36 +144,35 @@ class _Loss:
     loss: str = "squared_error"
 
 
-def _without_lone_column(y: np.ndarray) -> np.ndarray:
-    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
-
-
 @dataclass(repr=False, eq=False)
-class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
+class MLPClassifier(_Perceptron, neural_network.MLPClassifier):
     """scikit-learn's ``MLPClassifier``, with spectral descent as its default solver.
+
+    With any other solver it runs scikit-learn's code, and "auto" means scikit-learn's default.
+    What "auto" means for the spectral solver is given below.
 
     Parameters
     ----------
     hidden_layer_sizes : int or sequence of ints
     activation : {"relu", "logistic", "tanh", "identity"}
     solver : {"spectral", "adam", "sgd", "lbfgs"}
-        "spectral" is `psd.optim.adamspectral`, and needs no scaling of the data. The others are
-        scikit-learn's. A parameter that the solver would not use is an error.
+        "spectral" is `psd.optim.adamspectral` in standardised coordinates, so the data needs no
+        scaling.
     alpha : float or "auto"
-        The strength of the L2 penalty. For "spectral", on the weights for standardised data.
-        "auto" is 0.0001, and up to 1 for a shallow spectral classifier on up to 200 rows.
+        The strength of an L2 penalty on the weights for standardised data. "auto" is none.
     batch_size : int or "auto"
-        "auto" is 200 rows, and for "spectral" up to 500 on large data.
+        "auto" is about 200 rows, and up to 500 on large data.
     learning_rate : {"auto", "constant", "invscaling", "adaptive"}
-        "auto" falls to 0 at ``max_iter`` for "spectral", and is otherwise constant.
+        "auto" lets the step size fall to 0 at ``max_iter``.
     learning_rate_init : float or "auto"
-        "auto" suits each layer for "spectral", and is otherwise 0.001.
+        The root mean square of a weight's first step. "auto" suits each layer.
     max_iter : int or "auto"
         The most epochs. "auto" is 200, or down to 6 on large data if the step sizes are "auto".
     tol : float or "auto"
-        "auto" is 0.0001, and for "spectral" that of the loss on standardised targets.
+        "auto" is 0.0001 of the loss on standardised targets, from the 1,000th step on.
     weight_decay : float or "auto"
-        That of "spectral", beside ``alpha``. "auto" grows with the features per row, up to 0.8.
+        Only for "spectral". A number is decoupled weight decay. "auto" regularises by the number
+        of columns per row and by the noise that the fit leaves.
     power_t, shuffle, random_state, verbose, warm_start, momentum, nesterovs_momentum
         As in scikit-learn.
     early_stopping, validation_fraction, beta_1, beta_2, epsilon, n_iter_no_change, max_fun
@@ -109,78 +195,60 @@ class MLPClassifier(ClassifierMixin, _Parameters, Perceptron):
     ['other', 'same']
     """
 
-    @available_if(is_stochastic)
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
-        """Train for one epoch on these rows. The first call needs all the ``classes``."""
-        return self._fit(X, y, sample_weight, streams=True, classes=classes)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class of each row, or for several labels a 0 or 1 for each."""
-        z = self._logits(X)
-        return self._binarizer.inverse_transform(z, threshold=0)
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each class or label, in the order of ``classes_``."""
-        z = self._class_logits(X)
-        return LINKS[self.out_activation_].mean(z)
+    loss = "log_loss"
+    _parameter_constraints = _constraints(neural_network.MLPClassifier)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`, finite even where that rounds to 0."""
-        z = self._class_logits(X)
-        return log_softmax(z) if self.out_activation_ == "softmax" else special.log_expit(z)
+        """The logarithm of ``predict_proba``; for "spectral", finite even where that rounds to 0.
 
-    def _class_logits(self, X: Any) -> np.ndarray:
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (rows, features)
+        """
+        if self.solver != "spectral":
+            return super().predict_log_proba(X)
         z = self._logits(X)
-        return np.hstack([-z, z]) if z.shape[1] == 1 else z
+        if self.out_activation_ == "softmax":
+            return special.log_softmax(z, axis=1)
+        return special.log_expit(np.hstack([-z, z]) if z.shape[1] == 1 else z)
 
-    def _targets(self, y: np.ndarray, is_new: bool, classes: Any, streams: bool) -> np.ndarray:
-        y = _without_lone_column(y)
-        if is_new:
-            self._learn_classes(y, classes, streams)
-        if streams or not is_new:
-            self._require_known_classes(y, classes, streams)
-        return self._binarizer.transform(y).astype(bool)
-
-    def _require_known_classes(self, y: np.ndarray, classes: Any, streams: bool) -> None:
+    def _targets(self, y: np.ndarray, incremental: bool) -> np.ndarray:
+        # Before the first `partial_fit` reaches this, scikit-learn has taken its ``classes``.
+        if not (hasattr(self, "classes_") and (incremental or self.warm_start)):
+            self._label_binarizer = LabelBinarizer().fit(y)
+            self.classes_ = self._label_binarizer.classes_
         found, known = set(unique_labels(y).tolist()), set(self.classes_.tolist())
-        if classes is not None and set(unique_labels(classes).tolist()) != known:
-            raise ValueError(f"classes={classes!r} is not the same as classes_, {self.classes_}")
         if not found <= known:
             raise ValueError(f"y has classes {sorted(found - known)} not in {self.classes_}")
-        if not streams and found != known:
+        if not incremental and found != known:
             raise ValueError(f"warm_start needs the classes {self.classes_}, but y has {found}")
+        is_multiclass = self._label_binarizer.y_type_ == "multiclass"
+        self.out_activation_ = "softmax" if is_multiclass else "logistic"
+        return self._label_binarizer.transform(y).astype(bool)
 
-    def _learn_classes(self, y: np.ndarray, classes: Any, streams: bool) -> None:
-        if streams and classes is None:
-            raise ValueError("classes must be passed on the first call to partial_fit.")
-        is_multilabel = type_of_target(y, raise_unknown=True).startswith("multilabel")
-        self._binarizer = LabelBinarizer().fit(classes if streams and not is_multilabel else y)
-        self.classes_ = self._binarizer.classes_
-        self.out_activation_ = "softmax" if self._binarizer.y_type_ == "multiclass" else "logistic"
-
-    def _strata(self, targets: np.ndarray) -> np.ndarray | None:
-        return targets if targets.shape[1] == 1 else None
-
-    def _validation_score(self, z: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
-        if self.out_activation_ == "softmax":
-            return accuracy_score(targets.argmax(axis=1), z.argmax(axis=1), sample_weight=weights)
-        return accuracy_score(targets, z > 0, sample_weight=weights)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles from version 0.2 keep the classes under another name.
+        names = {"_binarizer": "_label_binarizer"}
+        super().__setstate__({names.get(name, name): value for name, value in state.items()})
 
 
 @dataclass(repr=False, eq=False)
-class MLPRegressor(RegressorMixin, _Parameters, _Loss, Perceptron):
+class MLPRegressor(_Perceptron, _Loss, neural_network.MLPRegressor):
     """scikit-learn's ``MLPRegressor``, with spectral descent as its default solver.
 
-    Its other parameters and its attributes are those of `MLPClassifier`.
+    Its attributes are those of `MLPClassifier`, without ``classes_``.
 
     Parameters
     ----------
     loss : {"squared_error", "poisson"}
+    hidden_layer_sizes, activation, solver, alpha, batch_size, learning_rate, learning_rate_init
+        As in `MLPClassifier`.
+    power_t, max_iter, shuffle, random_state, tol, verbose, warm_start, momentum
+        As in `MLPClassifier`.
+    nesterovs_momentum, early_stopping, validation_fraction, beta_1, beta_2, epsilon
+        As in `MLPClassifier`.
+    n_iter_no_change, max_fun, weight_decay
+        As in `MLPClassifier`.
 
     Examples
     --------
@@ -191,28 +259,8 @@ class MLPRegressor(RegressorMixin, _Parameters, _Loss, Perceptron):
     True
     """
 
-    @available_if(is_stochastic)
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train for one epoch on these rows."""
-        return self._fit(X, y, sample_weight, streams=True)
+    _parameter_constraints = _constraints(neural_network.MLPRegressor)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The expected targets: (rows,) for one, and otherwise (rows, outputs)."""
-        z = self._logits(X)
-        return LINKS[self.out_activation_].mean(z[:, 0] if z.shape[1] == 1 else z)
-
-    def _targets(self, y: np.ndarray, is_new: bool, classes: Any, streams: bool) -> np.ndarray:
-        link = _REGRESSION_LINKS[_checks.choice("loss", self.loss, _REGRESSION_LINKS)]
-        y = check_array(_without_lone_column(y), ensure_2d=False, dtype=float, input_name="y")
-        if link == "exp" and y.min() < 0:
-            raise ValueError(f"loss='poisson' needs y of at least 0, but it holds {y.min():g}")
-        self.out_activation_ = link
-        return y.reshape(len(y), -1)
-
-    def _validation_score(self, z: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
-        return r2_score(targets, LINKS[self.out_activation_].mean(z), sample_weight=weights)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
+    def _targets(self, y: np.ndarray, incremental: bool) -> np.ndarray:
+        self.out_activation_ = "exp" if self.loss == "poisson" else "identity"
+        return check_array(y, ensure_2d=False, dtype=float, input_name="y").reshape(len(y), -1)

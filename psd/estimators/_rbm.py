@@ -1,22 +1,20 @@
-"""The restricted Boltzmann machine as a transformer."""
+"""scikit-learn's restricted Boltzmann machine, with the spectral solver added to its own."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
-from scipy import special
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from scipy import sparse, special
+from sklearn import neural_network
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .. import _checks, optim
 from .._tree import Leaves
-from ..models import RBM
+from ..models import MLP, RBM
+from ..models._rows import row_slices
 from ..training import Run, fit
-from ..training._run import RunState
-from ._inputs import Matrix, dense, is_auto, pieces, stored, undone_on_error, working_dtype
-from ._objective import logits
-from ._settings import check_verbose, positive
+from ._common import auto_replaced, is_auto, undone_on_error, with_options
 
 # scikit-learn's batch, which its step sizes go with, and the largest that "auto" takes.
 _USUAL_BATCH, _LARGEST_BATCH = 10, 250
@@ -24,50 +22,51 @@ _STEPS_PER_EPOCH = 100
 # Scaling to [0, 1] can overshoot by this much.
 _ROUNDING = 1e-5
 _ADVICE = "scale it first; for 8-bit pixels, divide by 255"
+_ATTRIBUTES = {
+    "weight": "components_",
+    "visible_bias": "intercept_visible_",
+    "hidden_bias": "intercept_hidden_",
+}
 
 
-@dataclass(frozen=True)
-class _RBMOnRows(RBM):
-    """Takes row numbers as its data, so that only a batch of a sparse matrix is ever dense."""
+class _SparseRBM(RBM):
+    """Takes checked rows, and makes only a batch of them dense."""
 
-    x: Matrix = field(default=None, repr=False, compare=False)
-
-    def check_data(self, data: Any) -> tuple[np.ndarray, ...]:
+    def check_data(self, data: Any) -> Any:
         return data
 
-    def batch_gradient(self, params: Leaves, batch: tuple[np.ndarray, ...], *rest: Any) -> Any:
-        return super().batch_gradient(params, (dense(self.x[batch[0]]),), *rest)
+    def batch_gradient(self, params: Leaves, batch: Any, carry: Any, key: int) -> Any:
+        return super().batch_gradient(params, (_dense(batch[0]),), carry, key)
 
-    def scores(self, params: Leaves, data: Any) -> dict[str, float]:
-        return super().scores(params, (dense(self.x[data[0]]),))
+    def scores(self, params: Leaves, data: Any, seconds: Any = None) -> dict[str, float]:
+        # The estimator keeps no history.
+        return {}
 
 
-def _require_unit_range(x: Matrix) -> None:
+def _dense(x: Any) -> np.ndarray:
+    return x.toarray() if sparse.issparse(x) else x
+
+
+def _require_unit_range(x: Any) -> None:
     low, high = float(x.min()), float(x.max())
     if low < -_ROUNDING or high > 1 + _ROUNDING:
         cause = "Negative values in data: " if low < -_ROUNDING else ""
         raise ValueError(f"{cause}X must lie in [0, 1], not [{low:g}, {high:g}]: {_ADVICE}")
 
 
-def _require_unit_scale(x: Matrix) -> None:
-    """New rows may stray from a range that a scaler learnt, but not be in other units."""
-    entries = stored(x)
-    if entries.max(initial=0) > 2 and 2 * np.count_nonzero(entries > 2) > np.count_nonzero(entries):
-        raise ValueError(f"X must lie in [0, 1], but reaches {entries.max():g}: {_ADVICE}")
-
-
-class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """scikit-learn's ``BernoulliRBM``: PCD-1 on data in [0, 1], by default with spectral descent.
+@dataclass(repr=False, eq=False)
+class BernoulliRBM(neural_network.BernoulliRBM):
+    """scikit-learn's ``BernoulliRBM``, by default trained with spectral descent.
 
     Parameters
     ----------
     n_components : int
         The number of hidden units.
     learning_rate : float or "auto"
-        A number is the step size of plain SGD, as in scikit-learn. "auto" is `psd.fit`'s default,
-        RMSspectral with a falling step size.
+        With a number it runs scikit-learn's code. "auto" is `psd.fit`'s default for an RBM with
+        one Gibbs sweep a step, and needs data in [0, 1].
     batch_size : int or "auto"
-        Also the number of chains. "auto" is 10 with SGD, and otherwise up to 250 on large data.
+        Also the number of chains. "auto" is 10, and with spectral descent up to 250 on large data.
     n_iter : int
         The number of epochs.
     verbose : int
@@ -77,7 +76,7 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     Attributes
     ----------
     components_ : array of shape (n_components, features)
-    intercept_hidden_, intercept_visible_ : arrays
+    intercept_hidden_, intercept_visible_ : arrays of shape (n_components,) and (features,)
     h_samples_ : array of shape (chains, n_components)
         The chains' hidden states.
     n_features_in_, feature_names_in_
@@ -91,174 +90,186 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     (4, 2)
     """
 
-    _state: RunState | None
-    _was_auto: bool
+    n_components: int = 256
+    _: KW_ONLY
+    learning_rate: float | Literal["auto"] = "auto"
+    batch_size: int | Literal["auto"] = "auto"
+    n_iter: int = 10
+    verbose: int = 0
+    random_state: Any = None
 
-    def __init__(
-        self,
-        n_components: int = 256,
-        *,
-        learning_rate: float | Literal["auto"] = "auto",
-        batch_size: int | Literal["auto"] = "auto",
-        n_iter: int = 10,
-        verbose: int = 0,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.learning_rate = learning_rate
-        self.batch_size = batch_size
-        self.n_iter = n_iter
-        self.verbose = verbose
-        self.random_state = random_state
+    _parameter_constraints = with_options(
+        neural_network.BernoulliRBM._parameter_constraints, learning_rate="auto", batch_size="auto"
+    )
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Train from fresh weights, on an array, data frame or sparse matrix. ``y`` is unused."""
+        """Train from fresh weights.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (rows, features)
+        y : None
+            Not used.
+        """
+        if not is_auto(self.learning_rate):
+            return self._as_scikit_learn(super().fit, X)
         with undone_on_error(self):
-            x = self._training_data(X, is_new=True)
-            self._start(x, self._batch_size(x.shape[0] // _STEPS_PER_EPOCH))
+            for name in *_ATTRIBUTES.values(), "h_samples_", "random_state_", "_spectral":
+                self.__dict__.pop(name, None)
+            x = self._start(X, steps_per_epoch=_STEPS_PER_EPOCH)
             if self.n_iter:
-                callbacks = [lambda run: self._report(run, x)] if self.verbose else []
+                callbacks = [lambda run: self._report(run, X)] if self.verbose else []
                 size = len(self.h_samples_)
-                self._train(
-                    x, self._sgd(), epochs=self.n_iter, batch_size=size, callbacks=callbacks
-                )
+                self._train(x, epochs=self.n_iter, batch_size=size, callbacks=callbacks)
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
-        """Take one step, with these rows as its batch."""
-        is_new = not hasattr(self, "components_")
+        """Take one step, from the weights that the estimator has, or from fresh ones.
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (rows, features)
+            The step's batch.
+        y : None
+            Not used.
+        """
+        if not is_auto(self.learning_rate):
+            return self._as_scikit_learn(super().partial_fit, X)
         with undone_on_error(self):
-            x = self._training_data(X, is_new)
-            if is_new:
-                self._start(x, self._batch_size(x.shape[0]))
-            elif self._was_auto != is_auto(self.learning_rate):
-                self._state = None  # that of another optimizer
-            self._train(x, self._sgd() or self._for_stream(x), steps=1, batch_size=None)
+            x = self._start(X, steps_per_epoch=1)
+            state, seen = self._spectral
+            # A stream has no end to aim at, so each step is the middle one of a default run.
+            steps, rows = 2 * state.step + 2 if state else 2, seen + x.shape[0]
+            data = (np.broadcast_to(special.expit(self.intercept_visible_), (rows, x.shape[1])),)
+            optimizer = self._model().default_optimizer(self._params(), data, steps, x.shape[0])
+            self._train(x, optimizer=optimizer, steps=1, batch_size=None)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """The probability that each hidden unit is on, for each row."""
-        x = self._new_data(X)
-        z = logits([{"weight": self.components_, "bias": self.intercept_hidden_}], "identity", x)
+        """The probability that each hidden unit is on, of shape (rows, n_components).
+
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (rows, features)
+        """
+        if not is_auto(self.learning_rate):
+            return super().transform(X)
+        x, weight = self._new_rows(X), self.components_
+        layer = {"0.weight": weight.astype(np.result_type(x.dtype, weight))}
+        z = MLP(weight.shape[::-1], loss="logistic").apply(
+            layer | {"0.bias": self.intercept_hidden_}, x
+        )
         return special.expit(z, out=z)
 
-    def gibbs(self, v: Any) -> np.ndarray:
-        """The visible states, as booleans, after one Gibbs step from a row or from each row."""
-        check_is_fitted(self, "components_")
-        _require_unit_range(rows := np.atleast_2d(dense(v)))
-        states = self._model().gibbs(self._params(), rows.clip(0, 1), rng=self._seed()).astype(bool)
-        return states[0] if np.ndim(v) == 1 else states
-
     def score_samples(self, X: Any) -> np.ndarray:
-        """Each row's pseudo-likelihood, estimated from one feature chosen by ``random_state``."""
-        return self._pseudo_likelihood(self._new_data(X))
+        """Each row's pseudo-likelihood, estimated from one feature chosen by ``random_state``.
 
-    def _pseudo_likelihood(self, x: Matrix) -> np.ndarray:
-        model, params, width = self._model(), self._params(), x.shape[1]
-        features = check_random_state(self.random_state).randint(0, width, x.shape[0])
+        Parameters
+        ----------
+        X : array, data frame or sparse matrix of shape (rows, features)
+        """
+        if not is_auto(self.learning_rate):
+            return super().score_samples(X)
+        # scikit-learn's estimate, but from a few rows at a time.
+        x, model, params = self._new_rows(X), self._model(), self._params()
+        features = check_random_state(self.random_state).randint(0, x.shape[1], x.shape[0])
         gaps = []
-        for rows in pieces(x, width):
-            v = np.clip(dense(x[rows]).astype(float), 0, 1)
+        for rows in row_slices(*x.shape):
+            v = np.clip(_dense(x[rows]).astype(float), 0, 1)
             before, flipped = model.free_energy(params, v), (np.arange(len(v)), features[rows])
             v[flipped] = 1 - v[flipped]
             gaps.append(model.free_energy(params, v) - before)
-        return width * special.log_expit(np.concatenate(gaps))
+        return x.shape[1] * special.log_expit(np.concatenate(gaps))
 
-    def _training_data(self, X: Any, is_new: bool) -> Matrix:
-        _checks.count("n_components", self.n_components)
-        _checks.count("n_iter", self.n_iter, minimum=0)
-        check_verbose(self.verbose)
-        if not is_new and self.n_components != len(self.components_):
-            raise ValueError(f"n_components was {len(self.components_)}; call fit to change it")
-        x = validate_data(self, X, accept_sparse="csr", reset=is_new)
-        _require_unit_range(x)
-        return x
+    def gibbs(self, v: Any) -> np.ndarray:
+        """The visible states, as booleans, after one Gibbs step from each row.
 
-    def _new_data(self, X: Any) -> Matrix:
+        Parameters
+        ----------
+        v : array of shape (rows, features) or (features,)
+        """
+        if is_auto(self.learning_rate):
+            _require_unit_range(v if sparse.issparse(v) else np.asarray(v))
+        return super().gibbs(v)
+
+    def _as_scikit_learn(self, method: Any, X: Any) -> Self:
+        self.__dict__.pop("_spectral", None)
+        with auto_replaced(self, {"batch_size": _USUAL_BATCH}):
+            method(X)
+        return self
+
+    def _new_rows(self, X: Any) -> Any:
+        """They may stray from a range that a scaler learnt, but not be in other units."""
         check_is_fitted(self, "components_")
         x = validate_data(self, X, accept_sparse="csr", reset=False)
-        _require_unit_scale(x)
+        entries = x.data if sparse.issparse(x) else x
+        if (most := entries.max(initial=0)) > 2 and 2 * np.sum(entries > 2) > np.sum(entries != 0):
+            raise ValueError(f"X must lie in [0, 1], but reaches {most:g}: {_ADVICE}")
         return x
 
-    def _batch_size(self, wanted: int) -> int:
-        if not is_auto(self.batch_size):
-            return _checks.count("batch_size", self.batch_size)
-        largest = _LARGEST_BATCH if is_auto(self.learning_rate) else _USUAL_BATCH
-        return min(max(wanted, _USUAL_BATCH), largest)
-
-    def _sgd(self) -> optim.Optimizer | None:
-        rate = self.learning_rate
-        return None if is_auto(rate) else optim.sgd(positive("learning_rate", rate))
-
-    def _for_stream(self, x: Matrix) -> optim.Optimizer:
-        """A stream has no end to aim at, so each step is the middle one of a default run."""
-        steps, seen = 2 * self._state.step + 2 if self._state else 2, self._rows_seen + x.shape[0]
-        return self._model().default_optimizer({}, (np.empty((seen, 0)),), steps, x.shape[0])
-
-    def _start(self, x: Matrix, chains: int) -> None:
-        self.random_state_, dtype = check_random_state(self.random_state), working_dtype(x)
-        shape = self.n_components, x.shape[1]
-        self.components_ = self.random_state_.normal(0, 0.01, shape).astype(dtype)
-        self.intercept_hidden_ = np.zeros(shape[0], dtype)
-        # One more row of each state keeps the bias of a constant feature finite.
-        means = (np.ravel(x.sum(axis=0, dtype=float)) + 1) / (x.shape[0] + 2)
-        self.intercept_visible_ = special.logit(means).astype(dtype)
-        self.h_samples_: Any = np.zeros((chains, shape[0]), dtype)
-        self._state = None
-        self._rows_seen, self._was_auto = 0, is_auto(self.learning_rate)
-
-    def _train(self, x: Matrix, optimizer: optim.Optimizer | None, **options: Any) -> None:
-        hidden, visible = self.components_.shape
-        model = _RBMOnRows(visible, hidden, gibbs_steps=1, n_chains=len(self.h_samples_), x=x)
-        run = fit(
-            model,
-            np.arange(x.shape[0]),
-            optimizer=optimizer,
-            params=self._params(),
-            state=self._state,
-            progress=False,
-            rng=self._seed(),
-            **options,
+    def _start(self, X: Any, steps_per_epoch: int) -> Any:
+        """The checked rows. It supplies the fitted attributes that are missing."""
+        self._validate_params()
+        own, is_new = self.__dict__, not hasattr(self, "components_")
+        x = validate_data(self, X, accept_sparse="csr", reset=is_new)
+        _require_unit_range(x)
+        dtype, shape = (
+            np.dtype(np.float32 if x.dtype == np.float32 else float),
+            (self.n_components, x.shape[1]),
         )
+        own.setdefault("_spectral", (None, 0))
+        random = own.setdefault("random_state_", check_random_state(self.random_state))
+        if is_new:
+            self.components_ = random.normal(0, 0.01, shape).astype(dtype)
+            self._n_features_out = self.n_components
+        elif np.shape(self.components_) != shape:
+            raise ValueError(
+                f"components_ has shape {np.shape(self.components_)}, but n_components and X ask "
+                f"for {shape}; call fit to begin again"
+            )
+        own.setdefault("intercept_hidden_", np.zeros(shape[0], dtype))
+        if "intercept_visible_" not in own:
+            # One more row of each state keeps the bias of a constant feature finite.
+            means = (np.ravel(x.sum(axis=0, dtype=float)) + 1) / (x.shape[0] + 2)
+            self.intercept_visible_ = special.logit(means).astype(dtype)
+        wanted = min(max(x.shape[0] // steps_per_epoch, _USUAL_BATCH), _LARGEST_BATCH)
+        chains = wanted if is_auto(self.batch_size) else int(self.batch_size)
+        own.setdefault("h_samples_", np.zeros((chains, shape[0]), dtype))
+        return x
+
+    def _train(self, x: Any, **options: Any) -> None:
+        state, seen = self._spectral
+        seed = int(self.random_state_.randint(2**63, dtype=np.int64))
+        model, params = self._model(), self._params()
+        run = fit(model, x, params=params, state=state, progress=False, rng=seed, **options)
         self._adopt(run)
-        self._rows_seen += x.shape[0]
-        self._was_auto = is_auto(self.learning_rate)
+        self._spectral: Any = run.state, seen + x.shape[0]
 
     def _adopt(self, run: Run) -> None:
-        self.components_, self._state = run.params["weight"], run.state
-        self.intercept_hidden_ = run.params["hidden_bias"]
-        self.intercept_visible_ = run.params["visible_bias"]
-        self.h_samples_ = run.state.chains
+        self.__dict__.update({own: run.params[name] for name, own in _ATTRIBUTES.items()})
+        self.h_samples_: Any = run.state.chains
 
-    def _report(self, run: Run, x: Matrix) -> None:
+    def _report(self, run: Run, X: Any) -> None:
         self._adopt(run)
         seconds = np.diff([0, *run.history["seconds"]])
         print(
             f"[{type(self).__name__}] Iteration {len(seconds)}, pseudo-likelihood = "
-            f"{self._pseudo_likelihood(x).mean():.2f}, time = {seconds[-1]:.2f}s"
+            f"{self.score_samples(X).mean():.2f}, time = {seconds[-1]:.2f}s"
         )
 
-    def _seed(self) -> int:
-        if not hasattr(self, "random_state_"):
-            self.random_state_ = check_random_state(self.random_state)
-        return int(self.random_state_.randint(2**63, dtype=np.int64))
-
     def _model(self) -> RBM:
-        return RBM(*self.components_.shape[::-1])
+        hidden, visible = np.shape(self.components_)
+        return _SparseRBM(visible, hidden, gibbs_steps=1, n_chains=len(self.h_samples_))
 
     def _params(self) -> Leaves:
-        return {
-            "weight": self.components_,
-            "visible_bias": self.intercept_visible_,
-            "hidden_bias": self.intercept_hidden_,
-        }
+        return {name: np.asarray(getattr(self, own)) for name, own in _ATTRIBUTES.items()}
 
-    @property
+    @functools.cached_property
     def _n_features_out(self) -> int:
+        """For weights that no call of ``fit`` has set."""
         return len(self.components_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.positive_only = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.positive_only = is_auto(self.learning_rate)
         return tags

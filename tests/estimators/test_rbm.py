@@ -31,21 +31,20 @@ def test_scikit_learn_reads_our_weights_as_we_do(form):
     vars(theirs).update({name: getattr(ours, name) for name in NAMES})
     np.testing.assert_allclose(ours.transform(form(X)), theirs.transform(X))
     np.testing.assert_allclose(ours.score_samples(form(X)), theirs.score_samples(X), atol=1e-9)
-    start = np.tile(X[0], (4000, 1))
-    np.testing.assert_allclose(*(m.gibbs(start).mean(axis=0) for m in (ours, theirs)), atol=0.05)
 
 
-@pytest.mark.parametrize("options", [{}, {"learning_rate": 0.06}])
-def test_it_learns_as_much_as_scikit_learn(options):
-    theirs = neural_network.BernoulliRBM(8, random_state=0, **options).fit(X)
-    assert log_likelihood(quick(n_iter=10, **options).fit(X)) > log_likelihood(theirs) - 0.2
+def test_it_learns_as_much_as_scikit_learn():
+    theirs = neural_network.BernoulliRBM(8, random_state=0).fit(X)
+    assert log_likelihood(quick(n_iter=10).fit(X)) > log_likelihood(theirs) - 0.2
 
 
-def test_a_learning_rate_is_a_plain_step_of_that_size():
-    start = quick(n_iter=0).fit(X[:10]).components_
-    small, large = (quick(learning_rate=r).partial_fit(X[:10]).components_ for r in (0.1, 0.3))
-    np.testing.assert_allclose(large - start, 3 * (small - start), atol=1e-12)
-    assert np.abs(small - start).max() > 1e-3
+@pytest.mark.parametrize("names", [NAMES[:1], NAMES])
+def test_partial_fit_goes_on_from_weights_set_by_hand(names):
+    source, model = quick(n_iter=10).fit(X), quick()
+    vars(model).update({name: getattr(source, name) for name in names})
+    model.partial_fit(X[:20])
+    change = np.linalg.norm(model.components_ - source.components_)
+    assert 0 < change < 0.2 * np.linalg.norm(source.components_)
 
 
 def test_a_stream_learns_and_survives_pickling(rng):
