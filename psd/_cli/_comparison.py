@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +20,9 @@ from ._data import DATA_SETS, Data, load_data, split
 _MODERN = {name: getattr(optim, name) for name in ("adam", "muon", "adamspectral")}
 _FACTORIES: dict[str, Callable[..., Any]] = {**presets.FACTORIES, **_MODERN}
 NAMES = (*_FACTORIES, "default")
-TRIALS = 6
-_SEARCH_FACTOR = 6
+TRIALS = 7
+# The first trials multiply the usual step size by these powers of the factor.
+_SEARCH_FACTOR, _FIRST_POWERS = 6, (0, 1, -1, 2)
 # Hidden units for rows of up to 64 features, such as the digits, and for longer rows.
 _HIDDEN = {"rbm": (16, 500), "mlp": (100, 300), "cnn": (64, 64)}
 _CHANNELS = (32, 32, 64)
@@ -143,21 +144,22 @@ def prepare(arguments: argparse.Namespace) -> Comparison:
     x, y = data.rows[:2]
     arrays = model.check_data((x,) if kind == "rbm" else (x, y))
     batch_size = min(arguments.batch_size or model.default_batch_size(arrays) or len(x), len(x))
-    steps = arguments.epochs * math.ceil(len(x) / batch_size) if arguments.epochs else None
-    if not (steps or arguments.seconds):
-        steps = arguments.steps or model.default_steps(arrays, batch_size)
     names = presets.NAMES if kind == "rbm" else _MODERN
     contenders = [Contender(*each) for each in arguments.optimizers or ((n, None) for n in names)]
-    is_searched = arguments.trials and any(map(_is_open, contenders))
+    trials = arguments.trials if any(map(_is_open, contenders)) else 0
+    steps = arguments.epochs * math.ceil(len(x) / batch_size) if arguments.epochs else None
+    if not (steps or arguments.seconds):
+        # An optimizer's trials and its run together take as many steps as `fit` would.
+        steps = arguments.steps or math.ceil(model.default_steps(arrays, batch_size) / (trials + 1))
     return Comparison(
         kind=kind,
         title=f"{model_name} on {data.name}",
         model=model,
         data=data,
         held_out="validation" if arguments.validation else "test",
-        search_rows=split(f"the training part of {data.name}", x, y) if is_searched else None,
+        search_rows=split(f"the training part of {data.name}", x, y) if trials else None,
         contenders=contenders,
-        trials=arguments.trials,
+        trials=trials,
         batch_size=batch_size,
         steps=steps,
         seconds=arguments.seconds,
@@ -221,23 +223,23 @@ def _optimizer(contender: Contender, model: RBM | Network, steps: int) -> Any:
 def search(loss_of: Callable[[float], float], start: float, trials: int) -> float:
     """The best of exactly ``trials`` step sizes.
 
-    The first three rise from ``start`` whatever their losses, because steps that are far too short
-    all give about the same loss. Then the next lies further out while the best is at an end, and
-    otherwise halves the wider gap beside the best, on a logarithmic scale.
+    The first trials span a wide range whatever their losses, because the loss is flat where steps
+    are far too short, and can have two minima. After that, a trial lies further out while the best
+    is at an end, and otherwise halves the wider gap beside the best, on a logarithmic scale.
     """
     losses: dict[float, float] = {}  # by the power of the factor
-    best = power = 0.0
-    for _ in range(trials):
-        losses[power] = loss_of(start * _SEARCH_FACTOR**power)
-        best = min(sorted(losses), key=losses.__getitem__)
+    best = 0.0
+    for trial in range(trials):
         below, above = [p for p in losses if p < best], [p for p in losses if p > best]
-        if len(losses) < 3:
-            power += 1
+        if trial < len(_FIRST_POWERS):
+            power: float = _FIRST_POWERS[trial]
         elif below and above:
             far = max(max(below), min(above), key=lambda p: (abs(p - best), -losses[p]))
             power = (best + far) / 2
         else:
             power = best - 1 if above else best + 1
+        losses[power] = loss_of(start * _SEARCH_FACTOR**power)
+        best = min(sorted(losses), key=losses.__getitem__)
     return start * _SEARCH_FACTOR**best
 
 
@@ -274,12 +276,11 @@ def train(comparison: Comparison, contender: Contender) -> Result:
 
 
 def _trial_loss(comparison: Comparison, contender: Contender) -> float:
-    """The loss on held-out training rows after a run with half the budget."""
-    steps, seconds, rows = comparison.steps, comparison.seconds, comparison.search_rows
+    """The loss on held-out training rows, after a run as long as the real one."""
+    rows, points = comparison.search_rows, 1 if comparison.steps else _CURVE_POINTS
     assert rows is not None
-    half = replace(comparison, steps=steps and (steps + 1) // 2, seconds=seconds and seconds / 2)
     try:
-        run = _fit(half, contender, rows, 1 if steps else _CURVE_POINTS, lambda run: None)
+        run = _fit(comparison, contender, rows, points, lambda run: None)
     except DivergenceError:
         return math.inf
     loss = comparison.loss(run.params, rows)

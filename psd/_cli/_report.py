@@ -39,7 +39,7 @@ COLOURS = {
 def heading(comparison: Comparison) -> str:
     """What is about to run, and the names of the columns."""
     lines = [comparison.data.note, f"{comparison.title}: {_terms(comparison)}."]
-    if comparison.search_rows is not None:
+    if comparison.trials:
         lines.append(
             f"Step sizes that you did not give are the best of {comparison.trials} trials each, "
             "on held-out training rows."

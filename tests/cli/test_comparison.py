@@ -39,22 +39,30 @@ def test_default_is_fit_with_no_settings():
 
 
 @pytest.mark.parametrize("best", [0.02, 0.3, 1, 2, 7, 60])
-def test_the_search_comes_within_a_factor_of_two_in_six_trials(best):
+def test_the_search_comes_within_a_factor_of_two_in_seven_trials(best):
     tried = []
 
     def loss_of(size):
         tried.append(size)
         return math.inf if size > 5 * best else abs(math.log(size / best))
 
-    assert 0.5 <= search(loss_of, 1.0, 6) / best <= 2
-    assert len(tried) == len(set(tried)) == 6
+    assert 0.5 <= search(loss_of, 1.0, 7) / best <= 2
+    assert len(tried) == len(set(tried)) == 7
 
 
 def test_the_search_crosses_a_plateau():
     def loss_of(size):
         return 1 + 1e-4 * size if size < 20 else abs(math.log(size / 50)) / 2
 
-    assert 25 < search(loss_of, 1.0, 6) < 100
+    assert 25 < search(loss_of, 1.0, 7) < 100
+
+
+def test_the_search_finds_the_lower_of_two_minima():
+    # As on a small table, where middling steps overfit and very long ones learn little.
+    def loss_of(size):
+        return min(abs(math.log(size / 0.25)), 0.5 + abs(math.log(size / 36)))
+
+    assert 0.125 < search(loss_of, 1.0, 7) < 0.5
 
 
 def test_with_no_trials_the_step_sizes_are_the_published_ones():
@@ -75,7 +83,7 @@ def test_every_optimizer_gets_the_same_effort_and_no_trial_sees_a_test_row(monke
     for contender in comparison.contenders:
         train(comparison, contender)
     rows, batch_size = comparison.search_rows, comparison.batch_size
-    each = [(len(rows.x_train), 2, 0, batch_size)] * 6 + [(1442, 4, 0, batch_size)]
+    each = [(len(rows.x_train), 4, 0, batch_size)] * 7 + [(1442, 4, 0, batch_size)]
     assert calls == each * len(NAMES[:-1])
     held_out, training = (
         {x.tobytes() for x in xs} for xs in (rows.x_test, comparison.data.rows[0])
