@@ -15,8 +15,9 @@ _MOMENTUM = 0.9
 # The most by which a step size grows, and shrinks, in one step. Noise alone thus shrinks it.
 _GROWTH, _SHRINKAGE = 0.28, 0.32
 # The least step size, times the root of the step count, over the distance travelled. The size
-# that is best for the next step alone is too short for a whole run.
-_FLOOR = 0.3
+# that is best for the next step alone is too short for a whole run. With momentum, a matrix's
+# random walk feeds on itself above 0.23. A vector's steps are shorter in noise, and get twice this.
+_FLOOR = 0.2
 # Correlations are trusted after about this many steps.
 _WARM_UP = 20
 # A matrix's steps stop growing once its gradient falls below its average over so many steps.
@@ -99,7 +100,7 @@ class Vector(NamedTuple):
             distance = xp.abs(x - start)
             # An entry that a bound holds in place always agrees with itself.
             sizes = xp.minimum(sizes, xp.maximum(self.sizes, distance))
-            sizes = xp.maximum(sizes, clock.floor * xp.minimum(distance, xp.abs(x)))
+            sizes = xp.maximum(sizes, 2 * clock.floor * xp.minimum(distance, xp.abs(x)))
         nesterov = gradient + _MOMENTUM**2 * (past - gradient)
         return -self.sizes * nesterov, new._replace(sizes=sizes, square=square)
 

@@ -126,7 +126,8 @@ class Automatic:
       and halved while it leaves the function's domain or changes the gradient tenfold.
     - With more, a matrix follows the direction of `adamspectral`, with an ``a`` for each row and
       column, and ``h`` is the cosine between that line's last step and its way downhill. At the
-      ``t``-th step, no ``a`` is below ``0.3 * distance travelled / sqrt(t) * left / steps``.
+      ``t``-th step, no ``a`` is below ``0.2 * distance travelled / sqrt(t) * left / steps``,
+      or for a vector twice that.
 
     Parameters
     ----------
@@ -216,7 +217,8 @@ class Automatic:
                 count = state.step + 1 - state.first_noisy_step
                 clock = Clock(count, self.steps - state.step, self.steps)
                 move, state = _noisy_move(layout, here, state, clock)
-                x, state = _checked(layout, evaluate, here, is_free * move, state)
+                move *= is_free
+                x, state = _checked(layout, evaluate, here, move, state)
         return layout.unpack(x), state._replace(step=state.step + 1)
 
     def _has_stopped(self, step: int) -> bool:
