@@ -20,10 +20,12 @@ _GROWTH, _SHRINKAGE = 0.28, 0.32
 _FLOOR = 0.2
 # Correlations are trusted after about this many steps.
 _WARM_UP = 20
+# A gradient is clipped at this multiple of its root mean square.
+_WILD = 100
 # A matrix's steps stop growing once its gradient falls below its average over so many steps.
 _LONG_MEMORY = 100
-# Its steps have a root mean square of 1.
-_SPECTRAL = adamspectral(5.0)
+# Its steps have a root mean square of 1. More damping would hold back columns in small units.
+_SPECTRAL = adamspectral(5.0, relative_damping=1e-3)
 
 
 class Clock(NamedTuple):
@@ -34,24 +36,30 @@ class Clock(NamedTuple):
     total: int
 
     @property
+    def patience(self) -> float:
+        """How much longer memories are by now.
+
+        Short ones forget the start's steep slopes, and long ones give rare rows their full weight.
+        """
+        return 1 + (self.taken / 300) ** 2
+
+    @property
     def floor(self) -> float:
         """The least step size, over the distance travelled."""
         return _FLOOR * self.left / self.total / math.sqrt(self.taken)
 
     def adapted(self, sizes: Array, agreement: Array) -> Array:
         """The next step sizes. ``agreement`` is 1 if the last steps still point downhill."""
-        agreement = _clipped(agreement)
-        change = namespace(sizes).minimum(_GROWTH * agreement, _SHRINKAGE * agreement)
+        xp = namespace(sizes)
+        # Late in a long run the agreement is mostly noise.
+        agreement = xp.clip(agreement, -1.0, 1.0) * min(1, 2 / math.sqrt(self.patience))
+        change = xp.minimum(_GROWTH * agreement, _SHRINKAGE * agreement)
         # The sizes themselves fall to 0, so a finished run that goes on starts with short steps.
         return sizes * (1 + change) * (self.left / (self.left + 1))
 
     def average(self, old: Array, new: Array, memory: float) -> Array:
         """A running mean over about ``memory`` steps, or over all if there have been fewer."""
         return old + (new - old) / min(self.taken, memory)
-
-
-def _clipped(x: Array, low: float = -1.0) -> Array:
-    return namespace(x).clip(x, low, 1.0)
 
 
 @storable("adaptive_vector")
@@ -78,10 +86,14 @@ class Vector(NamedTuple):
     def step(self, x: Array, start: Array, gradient: Array, clock: Clock) -> tuple[Array, "Vector"]:
         """The move and the next state."""
         xp, past = namespace(x), self.momentum
+        if self.factor is None:
+            # One wild gradient, as from near a pole, would stall its entry for the rest of the run.
+            excess = ratio(xp.abs(gradient), _WILD * xp.sqrt(self.square))
+            gradient = gradient / xp.clip(excess, 1.0, None)
         new = self._replace(momentum=past + (1 - _MOMENTUM) * (gradient - past))
         if self.factor is not None:
             # Centred, or else entries that all have far to go would count as correlated.
-            weight = 1 / min(clock.taken, _WARM_UP + 2 * x.shape[0])
+            weight = 1 / min(clock.taken, (_WARM_UP + 2 * x.shape[0]) * clock.patience)
             rows = (1 - weight) ** 0.5 * _host(self.factor), weight**0.5 * _host(gradient - past)
             factor = np.linalg.qr(np.vstack(rows), mode="r")
             new = new._replace(factor=asarray_like(factor, x, x.dtype))
@@ -89,12 +101,11 @@ class Vector(NamedTuple):
             gradient, past = (
                 asarray_like(whitening @ _host(g), x, x.dtype) for g in (gradient, past)
             )
-        # A short memory forgets the start's steep slopes, and a long one is fair to rare rows.
-        square = clock.average(self.square, gradient * gradient, 10 * clock.total / clock.left)
+        square = clock.average(self.square, gradient * gradient, 10 * clock.patience)
         scale = ratio(xp.ones_like(x), xp.sqrt(square))
         gradient, past = gradient * scale, past * scale
         # Gradients that have fallen far below their average still count in full.
-        recent = _clipped(gradient * gradient + 4 * past * past, low=1e-6)
+        recent = xp.clip(gradient * gradient + 4 * past * past, 1e-6, 1.0)
         sizes = clock.adapted(self.sizes, gradient * past / recent)
         if self.factor is None:
             distance = xp.abs(x - start)
