@@ -83,6 +83,11 @@ class Vector(NamedTuple):
         """The typical magnitude of each entry's gradient, on the host. It needs the factor."""
         return np.sqrt(np.sum(_host(self.factor) ** 2, axis=0) + _host(self.momentum) ** 2)
 
+    def is_stale(self, gradient: Array) -> bool:
+        """Whether the covariance comes from slopes far steeper than the present ones."""
+        recent = np.abs(_host(gradient)) + np.abs(_host(self.momentum))
+        return bool(np.max(ratio(recent, self.spread())) < 1e-3)
+
     def step(self, x: Array, start: Array, gradient: Array, clock: Clock) -> tuple[Array, "Vector"]:
         """The move and the next state."""
         xp, past = namespace(x), self.momentum

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, cast, detached, namespace, to_numpy
+from .._backend import Array, asarray_like, cast, detached, namespace, to_numpy
 from .._kinds import storable
 from .._tree import Leaves, Tree
 from . import _lbfgs
@@ -123,7 +123,8 @@ class Automatic:
 
     - Up to 64, ``g`` and ``m`` are first multiplied by ``(A C A)^(-1/2) A``, where ``C`` is the
       running covariance of the gradients and ``A = diag(a)``. Each step is tried on its own batch,
-      and halved while it leaves the function's domain or changes the gradient tenfold.
+      and halved while it leaves the function's domain or changes the gradient tenfold. When
+      the gradients have fallen to a thousandth of their spread in ``C``, the method starts afresh.
     - With more, a matrix follows the direction of `adamspectral`, with an ``a`` for each row and
       column, and ``h`` is the cosine between that line's last step and its way downhill. At the
       ``t``-th step, no ``a`` is below ``0.2 * distance travelled / sqrt(t) * left / steps``,
@@ -213,6 +214,8 @@ class Automatic:
                     x, state = found[0], state._replace(memory=found[1])
                 else:
                     state = _noisy_start(layout, evaluate, here, state.step)
+            elif layout.is_small and state.vector.is_stale(here.gradient):
+                state = _noisy_start(layout, evaluate, here, state.step)
             if state.vector:
                 count = state.step + 1 - state.first_noisy_step
                 clock = Clock(count, self.steps - state.step, self.steps)
@@ -247,19 +250,28 @@ def _agree(gradient: Array, expected: Array) -> bool:
     return _largest(gradient - expected) <= tolerance * _largest(expected)
 
 
-def _noisy_start(layout: _Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
-    """The first step sizes come from a line search, or else are too short to do harm."""
+def _first_sizes(layout: _Layout, objective: Objective, here: Point) -> Array:
+    """The first noisy step sizes. They come from line searches, or are too short to do harm."""
     xp, x = layout.xp, here.x
     if not _agree(objective(x)[1], here.gradient):
         # The function has noise of its own, which would mislead a search.
-        sizes = xp.full_like(x, _lbfgs.FIRST_LENGTH)
-    elif found := _lbfgs.search_by_signs(objective, here):
-        sizes = xp.full_like(x, _FIRST_SHARE * found[0])
-    else:
-        sizes = xp.finfo(x.dtype).eps * xp.where(x == 0, xp.ones_like(x), xp.abs(x))
+        return xp.full_like(x, _lbfgs.FIRST_LENGTH)
+    if not (found := _lbfgs.search_by_signs(objective, here)):
+        return xp.finfo(x.dtype).eps * xp.where(x == 0, xp.ones_like(x), xp.abs(x))
+    lengths = np.full(x.shape[0], found[0])
+    # An entry with a weak gradient would be slow to learn that it needs far longer steps.
+    for i, unit in enumerate(np.eye(x.shape[0]) if layout.is_small else ()):
+        direction = -xp.sign(here.gradient) * asarray_like(unit, x, x.dtype)
+        if own := _lbfgs.line_search(objective, here, direction, found[0]):
+            lengths[i] = max(own[0], found[0])
+    return asarray_like(_FIRST_SHARE * lengths, x, x.dtype)
+
+
+def _noisy_start(layout: _Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
+    sizes = _first_sizes(layout, objective, here)
     vector = Vector.start(sizes[layout.vector], here.gradient[layout.vector], layout.is_small)
     matrices = {name: Matrix.start(layout.matrix(sizes, name)) for name in layout.matrices}
-    return AutomaticState(step, x, None, step, vector, matrices)
+    return AutomaticState(step, here.x, None, step, vector, matrices)
 
 
 def _checked(

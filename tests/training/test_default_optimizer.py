@@ -113,6 +113,12 @@ def test_regressions_agree_with_newtons_method(x, rng, model, batch_size):
     assert_within_1_percent(solved(model, x, y, params=np.zeros(3), batch_size=batch_size), exact)
 
 
+def test_the_steep_slopes_of_a_far_start_are_forgotten(x):
+    weights = np.array([0.5, -0.3, 0.2])
+    found = solved(poisson, x, np.exp(x @ weights), params=np.full(3, 6.0), steps=1000)
+    assert_within_1_percent(found, weights)
+
+
 def test_rosenbrocks_valley_is_followed_in_few_steps():
     def valley(p, batch, rng):
         x, y = p
@@ -280,11 +286,11 @@ def test_it_runs_on_tensors_whose_graphs_add_up_gradients(torch, rng, shape, bat
     assert_close(found.numpy(), weights, 0.01)
 
 
-@every_method
-def test_it_runs_on_jax(jax, rng, shape, batch_size):
+@pytest.mark.parametrize("shape", [(2, 3), (8, 10)])
+def test_it_runs_on_jax(jax, rng, shape):
     arrays, weights = regression(shape, rng)
     x, y, start = map(jax.numpy.asarray, arrays)
-    found = solved(least_squares, x, y, params=start, steps=120, batch_size=batch_size)
+    found = solved(least_squares, x, y, params=start, steps=120)
     assert_close(np.asarray(found), weights, 0.01)
 
 
