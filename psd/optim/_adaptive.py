@@ -113,10 +113,11 @@ class Vector(NamedTuple):
         recent = xp.clip(gradient * gradient + 4 * past * past, 1e-6, 1.0)
         sizes = clock.adapted(self.sizes, gradient * past / recent)
         if self.factor is None:
-            distance = xp.abs(x - start)
-            # An entry that a bound holds in place always agrees with itself.
-            sizes = xp.minimum(sizes, xp.maximum(self.sizes, distance))
-            sizes = xp.maximum(sizes, 2 * clock.floor * xp.minimum(distance, xp.abs(x)))
+            distance, magnitude = xp.abs(x - start), xp.abs(x)
+            # An entry that a bound holds in place always agrees with itself. One that only
+            # rounding holds must still get free.
+            sizes = xp.minimum(sizes, xp.maximum(self.sizes, distance + 1e-3 * magnitude))
+            sizes = xp.maximum(sizes, 2 * clock.floor * xp.minimum(distance, magnitude))
         nesterov = gradient + _MOMENTUM**2 * (past - gradient)
         return -self.sizes * nesterov, new._replace(sizes=sizes, square=square)
 

@@ -162,6 +162,13 @@ def test_noise_from_any_source_is_averaged_away(source):
     assert_close(solved(noisy, params=np.zeros(3)), WEIGHTS, 0.01)
 
 
+def test_first_steps_that_rounding_swallows_still_grow(rng):
+    def noisy(w, batch, _):
+        return bowl_at(2e4 + rng.standard_normal(100))(w, (), None)
+
+    assert_within_1_percent(solved(noisy, params=np.full(100, 1e4, np.float32)), 2e4)
+
+
 @pytest.mark.parametrize("loss", [0.0, None])
 def test_the_gradient_is_enough(loss):
     found = solved(lambda w, batch, rng: (loss, w - WEIGHTS), params=np.zeros(3), steps=30)
