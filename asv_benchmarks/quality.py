@@ -70,10 +70,10 @@ class DirectionQuality:
 
 
 class TableScores:
-    params, param_names = (estimators.TABLES,), ("table",)
+    params, param_names = (list(estimators.TABLES),), ("table",)
 
     def setup(self, name):
-        self.score, _ = estimators.table_scores(name)
+        self.score = estimators.table_scores(*estimators.table(name))[0][0]
 
     def track_score(self, name):
         return self.score

@@ -14,6 +14,16 @@ from ..optim._standardized import Coordinates, inverse
 _OUTLYING = 100
 
 
+def distinct_rows(x: Any, y: np.ndarray, weights: Any = None) -> tuple[np.ndarray, ...]:
+    """A small table's rows, sorted, and each once with its total weight.
+
+    Training magnifies rounding. This gives a repeated row and a weighted one the same bits.
+    """
+    x = x.toarray() if sparse.issparse(x) else x
+    _, kept, places = np.unique(np.c_[x, y], return_index=True, return_inverse=True, axis=0)
+    return x[kept], y[kept], np.bincount(places.ravel(), weights).astype(float)
+
+
 def outlier_weights(x: Any, columns: Columns) -> np.ndarray | None:
     """Less than 1 for rows with a wild entry, whose gradients would swamp all the others."""
     far = np.flatnonzero(columns.reach > _OUTLYING * columns.spread)

@@ -14,11 +14,11 @@ from sklearn.utils import check_random_state
 from .. import _checks, optim
 from .._tree import Leaves
 from ..models import MLP, Dense, Network, _network_defaults
-from ..models._columns import Columns
+from ..models._columns import Columns, effective_rows
 from ..models._network_defaults import BATCH, HOLD, SHORT_RUN, STEPS, Defaults
 from ..training import Run, RunState, fit
 from ._common import is_auto
-from ._scaling import TargetScaling, outlier_weights
+from ._scaling import TargetScaling, distinct_rows, outlier_weights
 
 Data = tuple[Any, ...]  # x, y and perhaps the rows' weights
 
@@ -34,6 +34,7 @@ _MOST_EPOCHS, _TOLERANCE = 200, 1e-4
 _STEP_RMS = 0.2
 # A short run's weight decay, as a multiple of `Defaults.chance`, and its limit.
 _DECAY, _MOST_DECAY = 7.0, 0.8
+_SMALL_TABLE = 2**16
 
 
 class Memory(NamedTuple):
@@ -125,6 +126,10 @@ class Training:
         self.batch_size = self._batch_size()
         self.per_epoch = math.ceil(self.rows / self.batch_size)
         self.epochs = self._epochs()
+        weights = data[2] if len(data) == 3 else np.ones(self.rows)
+        self.mean_weight, self.evidence = weights.mean(), effective_rows(weights)
+        if self.per_epoch == 1 and not incremental and math.prod(data[0].shape) <= _SMALL_TABLE:
+            self.data = distinct_rows(*data)
         # Unless the user set a rule for stopping, the first steps are never judged by it.
         self.grace = STEPS if self.anneals and is_auto(mlp.tol) and not held_out else 0
         # The share of the step size that is left, and the record for the rule.
@@ -178,13 +183,13 @@ class Training:
     def _measure(self) -> Any:
         """The statistics of all the rows since the weights were drawn."""
         new: Any = Defaults.of(self.net, self.data)
-        if (old := self.memory) is None:
-            return new
-        inputs = old.inputs.merged(new.inputs)
+        inputs, targets = new.inputs, new.targets
+        if old := self.memory:
+            inputs, targets = old.inputs.merged(inputs), old.targets and old.targets.merged(targets)
         if not self.incremental:
             # A warm start mostly brings the same rows again.
-            inputs = inputs._replace(rows=new.inputs.rows)
-        return Defaults(self.net, inputs, old.targets and old.targets.merged(new.targets))
+            inputs = inputs._replace(rows=self.evidence)
+        return Defaults(self.net, inputs, targets)
 
     def _fit(self, optimizer: optim.Standardized, trust: np.ndarray | None, seed: int) -> None:
         mlp, (x, y, *weights) = self.mlp, self.data
@@ -246,8 +251,7 @@ class Training:
         )
         # scikit-learn divides `alpha` by a batch's total weight, and "auto" batches by up to 200.
         rows = min(self.rows, BATCH) if is_auto(mlp.batch_size) else self.batch_size
-        total = rows * (self.data[2].mean() if len(self.data) == 3 else 1)
-        penalty = 0.0 if is_auto(mlp.alpha) else mlp.alpha / total
+        penalty = 0.0 if is_auto(mlp.alpha) else mlp.alpha / (rows * self.mean_weight)
         warmup = 0 if self.earlier_epochs else min(steps, self.grace) // 2
         return optim.Standardized(inner, defaults.scaling(), penalty, noise_penalty, warmup)
 

@@ -40,7 +40,7 @@ class Columns(NamedTuple):
     but far less if the column is rare.
     """
 
-    rows: float  # with weights, the number of equal rows that would give as good a mean
+    rows: float  # see `effective_rows`
     mean: np.ndarray
     spread: np.ndarray
     variance: np.ndarray
@@ -58,6 +58,11 @@ class Columns(NamedTuple):
         return Columns(rows, mean, np.sqrt(square), variance * inverse(square), reach)
 
 
+def effective_rows(weights: np.ndarray) -> float:
+    """The number of rows of equal weight that would give as good a mean."""
+    return 1 / float(np.sum((weights / weights.sum()) ** 2))
+
+
 def target_columns(y: Array, weights: Array | None = None) -> Columns:
     """Means and standard deviations, which are what a squared error sees."""
     shares, width = _shares(weights, y.shape[0]), math.prod(y.shape[1:])
@@ -69,7 +74,7 @@ def target_columns(y: Array, weights: Array | None = None) -> Columns:
         mean += _weighted_sum(shares[rows], gaps)
         square += _weighted_sum(shares[rows], gaps * gaps)
     spread = np.sqrt(np.maximum(square - mean**2, 0))
-    return Columns(1 / float(np.sum(shares**2)), origin + mean, spread, np.sign(spread))
+    return Columns(effective_rows(shares), origin + mean, spread, np.sign(spread))
 
 
 def input_columns(x: Array, weights: Array | None = None) -> Columns:
@@ -101,7 +106,7 @@ def input_columns(x: Array, weights: Array | None = None) -> Columns:
     gaps = np.clip(values - median[common], -_CLIP * spread[common], _CLIP * spread[common])
     mean[common], square[common] = _weighted_sum(own, gaps), _weighted_sum(own, gaps * gaps)
     variance = np.maximum(square - mean**2, 0) * inverse(spread) ** 2
-    return Columns(1 / float(np.sum(shares**2)), median + mean, spread, variance, reach)
+    return Columns(effective_rows(shares), median + mean, spread, variance, reach)
 
 
 def _median_and_spread(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from .. import optim
 from .._backend import Array, is_sparse
 from .._tree import Leaves
-from ..optim._standardized import Coordinates
+from ..optim._standardized import Coordinates, inverse
 from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
 from ._layers import Dense, Dropout, Logistic
@@ -190,8 +190,13 @@ class Defaults:
         # Depth makes a large output cheap, but a stronger penalty would pull a deep network to 0.
         depth = min(len(self._layers) - 1, 3)
         penalty = _PENALTY * self.chance * math.sqrt(depth) / self.weight_size**1.5
-        # The residuals of probabilities are about a fifth of what their loss suggests.
-        return penalty * max(1 - SHORT_RUN / epochs, 0) / (5 if self.targets is None else 1)
+        if self.targets is None:
+            # The residuals of probabilities are about a fifth of what their loss suggests.
+            penalty /= 5
+        elif self.model.loss == "poisson":
+            # Those of rare counts are several times their mean, which is the loss's unit.
+            penalty *= max(float(np.mean(self.targets.spread * inverse(self.targets.mean))), 1)
+        return penalty * max(1 - SHORT_RUN / epochs, 0)
 
     @property
     def is_table(self) -> bool:

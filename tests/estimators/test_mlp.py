@@ -286,6 +286,13 @@ def test_rows_without_weight_do_not_count():
     np.testing.assert_allclose(found, quick().fit(X, Y).predict_proba(X), atol=1e-6)
 
 
+def test_a_weight_of_two_is_a_repeated_row(rng):
+    x, y, counts = rng.random((15, 50)), rng.random(15), rng.integers(4, size=15)
+    model = quick(MLPRegressor, max_iter=500)
+    repeated = model.fit(x.repeat(counts, axis=0), y.repeat(counts)).predict(x)
+    np.testing.assert_array_equal(model.fit(x[::-1], y[::-1], counts[::-1]).predict(x), repeated)
+
+
 def test_it_can_be_boosted():
     x, y = datasets.load_wine(return_X_y=True)
     assert AdaBoostClassifier(MLPClassifier(), random_state=0).fit(x, y).score(x, y) == 1
