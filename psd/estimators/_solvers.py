@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,6 +113,25 @@ def _split(mlp: Any, data: Data, random: np.random.RandomState) -> tuple[Data, D
     return tuple(parts[::2]), tuple(parts[1::2])
 
 
+def _better_penalty(net: Network, data: Data, penalty: float, seed: int) -> float:
+    """The noise penalty or a quarter of it, whichever does better on held-out rows in short trials.
+
+    The whole penalty keeps out noise, but also detail that precise measurements can support.
+    """
+    parts = train_test_split(*data, test_size=0.25, random_state=seed % 2**32)
+    training, held_out = (net.check_data(tuple(parts[i::2])) for i in (0, 1))
+    start, steps = net.init(seed, training), STEPS // 3
+    usual = net.default_optimizer(start, training, steps, BATCH)
+    options: dict[str, Any] = {"steps": steps, "batch_size": BATCH, "progress": False, "rng": seed}
+
+    def loss(penalty: float) -> float:
+        optimizer = replace(usual, noise_penalty=penalty)
+        run = fit(net, *training, params=start, optimizer=optimizer, **options)
+        return net.scores(run.params, held_out)["loss"]
+
+    return min(penalty, penalty / 4, key=loss)
+
+
 class Training:
     """One call of ``fit`` or ``partial_fit``."""
 
@@ -171,7 +191,16 @@ class Training:
             self.best, self.stalled = -(mlp.best_loss_ or math.inf), mlp._no_improvement_count
 
         mlp.n_iter_, mlp.loss_curve_ = 0, list(getattr(mlp, "loss_curve_", ()))
-        self._fit(self._optimizer(defaults), outlier_weights(self.data[0], raw.inputs), seed)
+        x, y, *weights = self.data
+        if (trust := outlier_weights(x, raw.inputs)) is not None:
+            weights = [trust * weights[0] if weights else trust]
+        data, optimizer = (x, self.scaling.targets(y), *weights), self._optimizer(defaults)
+        # Trials need rows to hold out, and would take longer than a run of a few epochs.
+        has_trials = is_new and self.rows > BATCH and self.epochs > 3 * SHORT_RUN
+        if has_trials and optimizer.noise_penalty and not is_classifier(mlp):
+            penalty = _better_penalty(self.net, data, optimizer.noise_penalty, seed)
+            optimizer = replace(optimizer, noise_penalty=penalty)
+        self._fit(data, optimizer, seed)
         params, layers = self.scaling.raw(self.params), range(mlp.n_layers_ - 1)
         mlp.coefs_ = [params[f"{i}.weight"].T for i in layers]
         mlp.intercepts_ = [params[f"{i}.bias"] for i in layers]
@@ -191,10 +220,8 @@ class Training:
             inputs = inputs._replace(rows=self.evidence)
         return Defaults(self.net, inputs, targets)
 
-    def _fit(self, optimizer: optim.Standardized, trust: np.ndarray | None, seed: int) -> None:
-        mlp, (x, y, *weights) = self.mlp, self.data
-        if trust is not None:
-            weights = [trust * weights[0] if weights else trust]
+    def _fit(self, data: Data, optimizer: optim.Standardized, seed: int) -> None:
+        mlp = self.mlp
         if is_auto(mlp.tol):
             unit = self.scaling.loss_unit * sum(optimizer.scaling.loss_units)
             self.tolerance = _TOLERANCE * (1.0 if self.held_out else unit)
@@ -203,9 +230,7 @@ class Training:
         try:
             fit(
                 self.net,
-                x,
-                self.scaling.targets(y),
-                *weights,
+                *data,
                 optimizer=optimizer,
                 epochs=self.epochs,
                 batch_size=self.batch_size,
