@@ -65,6 +65,11 @@ def _has(model: Any, kind: type) -> bool:
     return any(isinstance(stage.layer, kind) for _, stage in model._stages)
 
 
+def _has_offset(mean: np.ndarray, spread: np.ndarray) -> bool:
+    """Whether float32 would keep under four digits of a column's variation."""
+    return bool(np.any((spread > 0) & (np.abs(mean) > 1e3 * spread)))
+
+
 def effective_batch(batch_size: int, rows: int) -> int:
     """However few the rows, all of them together give a gradient without noise."""
     return max(batch_size, BATCH) if batch_size >= rows else batch_size
@@ -80,11 +85,14 @@ class Defaults:
     inputs : Columns, or float
         A table's columns, or the one factor by which images are to be divided.
     targets : Columns, or None for classes
+    has_offset : bool
+        Whether images lie so far from 0 that float32 would round their differences away.
     """
 
     model: Any
     inputs: Columns | float
     targets: Columns | None
+    has_offset: bool = False
 
     @classmethod
     def of(cls, model: Any, data: tuple[Array, ...]) -> Self:
@@ -101,7 +109,7 @@ class Defaults:
         factor = size / min(max(size, 0.25), 2.0)
         if isinstance(first, Dense) and (factor != 1 or sample.std() < size / 10):
             return cls(model, input_columns(x, *weights), targets)
-        return cls(model, factor, targets)
+        return cls(model, factor, targets, _has_offset(sample.mean(axis=0), sample.std(axis=0)))
 
     def scaling(self) -> optim.Scaling:
         """The coordinates in which to step."""
@@ -149,16 +157,13 @@ class Defaults:
     @property
     def dtype(self) -> type:
         """float32, unless it would lose the data to an offset, or overflow a squared gradient."""
-        spreads = []
-        for columns in self.inputs, self.targets:
-            if isinstance(columns, Columns):
-                spread = columns.spread[columns.spread > 0]
-                if np.any(np.abs(columns.mean[columns.spread > 0]) > 1e3 * spread):
-                    return np.float64
-            else:
-                spread = np.array([columns or 1.0])
-            spreads.append(np.abs(np.log10(spread)).max(initial=0))
-        return np.float64 if spreads[0] + 2 * spreads[1] > 15 else np.float32
+        measured = [each for each in (self.inputs, self.targets) if isinstance(each, Columns)]
+        if self.has_offset or any(_has_offset(each.mean, each.spread) for each in measured):
+            return np.float64
+        inputs = self.inputs.spread if isinstance(self.inputs, Columns) else np.array([self.inputs])
+        targets = self.targets.spread if self.targets else np.ones(1)
+        digits = [np.abs(np.log10(s[s > 0])).max(initial=0) for s in (inputs, targets)]
+        return np.float64 if digits[0] + 2 * digits[1] > 15 else np.float32
 
     def step_sizes(self, steps: int, batch_size: int) -> dict[str, float]:
         """AdamSpectral's for each parameter, in the coordinates of `scaling`."""

@@ -215,14 +215,16 @@ class Standardized:
         **extras
             For the inner optimizer.
         """
-        step = self.around(lambda *args: self.optimizer.step(*args[:3], **args[3]), params)
+        step = self._around(lambda *args: self.optimizer.step(*args[:3], **args[3]), params)
         return step(params, grads, state, extras | {"loss": loss})
 
-    def around(self, inner: Callable[..., Any], params: Leaves) -> Callable[..., Any]:
-        """The step as a loop calls it, given the inner optimizer's in that form.
-
-        :meta private:
-        """
+    def _around(self, inner: Callable[..., Any], params: Leaves) -> Callable[..., Any]:
+        """The step as a loop calls it, given the inner optimizer's in that form."""
+        for prefix in filter(None, (self.scaling.first, self.scaling.last)):
+            if prefix + "weight" not in params:
+                raise ValueError(
+                    f"scaling names the layer {prefix!r}, but params has {list(params)}"
+                )
         return functools.partial(
             self._step, inner, Coordinates(self.scaling, next(iter(params.values())))
         )

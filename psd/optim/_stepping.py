@@ -56,7 +56,7 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
     """
     if type(optimizer) is Standardized:
         inner = stepper(optimizer.optimizer, params, state, bridge)
-        return optimizer.around(inner, _tree.flatten("params", params))
+        return optimizer._around(inner, _tree.flatten("params", params))
     if not is_built_in(optimizer):
         return _through_public_step(optimizer, params, bridge)
     leaves = _tree.flatten("params", params)

@@ -347,11 +347,17 @@ def test_noisy_targets_are_not_learnt_by_heart(rng):
     assert ours > ridge - 0.08
 
 
-def test_precise_targets_are_followed_in_detail(rng):
+def test_the_trials_weaken_the_penalty_for_precise_targets(rng, monkeypatch):
     x = rng.normal(size=(2000, 8))
     y = np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] + np.abs(x[:, 3:]).sum(axis=1) / 2
     noisy = y[:1000] + 0.4 * rng.normal(size=1000)
-    print(MLPRegressor(random_state=0).fit(x[:1000], noisy).score(x[1000:], y[1000:]))
+
+    def score():
+        return MLPRegressor(random_state=0).fit(x[:1000], noisy).score(x[1000:], y[1000:])
+
+    with_trials = score()
+    monkeypatch.setattr("psd.estimators._solvers._better_penalty", lambda *args: args[2])
+    assert with_trials > score() + 0.005
 
 
 @pytest.mark.parametrize("schedule", ["constant", "invscaling", "adaptive"])

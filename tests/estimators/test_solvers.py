@@ -8,7 +8,11 @@ from sklearn import neural_network
 
 from psd import estimators
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::sklearn.exceptions.ConvergenceWarning",
+    # scikit-learn 1.7.0 passes an option that later SciPy deprecates.
+    "ignore:scipy.optimize. The `disp` and `iprint`:DeprecationWarning",
+)
 
 _rng = np.random.default_rng(0)
 X, WEIGHTS = _rng.random((90, 4)), _rng.uniform(0.5, 2, 90)

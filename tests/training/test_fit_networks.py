@@ -122,6 +122,12 @@ def test_time_stamps_are_learnt_at_the_default_length(rng, stamps_are):
     assert explained(net, psd.fit(net, x[:, None], y).params, x[:, None], y) > 0.99
 
 
+def test_images_far_from_zero_get_double_precision(rng):
+    net, (x, y) = CNN((6, 6, 1), [2], [2], 3), bars(rng, 20)
+    assert net.init(0, (x, y))["0.weight"].dtype == np.float32
+    assert net.init(0, (x + 1e9, y))["0.weight"].dtype == np.float64
+
+
 def test_the_default_length_does_not_learn_the_noise_of_a_small_table(rng):
     x, net = rng.normal(size=(1300, 20)), MLP([20, 64, 1], loss="squared_error")
     y = x[:, :3].sum(axis=1) + 2 * rng.normal(size=1300)
