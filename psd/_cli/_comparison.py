@@ -4,6 +4,7 @@ import argparse
 import functools
 import inspect
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ _HIDDEN = {"rbm": (16, 500), "mlp": (100, 300), "cnn": (64, 64)}
 _CHANNELS = (32, 32, 64)
 _GIBBS_STEPS = 10
 _TEMPERATURES = 6000
-_CURVE_POINTS = 12
+# Each point of a large RBM's curve takes seconds of annealing.
+_CURVE_POINTS, _LARGE_RBM_CURVE_POINTS = 12, 4
 
 
 class Contender(NamedTuple):
@@ -62,6 +64,12 @@ class Comparison:
             return f"{self.held_out} log-likelihood (nats)"
         return f"{self.held_out} {'R^2' if self.data.is_regression else 'accuracy'} (%)"
 
+    @property
+    def points(self) -> int:
+        """How often a run is scored."""
+        is_large_rbm = isinstance(self.model, RBM) and self.model.n_hidden > _HIDDEN["rbm"][0]
+        return _LARGE_RBM_CURVE_POINTS if is_large_rbm else _CURVE_POINTS
+
     def loss(self, params: Any, rows: Dataset) -> float:
         """The model's own loss on the held-out part of ``rows``; for an RBM, minus log p."""
         if isinstance(self.model, RBM):
@@ -81,7 +89,7 @@ class Comparison:
         x = self.data.rows.x_test
         if isinstance(self.model, RBM):
             x = binarize(x)
-            estimate = self.model.log_likelihood(params, x, max_temperatures=_TEMPERATURES)
+            estimate = bounded_likelihood(self.model, params, x, max_temperatures=_TEMPERATURES)
             return estimate, -self.model.free_energy(params, x)
         by_row = self._row_scores(self.model.predict(params, x))
         return Estimate(mean := by_row.mean(), mean, mean), by_row
@@ -117,6 +125,13 @@ class Result:
     final: Estimate = field(init=False)
     by_row: np.ndarray = field(init=False)
     diverged: DivergenceError | None = None
+
+
+def bounded_likelihood(rbm: RBM, params: Any, x: np.ndarray, **options: Any) -> Estimate:
+    """`RBM.log_likelihood` without its warning of wide bounds, which the commands print."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the bounds on log Z")
+        return rbm.log_likelihood(params, x, **options)
 
 
 def usual_model(name: str) -> str:
@@ -247,7 +262,7 @@ def train(comparison: Comparison, contender: Contender) -> Result:
     """Choose the step size if need be, then train and score. Divergence is recorded, not raised."""
     trials = comparison.trials if _is_open(contender) else 0
     layout = "{desc}: {percentage:3.0f}% |{bar:30}| {elapsed}{postfix}"
-    total = trials + _CURVE_POINTS
+    total = trials + comparison.points
     bar = tqdm(desc=contender.name, total=total, bar_format=layout, leave=False, disable=None)
     with bar:
 
@@ -268,7 +283,9 @@ def train(comparison: Comparison, contender: Contender) -> Result:
             bar.update(bar.n < total)
 
         try:
-            result.run = _fit(comparison, contender, comparison.data.rows, _CURVE_POINTS, record)
+            result.run = _fit(
+                comparison, contender, comparison.data.rows, comparison.points, record
+            )
             result.final, result.by_row = comparison.final_score(result.run.params)
         except DivergenceError as error:
             result.run, result.diverged = error.run, error
@@ -277,7 +294,7 @@ def train(comparison: Comparison, contender: Contender) -> Result:
 
 def _trial_loss(comparison: Comparison, contender: Contender) -> float:
     """The loss on held-out training rows, after a run as long as the real one."""
-    rows, points = comparison.search_rows, 1 if comparison.steps else _CURVE_POINTS
+    rows, points = comparison.search_rows, 1 if comparison.steps else comparison.points
     assert rows is not None
     try:
         run = _fit(comparison, contender, rows, points, lambda run: None)

@@ -17,6 +17,7 @@ from ..optim import LinearDecay, Optimizer
 from ..training import DivergenceError, fit, sweep
 from ..training._checkpoints._files import locked, replacing
 from ._arguments import Parser, count, natural
+from ._comparison import bounded_likelihood
 from ._data import DATA_SETS, split
 from ._report import COLOURS, blank_figure, with_bounds
 from ._studies import STUDIES, Protocol, Study
@@ -147,7 +148,7 @@ class Reproduction:
         if not isinstance(model, RBM):
             accuracy = round(100 * model.evaluate(params, x, y)["accuracy"], 6)
             return dict.fromkeys(("score", "lower", "upper"), accuracy)
-        estimate = model.log_likelihood(params, binarize(x, rng=0), **options)
+        estimate = bounded_likelihood(model, params, binarize(x, rng=0), **options)
         return dict(zip(("score", "lower", "upper"), estimate, strict=True))
 
     def _final_score(self, params: Any) -> dict[str, float]:
