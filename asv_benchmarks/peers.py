@@ -119,3 +119,20 @@ def evaluate(module, x, y):
     logits = torch.cat([module(rows) for rows in x.split(250)])
     accuracy = (logits.argmax(dim=1) == y).float().mean()
     return {"loss": functional.cross_entropy(logits, y).item(), "accuracy": accuracy.item()}
+
+
+class Muon(torch.optim.Optimizer):
+    """For processors that are slow in bfloat16, which PyTorch's own Muon always uses."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            state = self.state[weight]
+            state["momentum"] = weight.grad.add(state.get("momentum", 0), alpha=0.9)
+            wide = muon_iterations(weight.grad.add(state["momentum"], alpha=0.9))
+            rate = group["lr"] * 0.2 * max(weight.shape) ** 0.5
+            weight.sub_(wide if wide.shape == weight.shape else wide.T, alpha=rate)

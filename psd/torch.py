@@ -53,7 +53,7 @@ class Spectral(torch.optim.Optimizer):
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
     >>> print(psd.torch.Spectral(model, lr=0.01))
     Spectral(
-      adamspectral, lr=0.01, weight_decay=0: 32 numbers
+      kronspectral, lr=0.01, weight_decay=0: 32 numbers
         0.weight
       adam, lr=0.01, weight_decay=0: 26 numbers
         0.bias, 2.weight, 2.bias
@@ -66,7 +66,7 @@ class Spectral(torch.optim.Optimizer):
         lr: float = 3e-3,
         weight_decay: float = 0.0,
         *,
-        rule: Callable[..., optim.Optimizer] = optim.adamspectral,
+        rule: Callable[..., optim.Optimizer] = optim.kronspectral,
         momentum: float | None = None,
         adamw_lr: float | None = None,
         head: nn.Module | None = None,

@@ -207,11 +207,13 @@ def descend(
     """The way out of a geometry: ``keep * param - rate * D`` and its peak.
 
     ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given, and
-    then multiplied by a ``fade`` from `fading`. Without ``rms``, only a dense direction can fade.
+    then multiplied by a ``fade`` from `fading`. Only a dense direction can fade by itself.
     The result may take the place of ``scale``, which spares a stream of writes to memory.
     """
     if rms is None:
-        if fade is not None:
+        if fade is not None and scale is not None:
+            scale = scale * fade
+        elif fade is not None:
             direction = Direction(direction.dense, direction.weight * fade)
         return _recombine(param, direction, scale, keep, rate, out=scale)
     xp = namespace(param)

@@ -3,7 +3,19 @@
 from ._automatic import Automatic
 from ._geometries import Euclidean, Geometry, MaxNorm, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
-from ._named import adagrad, adam, adamspectral, adaspectral, muon, rmsprop, rmsspectral, sgd, ssd
+from ._kronecker import Kronecker
+from ._named import (
+    adagrad,
+    adam,
+    adamspectral,
+    adaspectral,
+    kronspectral,
+    muon,
+    rmsprop,
+    rmsspectral,
+    sgd,
+    ssd,
+)
 from ._newton import newton, preconditioned
 from ._optimizer import Optimizer
 from ._partition import partition
@@ -19,6 +31,7 @@ __all__ = [
     "ExponentialDecay",
     "Geometry",
     "InverseTimeDecay",
+    "Kronecker",
     "LinearDecay",
     "MaxNorm",
     "Momentum",
@@ -33,6 +46,7 @@ __all__ = [
     "adam",
     "adamspectral",
     "adaspectral",
+    "kronspectral",
     "muon",
     "newton",
     "partition",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from .. import _checks
 from ._geometries import ADAM_RMS, Euclidean, NewtonSchulz, Spectral
 from ._history import Momentum, Preconditioner
+from ._kronecker import Kronecker
 from ._optimizer import Optimizer
 from ._partition import ByShape
 from ._schedules import LearningRate
@@ -379,4 +380,66 @@ def adamspectral(
         out_axis=out_axis,
     )
     vectors = adam(learning_rate, momentum, decay, weight_decay=weight_decay)
+    return stacked(ByShape(matrices, vectors), stack_axes)
+
+
+def kronspectral(
+    learning_rate: LearningRate = 3e-3,
+    momentum: float = 0.9,
+    decay: float = 0.9,
+    rank: int | None = 6,
+    *,
+    max_side: int = 4096,
+    weight_decay: float = 0.0,
+    out_axis: int = 0,
+    stack_axes: int = 0,
+) -> Optimizer:
+    """KronSpectral: `adamspectral` with a `Kronecker` preconditioner. Vectors get `adam`.
+
+    For a matrix ``W`` with gradient ``G``, where ``P`` holds the sizes of the gradient's rows or
+    columns, and ``L`` and ``R`` their covariances, as `Kronecker` describes::
+
+        M ← momentum * M + G
+        D = sharp(L^(-1/2) ((momentum * M + G) / P) R^(-1/2)) / P
+        W ← W - learning_rate * 0.2 * D / sqrt(mean(D * D))
+
+    The factors level most of the singular values, and the approximate sharp cuts down the few that
+    they miss. The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for
+    gradients of any scale. When the gradient vanishes, they fade as `steepest` describes.
+
+    Parameters
+    ----------
+    learning_rate : float, schedule, or dict of those by parameter name
+        A schedule is a function of the step count, from 0.
+    momentum : float in [0, 1)
+        The decay of ``M``.
+    decay : float in [0, 1)
+        Of the averages behind ``P``, ``L`` and ``R``.
+    rank : int or None
+        That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
+    max_side : int
+        Only the shorter side of a matrix gets a full factor, and only up to this length.
+    weight_decay : float
+        ``W`` is first multiplied by ``1 - learning_rate * weight_decay``.
+    out_axis, stack_axes : int
+        The axis of the outputs, and how many leading axes count separate matrices; see `steepest`.
+
+    Examples
+    --------
+    >>> opt = psd.optim.kronspectral(1.0)
+    >>> w, gradient = np.zeros((2, 3)), np.arange(6.0).reshape(2, 3)
+    >>> w, state = opt.step(w, gradient, opt.init(w))
+    >>> print(np.sqrt(np.mean(w**2)).round(6))
+    0.2
+    """
+    matrices = steepest(
+        learning_rate,
+        Spectral(rank),
+        momentum=Momentum(momentum, nesterov=True, average=True),
+        preconditioner=Kronecker(decay, max_side=max_side),
+        rms=ADAM_RMS,
+        weight_decay=weight_decay,
+        out_axis=out_axis,
+    )
+    vectors = adam(learning_rate, momentum, 0.99, weight_decay=weight_decay)
     return stacked(ByShape(matrices, vectors), stack_axes)

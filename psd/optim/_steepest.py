@@ -31,6 +31,7 @@ from ._geometries import (
     reshaped,
 )
 from ._history import Momentum, Preconditioner, as_slots, history_at
+from ._kronecker import Kronecker
 from ._optimizer import Moves, Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate, rate_at
 from ._stacks import stacked
@@ -41,7 +42,8 @@ from ._state import PEAKS, SKIPPED, Shapes, State, gradients_seen
 _FADING = 0.9, 0.999, 10.0
 
 # A subclass may override the public methods, so it does not count.
-_BUILT_IN = Momentum, Preconditioner, Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
+_GEOMETRIES = Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
+_BUILT_IN = Momentum, Preconditioner, Kronecker, *_GEOMETRIES
 _METHODS = {"momentum": "update", "preconditioner": "wrap", "geometry": "direction"}
 
 
@@ -118,17 +120,25 @@ class Steepest(Rule):
         return {role: x for role, x in zip(_METHODS, parts, strict=True) if x is not None}
 
     @cached_property
+    def _diagonal(self) -> Preconditioner | None:
+        """The preconditioner, if it is the one that shares a pass with the momentum."""
+        return self.preconditioner if type(self.preconditioner) is Preconditioner else None
+
+    @cached_property
     def _is_fused(self) -> bool:
+        if self._out_axis and self._diagonal is not self.preconditioner:
+            return False
         return all(type(part) in _BUILT_IN for part in self._parts.values())
 
     @cached_property
     def _is_normalized(self) -> bool:
-        return self.rms is not None or getattr(self._geometry, "is_normalized", False)
+        parts = self._parts.values()
+        return self.rms is not None or any(getattr(x, "is_normalized", False) for x in parts)
 
     @cached_property
     def _is_elementwise(self) -> bool:
         """Whether each entry's step depends on that entry alone."""
-        if not self._is_fused or type(self._geometry) is not Euclidean or self.rms is not None:
+        if not self._is_fused or type(self._geometry) is not Euclidean or self._is_normalized:
             return False
         part = self.preconditioner
         return part is None or (part.damping > 0 and not part.relative_damping)
@@ -143,8 +153,10 @@ class Steepest(Rule):
             return self._known_shapes.get(shape)
         # The kernels take the moments in the parameter's own shape.
         shapes = self.momentum._slot_shapes(shape) if self.momentum else {}
-        if self.preconditioner:
-            shapes |= self.preconditioner._slot_shapes(shape)
+        if self._diagonal:
+            shapes |= self._diagonal._slot_shapes(shape)
+        elif self.preconditioner:
+            shapes |= self.preconditioner._slot_shapes(matrix_shape(shape))
         if not self._is_elementwise:
             shapes |= self._geometry._slot_shapes(matrix_shape(shape, self._out_axis))
         if self._is_normalized:
@@ -255,9 +267,9 @@ class Steepest(Rule):
         return from_matrix(x, gradient.shape or (1,), self._out_axis), changed
 
     def _moments(self, slots: Leaves, step: int, like: Array) -> tuple[Moments, History]:
-        squares = self.preconditioner._square_and_unit(slots) if self.preconditioner else ()
+        squares = self._diagonal._square_and_unit(slots) if self._diagonal else ()
         moments = Moments(slots.get("momentum"), *squares)
-        return moments, history_at(self.momentum, self.preconditioner, step, like)
+        return moments, history_at(self.momentum, self._diagonal, step, like)
 
     def _fused_direction(
         self, gradient: Array, peak: Array | None, slots: Leaves, step: int, bridge: Bridge | None
@@ -268,10 +280,15 @@ class Steepest(Rule):
         if _has_failed(peak):
             return Direction(x), None, {}
         x, geometry = _kernels.zero_if_negligible(x, peak), self._geometry
+        new = as_slots(moments)
+        if self.preconditioner is not self._diagonal:
+            matrices = as_matrix(x), peak, as_matrix(gradient)
+            x, scale, factors = self.preconditioner._entering(*matrices, slots, step)
+            new |= factors
         if bridge and isinstance(geometry, FromFunction):
             geometry = FromFunction(bridge.take(geometry.function))
         direction, sketch = factored_along(geometry, self._out_axis, x, slots, step)
-        return direction, scale, as_slots(moments) | sketch
+        return direction, scale, new | sketch
 
 
 def steepest(
@@ -292,7 +309,7 @@ def steepest(
         D = geometry(M / P) / P
         W ← (1 - learning_rate * weight_decay) * W - learning_rate * D
 
-    A step is normalised if ``rms`` is given or the geometry is `NewtonSchulz`. Stale momentum
+    A step is normalised if ``rms`` is given, or with `NewtonSchulz` or `Kronecker`. Stale momentum
     would keep such a step at full length after the gradient ``G`` has vanished, so it fades::
 
         recent ← 0.9 * recent + 0.1 * max(abs(G))
@@ -314,7 +331,7 @@ def steepest(
         From a gradient to the steepest direction.
     momentum : float, Momentum, a part with ``update``, or None
         A number is the decay of a heavy ball.
-    preconditioner : Preconditioner, a part with ``wrap``, or None
+    preconditioner : Preconditioner, Kronecker, a part with ``wrap``, or None
     rms : float or None
         If given, ``D`` is scaled to this root mean square.
     weight_decay : float
@@ -342,7 +359,8 @@ def steepest(
     True
     """
     rule = Steepest(learning_rate, geometry, momentum, preconditioner, rms, weight_decay)
-    ignores_axes = rule._is_fused and isinstance(geometry, Euclidean | MaxNorm)
+    is_entrywise = isinstance(geometry, Euclidean | MaxNorm) and preconditioner is rule._diagonal
+    ignores_axes = rule._is_fused and is_entrywise
     if _checks.integer("out_axis", out_axis) != 0 and not ignores_axes:
         rule = replace(rule, geometry=AlongAxis(geometry, out_axis))
     return stacked(rule, stack_axes)

@@ -12,7 +12,7 @@ from torch._lazy import mark_step, ts_backend  # noqa: E402
 from psd.torch import Spectral  # noqa: E402
 
 ts_backend.init()
-RULES = ["sgd", "adam", "ssd", "rmsspectral", "muon", "adamspectral"]
+RULES = ["sgd", "adam", "ssd", "rmsspectral", "muon", "adamspectral", "kronspectral"]
 
 
 class LikeApplesGPU(torch.overrides.TorchFunctionMode):

@@ -31,6 +31,7 @@ MAKERS = {
     "adam": optim.adam,
     "muon": optim.muon,
     "adamspectral": functools.partial(optim.adamspectral, rank=3),
+    "kronspectral": functools.partial(optim.kronspectral, rank=3),
 }
 SHAPES = {"weight": (12, 20), "wide": (50, 52), "filters": (4, 3, 3, 2), "bias": (12,)}
 

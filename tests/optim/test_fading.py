@@ -14,11 +14,13 @@ NORMALISED = {
     "euclidean": optim.steepest(1.0, optim.Euclidean(), momentum=0.9, rms=0.2),
     "max_norm": optim.steepest(1.0, optim.MaxNorm(), momentum=0.9, rms=0.2),
     "function": optim.steepest(1.0, np.sign, momentum=0.9, rms=0.2),
+    "kronspectral": optim.kronspectral(1.0),
     "muon": optim.muon(1.0),
 }
 SCALE_FREE = {
     "adamspectral": optim.adamspectral(1.0, rank=4),
     "exact": optim.adamspectral(1.0, rank=None),
+    "kronspectral": optim.kronspectral(1.0),
     "muon": optim.muon(1.0),
     "undamped_adam": optim.adam(1.0, damping=0),
     "undamped_adaspectral": optim.adaspectral(1.0, damping=0, rank=4),
@@ -104,7 +106,9 @@ def test_muon_stops_as_soon_as_torchs(rng, scale):
         assert (ours > length).sum() <= (np.array(theirs) > length).sum() < len(ours)
 
 
-@pytest.mark.parametrize("name", ["adamspectral", "exact", "no_preconditioner", "muon"])
+@pytest.mark.parametrize(
+    "name", ["adamspectral", "exact", "kronspectral", "no_preconditioner", "muon"]
+)
 def test_stale_moments_end_as_zeros_and_are_never_subnormal(rng, name):
     optimizer, zero = NORMALISED[name], np.zeros((12, 20), np.float32)
     _, state = steps_of(optimizer, 1e-29 * noisy(rng, 3, zero.shape, 1.0))

@@ -23,6 +23,7 @@ MAKERS = {
     "adaspectral": functools.partial(optim.adaspectral, rank=3),
     "rmsspectral": functools.partial(optim.rmsspectral, rank=None),
     "adamspectral": functools.partial(optim.adamspectral, rank=3),
+    "kronspectral": functools.partial(optim.kronspectral, rank=3),
     "muon": optim.muon,
     "function": functools.partial(optim.steepest, geometry=unit_rows, momentum=0.5),
 }

@@ -34,7 +34,7 @@ def trained(optimizer, rows, width, classes, is_transposed):
 @pytest.mark.parametrize("case", [(30_000, 32, 10, False), (3000, 64, 50, True)], ids=str)
 def test_rare_rows_learn_as_fast_as_with_adam(case):
     adams_loss, _ = trained(optim.adam(RATE), *case)
-    for make in [optim.adamspectral]:
+    for make in optim.adamspectral, optim.kronspectral:
         loss, longest = trained(make(RATE), *case)
         assert loss < adams_loss
         assert longest < 30 * RATE

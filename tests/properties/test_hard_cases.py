@@ -46,14 +46,14 @@ def test_a_gradient_summed_over_large_images_keeps_its_digits(count):
 OPTIONS = {
     "learning_rate": 0.02, "momentum": 0.5, "nesterov": True, "decay": 0.5, "damping": 0.5,
     "relative_damping": 0.5, "rank": 2, "steps": 2, "polynomial": "minimax", "weight_decay": 0.5,
-    "out_axis": -1, "stack_axes": 1,
+    "out_axis": -1, "stack_axes": 1, "max_side": 2,
 }  # fmt: skip
 
 
 @pytest.mark.parametrize(
     "make",
     [optim.sgd, optim.adagrad, optim.rmsprop, optim.adam, optim.ssd, optim.adaspectral,
-     optim.rmsspectral, optim.muon, optim.adamspectral],
+     optim.rmsspectral, optim.muon, optim.adamspectral, optim.kronspectral],
 )  # fmt: skip
 def test_every_option_changes_a_step(make, rng):
     start, *gradients = rng.standard_normal((3, 6, 4, 5))
