@@ -13,7 +13,6 @@ from torch.nn import functional
 import psd.torch
 
 from . import peers, racing, transformer
-from .measuring import seconds
 
 _WARMUP = 15
 

@@ -15,18 +15,19 @@ def _eps(array: Array) -> float:
     return float(namespace(array).finfo(array.dtype).eps)
 
 
-def noise_levels(matrix: Array) -> tuple[float, float]:
+def noise_levels(matrix: Array, cutoff: float = 0.0) -> tuple[float, float]:
     """Of singular values: relative to the Frobenius norm, and to the spectral norm."""
-    return 2 * _eps(matrix), _EPS64 * max(matrix.shape[-2:])
+    return 2 * _eps(matrix), _EPS64 * max(matrix.shape[-2:]) + cutoff
 
 
-def above_noise(values: Array, matrix: Array) -> Array:
+def above_noise(values: Array, matrix: Array, cutoff: float = 0.0) -> Array:
     """Which of a matrix's singular values, falling along the last axis, are more than rounding.
 
     Rounding the entries moves them by up to ``eps * ‖X‖_F``, and a float64 solver adds its own
     error. NumPy's cut-off charges the solver's factor to float32 too, and so drops real values.
+    A ``cutoff`` is further noise, relative to the largest value.
     """
-    xp, (of_entries, of_solver) = namespace(values), noise_levels(matrix)
+    xp, (of_entries, of_solver) = namespace(values), noise_levels(matrix, cutoff)
     if values.ndim == 1 and is_numpy(values) and values.size:
         return values > math.hypot(*(of_entries * values).tolist()) + of_solver * values[0]
     largest = values[..., :1]
@@ -35,13 +36,15 @@ def above_noise(values: Array, matrix: Array) -> Array:
     return ratios > of_entries * frobenius + of_solver
 
 
-def drop_noise(values: Array, vectors: Array, matrix: Array) -> tuple[Array, Array]:
+def drop_noise(
+    values: Array, vectors: Array, matrix: Array, cutoff: float = 0.0
+) -> tuple[Array, Array]:
     """Singular values and their columns of ``vectors``, with zeros where not `above_noise`."""
     if cuda := cuda_kernels(vectors):
         outputs = empty_like(values, values.shape), empty_like(vectors, vectors.shape)
-        cuda.drop_noise(values, vectors, *noise_levels(matrix), *outputs)
+        cuda.drop_noise(values, vectors, *noise_levels(matrix, cutoff), *outputs)
         return outputs
-    kept = above_noise(values, matrix)
+    kept = above_noise(values, matrix, cutoff)
     if is_numpy(kept) and kept[-1]:
         return values, vectors
     kept = cast(kept, matrix.dtype)

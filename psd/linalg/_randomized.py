@@ -25,7 +25,13 @@ _TOLERATED_LOSS = 0.09
 
 
 def algorithm_5(
-    x: Array, sketch: Array, rank: int, *, is_cold: bool = False, refinements: int = 0
+    x: Array,
+    sketch: Array,
+    rank: int,
+    *,
+    is_cold: bool = False,
+    refinements: int = 0,
+    cutoff: float = 0.0,
 ) -> tuple[Direction, Array]:
     """Algorithm 5 of Carlson et al. (2015), and the right singular vectors that it found.
 
@@ -40,11 +46,12 @@ def algorithm_5(
 
     The sketch has more than ``rank`` columns. A cold one comes from power steps on this matrix,
     and a warm one from an earlier matrix. The SVD is repeated up to ``refinements`` times, while
-    that helps; without any, nothing here waits for a device.
+    that helps; without any, nothing here waits for a device. Singular values below ``cutoff``
+    times the largest count as 0.
     """
     for remaining in range(refinements, -1, -1):
         u, s, v = _sketched_svd(x, sketch)
-        s, v = _kernels.drop_noise(s, v, x)
+        s, v = _kernels.drop_noise(s, v, x, cutoff)
         # ‖Y‖₂, by the power method.
         start = _with_probe(v, sketch, rank) if is_cold else v
         steps = _COLD_NORM_STEPS if is_cold else _WARM_NORM_STEPS

@@ -18,13 +18,13 @@ _SMALL_ENTRIES = 2**13
 _REFRESH = 0.01
 
 
-def exact_direction(matrix: Array) -> Direction:
+def exact_direction(matrix: Array, cutoff: float = 0.0) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
     side, is_small = min(matrix.shape), _kernels.has_small_kernel(matrix)
     prefers_small = is_small and (matrix.size <= _SMALL_ENTRIES or matrix.itemsize == 8)
-    if side <= _THIN_SIDE and not prefers_small:
+    if cutoff or (side <= _THIN_SIDE and not prefers_small):
         left, values, right = _kernels.thin_svd(tall(matrix))
-        values, right = _kernels.drop_noise(values, right, matrix)
+        values, right = _kernels.drop_noise(values, right, matrix, cutoff)
         right = right * namespace(matrix).sum(values)
         factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
         return Direction(matrix, 0.0, *factors, side)
@@ -38,7 +38,7 @@ def exact_direction(matrix: Array) -> Direction:
 
 
 def sketched_direction(
-    matrix: Array, sketch: Array, rank: int, key: int, is_warm: bool
+    matrix: Array, sketch: Array, rank: int, key: int, is_warm: bool, cutoff: float = 0.0
 ) -> tuple[Direction, Array]:
     """`psd.approx_sharp` from a given sketch, and the sketch for the next gradient."""
     matrix = _kernels.contiguous(matrix)
@@ -52,4 +52,4 @@ def sketched_direction(
     sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
     if not is_warm:
         sketch = _kernels.orthonormalize(power_step(matrix, sketch))
-    return algorithm_5(matrix, sketch, rank, refinements=1 if is_warm and has_gaps else 0)
+    return algorithm_5(matrix, sketch, rank, refinements=int(is_warm and has_gaps), cutoff=cutoff)

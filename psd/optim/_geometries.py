@@ -95,14 +95,20 @@ class Spectral(Geometry):
         last step's right singular vectors. The slot ``"sketch"`` holds those.
     seed : int
         With the step count, chooses the noise that refreshes the sketch.
+    cutoff : float in [0, 1)
+        Singular values below this multiple of the largest count as 0, as rounding noise always
+        does. It serves a preconditioner that magnifies that noise.
     """
 
     rank: int | None = None
     seed: int = 0
+    cutoff: float = 0.0
 
     def __post_init__(self) -> None:
         rank = None if self.rank is None else _checks.count("rank", self.rank)
-        _checks.store(self, rank=rank, seed=_checks.count("seed", self.seed, minimum=0))
+        seed = _checks.count("seed", self.seed, minimum=0)
+        cutoff = _checks.number("cutoff", self.cutoff, below=1)
+        _checks.store(self, rank=rank, seed=seed, cutoff=cutoff)
 
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
         if len(shape) < 2 or self.rank is None or self.rank >= min(shape):
@@ -113,9 +119,11 @@ class Spectral(Geometry):
         if x.ndim < 2:
             return _flat(x), {}
         if self.rank is None or "sketch" not in slots:
-            return _steps.exact_direction(x), {}
+            return _steps.exact_direction(x, self.cutoff), {}
         key = _keys.derive(self.seed, step)
-        direction, sketch = _steps.sketched_direction(x, slots["sketch"], self.rank, key, step > 0)
+        direction, sketch = _steps.sketched_direction(
+            x, slots["sketch"], self.rank, key, step > 0, self.cutoff
+        )
         return direction, {"sketch": sketch}
 
 

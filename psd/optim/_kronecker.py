@@ -17,12 +17,15 @@ from ._state import Shapes
 
 # Added to a factor's eigenvalues, whose mean is 1.
 _DAMPING = 1e-4
+# An eigenvalue below this share of the largest belongs to a direction that no gradient has had.
+# It counts as the largest, so that neither rounding noise nor a first gradient there is magnified.
+_UNSEEN = 1e-6
 # Added to a row's size, relative to the largest, so that rare rows do not take the whole step.
 _SIZE_DAMPING = 0.03
 # Added to running averages, so that they never decay into subnormal numbers.
 _TINY = 1e-20
 # The noise that lets a factor of low rank find new directions, relative to its vectors.
-_REFRESH = 0.01
+_REFRESH = 1e-4
 # A full factor changes slowly. After the first steps, it takes in a gradient and renews its inverse
 # root at these intervals.
 _FIRST_STEPS, _STEPS_PER_TERM, _STEPS_PER_ROOT = 8, 3, 12
@@ -59,8 +62,8 @@ class _Full(NamedTuple):
         if step % _STEPS_PER_ROOT and step not in (1, 3, _FIRST_STEPS - 1):
             return {"covariance": covariance}
         values, vectors = _kernels.eigh(covariance)
-        values = _over(xp.abs(values), xp.mean(values)) + _DAMPING
-        root = _kernels.gram((vectors * values**-0.25).T)
+        values = _over(xp.where(values > _UNSEEN * values[-1], values, values[-1]), xp.mean(values))
+        root = _kernels.gram((vectors * (values + _DAMPING) ** -0.25).T)
         return {"covariance": covariance, "inverse_root": root}
 
 
@@ -98,7 +101,9 @@ class _LowRank(NamedTuple):
         side, variances = x.shape[self.axis], (sizes / (sizes + _SIZE_DAMPING)) ** 2
         crowding = _over(xp.mean(variances**2), xp.mean(variances) ** 2)
         other = crowding * xp.abs(side - xp.sum(values)) / (side - self.rank) + _DAMPING
-        shrinking = xp.sqrt(other / xp.maximum(values, other)) - 1
+        seen, levels = values > 0, xp.maximum(values, other)
+        other = xp.where(seen[-1], other, levels[0])
+        shrinking = xp.where(seen, xp.sqrt(other / levels) - 1, 0.0)
         along = matmul(x if self.axis else x.T, vectors) * shrinking
         factors = (along, vectors) if self.axis else (vectors, along)
         return _kernels.form(Direction(x, 1.0, *factors, self.rank))
@@ -112,7 +117,9 @@ class _LowRank(NamedTuple):
         probe = _kernels.orthonormalize(probe if step else power_step(x, probe))
         old = matmul(vectors, values[:, None] * matmul(vectors.T, probe))
         image = _averaged(old, matmul(x.T, matmul(x, probe)), mean, gain)
-        return dict(zip(names, _kernels.thin_svd(image)[:2], strict=True))
+        vectors, values, _ = _kernels.thin_svd(image)
+        values, vectors = _kernels.drop_noise(values, vectors, image, _UNSEEN)
+        return {names[0]: vectors, names[1]: values}
 
 
 @storable("kronecker")
@@ -146,7 +153,7 @@ class Kronecker(Part):
 
     is_normalized = True
     decay: float = 0.9
-    rank: int = 32
+    rank: int = 64
     max_side: int = 4096
 
     def __post_init__(self) -> None:

@@ -434,7 +434,7 @@ def kronspectral(
     """
     matrices = steepest(
         learning_rate,
-        Spectral(rank),
+        Spectral(rank, cutoff=1e-3),
         momentum=Momentum(momentum, nesterov=True, average=True),
         preconditioner=Kronecker(decay, max_side=max_side),
         rms=ADAM_RMS,

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ class EachMember(Rule):
     def _indices(self, param: Array) -> list[tuple[Any, ...]]:
         return [(*index, ...) for index in itertools.product(*map(range, param.shape[: self.axes]))]
 
-    def _joined(self, members: list[Leaves], param: Array) -> Leaves:
+    def _joined(self, members: Sequence[Leaves], param: Array) -> Leaves:
         xp, leading = namespace(param), param.shape[: self.axes]
         return {
             slot: xp.reshape(xp.stack([own[slot] for own in members]), leading + first.shape)
@@ -91,6 +91,6 @@ class EachMember(Rule):
             joined = self._joined(slots, param)
             if SKIPPED in joined:
                 joined[SKIPPED] = state.slots[name][SKIPPED]
-            moved = xp.reshape(xp.stack(moved), param.shape)
-            moves[name] = moved, joined, functools.reduce(xp.maximum, peaks)
+            whole = xp.reshape(xp.stack(moved), param.shape)
+            moves[name] = whole, joined, functools.reduce(xp.maximum, peaks)
         return moves

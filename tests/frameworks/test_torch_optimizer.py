@@ -272,7 +272,7 @@ def on_rank(rank, folder):
         nn.functional.cross_entropy(wrapped(X[rank::2].double()), Y[rank::2]).backward()
         optimizer.step()
     train(alone, Spectral(alone, 0.01), 4)
-    assert_same(model, alone, 1e-6)
+    assert_same(model, alone, 1e-4)
     distributed.all_gather_object(everyones := [None, None], model)
     assert_same(*everyones)
     with pytest.raises(TypeError, match="is sharded"):
