@@ -181,6 +181,16 @@ def test_the_default_optimizer_steps_by_itself_as_it_does_in_fit(rng):
     assert_identical(params, run.params)
 
 
+def test_a_default_run_on_a_table_goes_on_from_its_checkpoint(rng, tmp_path):
+    data = rng.normal(1e9, 3, (20, 8)), rng.normal(-7, 100, 20)
+    net = MLP([8, 4, 1], loss="squared_error")
+    options = {"steps": 12, "checkpoint": tmp_path / "run.npz"}
+    psd.fit(net, *data, callbacks=[lambda run: run.state.step == 5], **options)
+    resumed, whole = psd.fit(net, *data, **options), psd.fit(net, *data, steps=12)
+    assert_identical(resumed.params, whole.params)
+    assert psd.load(options["checkpoint"]).optimizer == whole.optimizer
+
+
 def test_weights_that_grow_to_meet_large_targets_are_not_divergence(rng):
     net, x = MLP([2, 1], loss="squared_error"), rng.standard_normal((50, 2))
     run = psd.fit(net, x, x @ [1e7, -3e7], params=net.init(), optimizer=optim.sgd(0.3), steps=60)
