@@ -121,6 +121,16 @@ class Vector(NamedTuple):
         nesterov = gradient + _MOMENTUM**2 * (past - gradient)
         return -self.sizes * nesterov, new._replace(sizes=sizes, square=square)
 
+    def lengthened(self, jumps: np.ndarray, clock: Clock) -> "Vector":
+        """With longer steps for the entries whose gradients the last step hardly changed.
+
+        Within an epoch, shuffled batches cancel each other's noise. That looks like turning back,
+        and would freeze the entries before they have averaged the noise away.
+        """
+        is_slow = (jumps > 0) & (jumps < 2 * clock.left / clock.total / clock.taken)
+        growth = asarray_like(1 + 0.02 * is_slow, self.sizes, self.sizes.dtype)
+        return self._replace(sizes=self.sizes * growth)
+
     def _whitening(self, taken: int) -> np.ndarray:
         """``(A C A)^(-1/2) A``, for the step sizes ``A`` and the covariance ``C``."""
         sizes, spread = _host(self.sizes), self.spread()

@@ -123,8 +123,9 @@ class Automatic:
 
     - Up to 64, ``g`` and ``m`` are first multiplied by ``(A C A)^(-1/2) A``, where ``C`` is the
       running covariance of the gradients and ``A = diag(a)``. Each step is tried on its own batch,
-      and halved while it leaves the function's domain or changes the gradient tenfold. When
-      the gradients have fallen to a thousandth of their spread in ``C``, the method starts afresh.
+      and halved while it leaves the function's domain or changes the gradient tenfold. An
+      ``a`` grows by 2% if that shows it to be too short to average the noise away. When the
+      gradients have fallen to a thousandth of their spread in ``C``, the method starts afresh.
     - With more, a matrix follows the direction of `adamspectral`, with an ``a`` for each row and
       column, and ``h`` is the cosine between that line's last step and its way downhill. At the
       ``t``-th step, no ``a`` is below ``0.2 * distance travelled / sqrt(t) * left / steps``,
@@ -221,7 +222,7 @@ class Automatic:
                 clock = Clock(count, self.steps - state.step, self.steps)
                 move, state = _noisy_move(layout, here, state, clock)
                 move *= is_free
-                x, state = _checked(layout, evaluate, here, move, state)
+                x, state = _checked(layout, evaluate, here, move, state, clock)
         return layout.unpack(x), state._replace(step=state.step + 1)
 
     def _has_stopped(self, step: int) -> bool:
@@ -275,7 +276,12 @@ def _noisy_start(layout: _Layout, objective: Objective, here: Point, step: int) 
 
 
 def _checked(
-    layout: _Layout, objective: Objective, here: Point, move: Array, state: AutomaticState
+    layout: _Layout,
+    objective: Objective,
+    here: Point,
+    move: Array,
+    state: AutomaticState,
+    clock: Clock,
 ) -> tuple[Array, AutomaticState]:
     """The point after a move, which is halved while it leaves the domain or meets a cliff."""
     xp, vector, span = layout.xp, state.vector, layout.vector
@@ -286,6 +292,8 @@ def _checked(
             loss, gradient = objective(x)
             jumps = _lbfgs.ratio(to_numpy(gradient - here.gradient), vector.spread())
             is_sound = loss < math.inf and _largest(jumps) <= _JUMP
+            if is_sound:
+                vector = vector.lengthened(np.abs(jumps), clock)
         else:
             # Most domains end at 0, so only a step that crosses it is worth a second gradient.
             side = xp.sign(state.start[span])

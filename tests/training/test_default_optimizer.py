@@ -113,6 +113,14 @@ def test_regressions_agree_with_newtons_method(x, rng, model, batch_size):
     assert_within_1_percent(solved(model, x, y, params=np.zeros(3), batch_size=batch_size), exact)
 
 
+def test_shuffled_batches_do_not_freeze_the_steps(x, rng):
+    x = np.c_[x * [1, 10, 0.1] + [5, 50, 0], np.ones(500)]
+    y = rng.random(500) < 1 / (1 + np.exp(-x @ [1, -0.1, 5, 0]))
+    exact = solved(logistic, x, y, params=np.zeros(4), steps=50, batch_size=None)
+    assert np.abs(logistic(exact, (x, y), None)[1]).max() < 1e-8
+    assert_close(psd.fit(logistic, x, y, params=np.zeros(4)).params, exact, 1e-3)
+
+
 def test_the_steep_slopes_of_a_far_start_are_forgotten(x):
     weights = np.array([0.5, -0.3, 0.2])
     found = solved(poisson, x, np.exp(x @ weights), params=np.full(3, 6.0), steps=1000)
