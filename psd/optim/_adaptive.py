@@ -121,14 +121,18 @@ class Vector(NamedTuple):
         nesterov = gradient + _MOMENTUM**2 * (past - gradient)
         return -self.sizes * nesterov, new._replace(sizes=sizes, square=square)
 
-    def lengthened(self, jumps: np.ndarray, clock: Clock) -> "Vector":
-        """With longer steps for the entries whose gradients the last step hardly changed.
+    def lengthened(self, change: np.ndarray, clock: Clock) -> "Vector":
+        """With longer steps for the entries where a step's ``change`` of the gradient is tiny.
 
         Within an epoch, shuffled batches cancel each other's noise. That looks like turning back,
         and would freeze the entries before they have averaged the noise away.
         """
-        is_slow = (jumps > 0) & (jumps < 2 * clock.left / clock.total / clock.taken)
-        growth = asarray_like(1 + 0.02 * is_slow, self.sizes, self.sizes.dtype)
+        # Every fourth step is enough, and saves eigendecompositions.
+        if clock.taken % 4:
+            return self
+        jumps = np.abs(self._whitening(clock.taken) @ change)
+        is_slow = (change != 0) & (jumps < 2 * clock.left / clock.total / clock.taken)
+        growth = asarray_like(1 + 0.08 * is_slow, self.sizes, self.sizes.dtype)
         return self._replace(sizes=self.sizes * growth)
 
     def _whitening(self, taken: int) -> np.ndarray:

@@ -124,7 +124,7 @@ class Automatic:
     - Up to 64, ``g`` and ``m`` are first multiplied by ``(A C A)^(-1/2) A``, where ``C`` is the
       running covariance of the gradients and ``A = diag(a)``. Each step is tried on its own batch,
       and halved while it leaves the function's domain or changes the gradient tenfold. An
-      ``a`` grows by 2% if that shows it to be too short to average the noise away. When the
+      ``a`` also grows if that shows it to be too short to average the noise away. When the
       gradients have fallen to a thousandth of their spread in ``C``, the method starts afresh.
     - With more, a matrix follows the direction of `adamspectral`, with an ``a`` for each row and
       column, and ``h`` is the cosine between that line's last step and its way downhill. At the
@@ -290,10 +290,11 @@ def _checked(
         x = here.x + move
         if layout.is_small:
             loss, gradient = objective(x)
-            jumps = _lbfgs.ratio(to_numpy(gradient - here.gradient), vector.spread())
+            change = to_numpy(gradient - here.gradient)
+            jumps = _lbfgs.ratio(change, vector.spread())
             is_sound = loss < math.inf and _largest(jumps) <= _JUMP
             if is_sound:
-                vector = vector.lengthened(np.abs(jumps), clock)
+                vector = vector.lengthened(change, clock)
         else:
             # Most domains end at 0, so only a step that crosses it is worth a second gradient.
             side = xp.sign(state.start[span])

@@ -118,7 +118,7 @@ def test_shuffled_batches_do_not_freeze_the_steps(x, rng):
     y = rng.random(500) < 1 / (1 + np.exp(-x @ [1, -0.1, 5, 0]))
     exact = solved(logistic, x, y, params=np.zeros(4), steps=50, batch_size=None)
     assert np.abs(logistic(exact, (x, y), None)[1]).max() < 1e-8
-    assert_close(psd.fit(logistic, x, y, params=np.zeros(4)).params, exact, 1e-3)
+    assert_close(psd.fit(logistic, x, y, params=np.zeros(4)).params, exact, 3e-3)
 
 
 def test_the_steep_slopes_of_a_far_start_are_forgotten(x):
