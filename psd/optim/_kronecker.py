@@ -113,10 +113,12 @@ class _LowRank(NamedTuple):
         xp, names = namespace(x), (self.slot("vectors"), self.slot("values"))
         vectors, values = slots[names[0]], slots[names[1]]
         mean, x = xp.sum(xp.vecdot(x, x)) / x.shape[self.axis], x if self.axis else x.T
-        probe = _kernels.add_noise(vectors, _REFRESH * math.sqrt(3 / x.shape[1]), step)
-        probe = _kernels.orthonormalize(probe if step else power_step(x, probe))
-        old = matmul(vectors, values[:, None] * matmul(vectors.T, probe))
-        image = _averaged(old, matmul(x.T, matmul(x, probe)), mean, gain)
+        # Random vectors of about unit length stand in for those that are still missing.
+        noise = _kernels.add_noise(xp.zeros_like(vectors), math.sqrt(3 / x.shape[1]), step)
+        probe = vectors + noise * xp.where(values > 0, _REFRESH, xp.ones_like(values))
+        if not step:
+            probe = _kernels.orthonormalize(power_step(x, probe))
+        image = _averaged(vectors * values, matmul(x.T, matmul(x, probe)), mean, gain)
         vectors, values, _ = _kernels.thin_svd(image)
         values, vectors = _kernels.drop_noise(values, vectors, image, _UNSEEN)
         return {names[0]: vectors, names[1]: values}
