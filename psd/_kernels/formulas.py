@@ -50,6 +50,15 @@ def damped_rms(xp: Namespace, square: Array, history: History) -> Array:
     return history.damping + xp.sqrt(history.square_correction * square)
 
 
+def least_root(mean_root: Array, idle: Array, history: History) -> Array:
+    """What relative damping adds to each root, given the share of the gradient that is zero.
+
+    Without absolute damping, the largest recent gradient is 1. The power is the chance that an
+    entry stays idle for as long as momentum remembers, so dense gradients never feel it.
+    """
+    return history.relative_damping * (mean_root + (0.0 if history.damping else 2.0) * idle**10)
+
+
 def reciprocal(xp: Namespace, divisor: Array) -> Array:
     """``1 / divisor``, or 0 where it is 0: an entry with no history does not move."""
     return xp.where(divisor > 0.0, 1.0 / divisor, 0.0)

@@ -8,7 +8,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from .._backend import Array, Namespace, asarray_like, namespace, on_host
+from .._backend import Array, Namespace, asarray_like, cast, namespace, on_host
 from . import formulas
 from .dispatch import as_flat, cuda_kernels, empty_flat, empty_like, kernels_for
 from .formulas import History
@@ -158,7 +158,9 @@ def precondition(
     scale = None
     if moments.square is not None:
         root = xp.sqrt(formulas.damped_rms(xp, moments.square, history))
-        root = root + history.relative_damping * xp.mean(root)
+        if history.relative_damping:
+            idle = xp.mean(cast(gradient == 0, gradient.dtype))
+            root = root + formulas.least_root(xp.mean(root), idle, history)
         scale = math.sqrt(history.gradient_scale) * formulas.reciprocal(xp, root)
         scaled = scaled * scale
     return scaled, scale, moments, largest_magnitude(scaled)

@@ -12,8 +12,6 @@ from ._parts import Part, checked
 from ._state import UNIT, Shapes
 
 _NO_MOMENTUM, _NO_PRECONDITIONER = History()[:3], History()[3:8]
-# Rare rows need about this much damping, and dense networks train as well with it as without.
-_OF_UNIT = 0.3
 
 
 @storable("momentum")
@@ -94,8 +92,8 @@ class Preconditioner(Part):
         Correct ``V`` for having started at 0, as in Adam.
     relative_damping : float
         Add this multiple of its mean to ``P``. Unlike ``damping`` it suits gradients of any size.
-        A mean vanishes when most entries are idle, so if ``damping`` is 0, then
-        ``0.3 * relative_damping * unit`` takes its place.
+        That mean vanishes where most rows seldom have a gradient. So without ``damping``,
+        ``2 * sqrt(unit) * idle**10`` joins it, where ``idle`` is the share of zeros in ``G``.
     """
 
     decay: float | None
@@ -121,8 +119,7 @@ class Preconditioner(Part):
         """How the gradient enters ``V``, and how ``V`` enters ``P``."""
         decay, gain = (1.0, 1.0) if self.decay is None else (self.decay, 1 - self.decay)
         correction = 1 / (1 - decay ** (step + 1)) if self.debias else 1.0
-        damping = self.damping or _OF_UNIT * self.relative_damping
-        return decay, gain, correction, damping, self.relative_damping
+        return decay, gain, correction, self.damping, self.relative_damping
 
     def _square_and_unit(self, slots: Leaves) -> tuple[Array, Array | None]:
         square = slots["square"]

@@ -335,8 +335,8 @@ def adamspectral(
         M ← momentum * M + G
         V ← decay * V + (1 - decay) * G * G
         peak ← max(sqrt(decay) * peak, max(abs(G)))
-        R = sqrt(0.3 * relative_damping * peak + sqrt(V / (1 - decay**t)))
-        P = R + relative_damping * mean(R)
+        R = (V / (1 - decay**t)) ** (1 / 4)
+        P = R + relative_damping * (mean(R) + 2 * sqrt(peak) * mean(G == 0) ** 10)
         D = sharp((momentum * M + G) / P) / P
         W ← W - learning_rate * 0.2 * D / sqrt(mean(D * D))
 

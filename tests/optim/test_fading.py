@@ -142,7 +142,6 @@ def test_a_tiny_gradient_gives_the_scaled_step_or_none(xp, rank, scale):
 def test_a_state_from_version_1_goes_on(rng):
     """It has neither a unit nor a peak, and its squares are the gradients' own."""
     optimizer, gradients = NORMALISED["exact"], 50 * noisy(rng, 6, (12, 20), 1.0)
-    gradients[5, 0, 0] = 500  # The peak, which such a state does not know.
     expected, _ = steps_of(optimizer, gradients)
     ages = np.arange(4, -1, -1)[:, None, None]
     slots = {

@@ -64,8 +64,7 @@ def muon(gs):
 def adamspectral(gs):
     if gs[-1].ndim < 2:
         return adam(gs)
-    peak = max(DECAY ** (age / 2) * abs(g).max() for age, g in enumerate(gs[::-1]))
-    p = np.sqrt(0.03 * peak + np.sqrt(rms(gs) / (1 - DECAY ** len(gs))))
+    p = (rms(gs) / (1 - DECAY ** len(gs))) ** 0.25
     p = p + 0.1 * p.mean()
     d = sharp((gs[-1] + MOMENTUM * ball(gs)) / p) / p
     return 0.2 * d / np.sqrt(np.mean(d * d))

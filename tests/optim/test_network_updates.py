@@ -66,7 +66,7 @@ def test_adamspectrals_length_is_a_fifth_of_the_step_size(xp, dtype, shape, rank
 def test_adamspectrals_singular_values_are_equal_behind_its_preconditioner(xp, dtype, shape):
     gradient = uneven(shape)
     (update,) = updates(xp, optim.adamspectral(rank=None), [gradient], dtype)
-    root = np.sqrt(0.03 * abs(gradient).max() + abs(gradient)).reshape(update.shape)
+    root = np.abs(gradient).reshape(update.shape) ** 0.5
     values = np.linalg.svdvals(update * (root + 0.1 * root.mean()))
     assert_close(values, np.full(len(values), values[0]), 1e-4)
 
@@ -87,10 +87,7 @@ def test_adamspectral_with_a_sketch_against_its_formula(xp, dtype, shape):
         target, p = with_spectrum(shape, values / 100, step), 1.0
         for _ in range(200):
             g = (target * p - 0.081 * m) / 0.19
-            peak = max(
-                0.99 ** (age / 2) * abs(x).max() for age, x in enumerate([g, *gradients[::-1]])
-            )
-            root = np.sqrt(0.03 * peak + np.sqrt((0.99 * v + 0.01 * g * g) / (1 - 0.99**step)))
+            root = ((0.99 * v + 0.01 * g * g) / (1 - 0.99**step)) ** 0.25
             p = root + 0.1 * root.mean()
         m, v, d = 0.9 * m + g, 0.99 * v + 0.01 * g * g, algorithm_5(target, 4) / p
         gradients.append(g)

@@ -5,6 +5,8 @@ import pytest
 from scipy import special
 
 from psd import optim
+from tests.helpers import relative_error, svd_sharp
+from tests.optim.test_fading import steps_of
 
 RATE = 3e-3
 
@@ -38,3 +40,13 @@ def test_rare_rows_learn_as_fast_as_with_adam(case):
         loss, longest = trained(make(RATE), *case)
         assert loss < adams_loss
         assert longest < 30 * RATE
+
+
+@pytest.mark.parametrize("used", [3, 30, 300])
+def test_adamspectrals_damping_grows_with_the_share_of_idle_entries(xp, dtype, rng, used):
+    gradient = 50 * rng.standard_normal((301, 3)) * (np.arange(301) < used)[:, None]
+    (step,), _ = steps_of(optim.adamspectral(1.0), [gradient.astype(dtype)], xp)
+    root = np.sqrt(abs(gradient))
+    p = root + 0.1 * (root.mean() + 2 * root.max() * (1 - used / 301) ** 10)
+    direction = svd_sharp(gradient / p) / p
+    assert relative_error(-step, 0.2 * direction / np.sqrt(np.mean(direction**2))) < 1e-4

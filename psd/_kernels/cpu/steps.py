@@ -126,15 +126,19 @@ def diagonal_step(
 
 
 @parallel
-def _sum_roots(task: int, gradient: Array, square: Array, history: History, sums: Array) -> None:
-    total = full(gradient, 0)
+def _sum_roots(
+    task: int, gradient: Array, square: Array, history: History, zeros: Array, sums: Array
+) -> None:
+    total = idle = full(gradient, 0)
     for at in chunk(task, gradient):
         count = gradient.size - at
         entries = load(gradient, at, count)
         pushed = formulas.push_square(simd, entries, load(square, at, count), history)
         root = simd.sqrt(formulas.damped_rms(simd, pushed, history))
-        total += simd.where(simd.first_lanes(root, count), root, 0.0)
-    sums[task] = simd.sum(total)
+        is_inside = simd.first_lanes(root, count)
+        total += simd.where(is_inside, root, 0.0)
+        idle += simd.where(is_inside, simd.where(entries == 0.0, full(gradient, 1), 0.0), 0.0)
+    sums[task], zeros[task] = simd.sum(total), simd.sum(idle)
 
 
 @parallel
@@ -177,8 +181,10 @@ def precondition(
     """Fill the four outputs and return the peak of ``scaled``."""
     floor = 0.0
     if history.relative_damping:
-        roots = np.add.reduce(_over_chunks(_sum_roots, gradient, square, history))
-        floor = history.relative_damping * float(roots) / gradient.size
+        zeros = np.empty(ceil_div(gradient.size, CHUNK))
+        roots = _over_chunks(_sum_roots, gradient, square, history, zeros)
+        means = (float(np.add.reduce(sums)) / gradient.size for sums in (roots, zeros))
+        floor = formulas.least_root(*means, history)
     old, new = _present(gradient, momentum, square), _present(gradient, new_momentum, new_square)
     arguments = old, history, floor, *_present(gradient, scaled, scale), new
     return largest(_over_chunks(_precondition, gradient, *arguments))

@@ -33,6 +33,12 @@ __device__ T damped_rms(T square, const History<T>& history) {
 }
 
 template <typename T>
+__device__ T least_root(T mean_root, T idle, const History<T>& history) {
+    const T square = idle * idle, tenth = square * square * square * square * square;
+    return history.relative_damping * (mean_root + (history.damping ? 0 : 2) * tenth);
+}
+
+template <typename T>
 __device__ T reciprocal(T divisor) {
     return divisor > 0 ? 1 / divisor : 0;
 }

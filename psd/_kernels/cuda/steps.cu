@@ -78,17 +78,28 @@ __global__ void __launch_bounds__(THREADS) sum_roots(
 }
 
 template <typename T>
+__global__ void __launch_bounds__(THREADS)
+count_zeros(const T* x, Index size, double* tally, T* result) {
+    T total = 0;
+    PACK_FOR(at, size) {
+        const Pack<T> entries = load(x, at, size);
+        UNROLLED_FOR(k, Pack<T>::SIZE) if (at + k < size && entries.entry[k] == 0) total += 1;
+    }
+    over_grid(Sum(), total, tally, result);
+}
+
+template <typename T>
 __global__ void __launch_bounds__(THREADS) precondition(
     const T* gradient, const T* momentum, const T* square, History<T> history, const T* roots,
-    const T* unit, const T* gradient_peak, T* new_unit, T* scaled, T* scale, T* new_momentum,
-    T* new_square, Index size, double* partials, T* result
+    const T* zeros, const T* unit, const T* gradient_peak, T* new_unit, T* scaled, T* scale,
+    T* new_momentum, T* new_square, Index size, double* partials, T* result
 ) {
     if (unit) {
         const T next = in_new_unit(history, *unit, *gradient_peak);
         if (blockIdx.x == 0 && threadIdx.x == 0) *new_unit = next;
     }
     const T root_scale = sqrt(history.gradient_scale);
-    const T least = roots ? history.relative_damping * (*roots / size) : 0;
+    const T least = roots ? least_root(*roots / size, *zeros / size, history) : 0;
     T peak = 0;
     PACK_FOR(at, size) {
         Pack<T> blend, factor = {};

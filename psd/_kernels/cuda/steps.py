@@ -35,10 +35,11 @@ def precondition(
     new_unit: Array | None = None,
 ) -> Array:
     """Fill the four outputs, and ``new_unit`` if there is a unit. Return the first's peak."""
-    roots, units = None, (unit, gradient_peak)
+    roots, zeros, units = None, None, (unit, gradient_peak)
     if history.relative_damping:
         roots = _over_entries("sum_roots", gradient, gradient, square, history, *units)
-    inputs = gradient, momentum, square, history, roots, *units, new_unit
+        zeros = _over_entries("count_zeros", gradient, gradient)
+    inputs = gradient, momentum, square, history, roots, zeros, *units, new_unit
     return _over_entries("precondition", gradient, *inputs, *outputs)
 
 
