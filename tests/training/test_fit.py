@@ -93,7 +93,7 @@ def test_seconds_leave_out_validation_callbacks_and_compilation(monkeypatch):
         return 0.0
 
     def slow(w, batch, rng):
-        with psd._kernels.compiling.compiling():
+        with psd._kernels.dispatch.compiling():
             spend(100)
         return spend(1), w
 
