@@ -21,6 +21,8 @@ _RATE = 0.17
 HOLD = 0.3
 # The least length of a run, at a batch of this many rows.
 STEPS, BATCH = 1000, 200
+# Networks with more weights than this get shorter runs.
+_WIDE = 50_000
 # A run of up to this many epochs sees each row too seldom to need a penalty.
 SHORT_RUN = 6
 # The L2 penalty, as a multiple of the residuals' size and of `Defaults.chance`.
@@ -39,6 +41,9 @@ def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10
     if not _has(model, Conv):
         # Small batches take shorter steps, so they need more.
         least *= math.sqrt(BATCH / effective_batch(batch_size, rows))
+        # A wide network settles sooner, and each of its steps costs more.
+        weights = sum(map(math.prod, model.param_shapes().values()))
+        least *= min(max(math.sqrt(_WIDE / weights), 1 / 3), 1)
     per_epoch = math.ceil(rows / batch_size)
     return per_epoch * max(math.ceil(least / per_epoch), epochs)
 
