@@ -40,10 +40,7 @@ def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10
     rows, least = data[0].shape[0], float(STEPS)
     if not _has(model, Conv):
         # Small batches take shorter steps, so they need more.
-        least *= math.sqrt(BATCH / effective_batch(batch_size, rows))
-        # A wide network settles sooner, and each of its steps costs more.
-        weights = sum(map(math.prod, model.param_shapes().values()))
-        least *= min(max(math.sqrt(_WIDE / weights), 1 / 3), 1)
+        least = _settling_steps(model) * math.sqrt(BATCH / effective_batch(batch_size, rows))
     per_epoch = math.ceil(rows / batch_size)
     return per_epoch * max(math.ceil(least / per_epoch), epochs)
 
@@ -68,6 +65,12 @@ def optimizer(
 
 def _has(model: Any, kind: type) -> bool:
     return any(isinstance(stage.layer, kind) for _, stage in model._stages)
+
+
+def _settling_steps(model: Any) -> float:
+    """About how long a dense network takes. A wide one settles sooner."""
+    weights = sum(map(math.prod, model.param_shapes().values()))
+    return STEPS * min(max(math.sqrt(_WIDE / weights), 1 / 3), 1)
 
 
 def _has_offset(mean: np.ndarray, spread: np.ndarray) -> bool:
@@ -174,7 +177,10 @@ class Defaults:
         """AdamSpectral's for each parameter, in the coordinates of `scaling`."""
         # Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
         rate = _RATE * self.weight_size * math.sqrt(min(max(batch_size, 50), 500) / 100)
-        rate *= min((STEPS / steps) ** 0.25, 2 if self.is_table else 1)
+        rate *= min(STEPS / steps, 1) ** 0.25
+        if self.is_table:
+            # A run that is too short to settle must hurry.
+            rate *= min(max(_settling_steps(self.model) / steps, 1) ** 0.25, 2)
         if len(self.model._stages) == 1:
             # A linear model has no other layer to share the way with.
             rate *= 4
