@@ -139,14 +139,9 @@ class Model:
         ----------
         params : array, or nested dicts, lists and tuples of arrays
         """
-        leaves = finite_leaves(params)
         if (shapes := self.param_shapes()) is None:
-            return _tree.unflatten(params, leaves)
-        _tree.require_shapes("params", leaves, shapes)
-        if len({leaf.dtype for leaf in leaves.values()}) == 1:
-            return leaves
-        dtype = namespace(next(iter(leaves.values()))).result_type(*leaves.values())
-        return {name: cast(leaf, dtype) for name, leaf in leaves.items()}
+            return _tree.unflatten(params, finite_leaves(params))
+        return with_shapes(params, shapes)
 
     def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
         """The arrays from which batches are cut, or an error that says what is wrong.
@@ -202,6 +197,16 @@ def checked_gradient(result: Any, params: Leaves, tree: Tree) -> tuple[Array | N
     if loss is not None and (loss := _checks.floats("the loss", loss)).shape != ():
         raise ValueError(f"the loss must be one number, not of shape {loss.shape}")
     return loss, _tree.flatten_gradients(grads, params, tree), carry
+
+
+def with_shapes(params: Any, shapes: dict[str, tuple[int, ...]]) -> Leaves:
+    """Finite parameters of these names and shapes, in one dtype and one place."""
+    leaves = finite_leaves(params)
+    _tree.require_shapes("params", leaves, shapes)
+    if len({leaf.dtype for leaf in leaves.values()}) == 1:
+        return leaves
+    dtype = namespace(next(iter(leaves.values()))).result_type(*leaves.values())
+    return {name: cast(leaf, dtype) for name, leaf in leaves.items()}
 
 
 def finite_leaves(params: Any) -> Leaves:

@@ -17,7 +17,8 @@ from .._tree import Leaves
 from . import _network_defaults
 from ._layers import Dense, Layer, Shape
 from ._losses import LOSSES
-from ._model import Model
+from ._model import Model, with_shapes
+from ._network_defaults import INPUT_UNITS
 from ._rows import as_input, finite_range, require_finite_rows, reshaped, row_slices
 from ._sequential import Sequential, Stage, is_pair, without_caches
 
@@ -93,7 +94,8 @@ class Network(Model):
         Returns
         -------
         dict of arrays
-            With the names and shapes of `param_shapes`.
+            With the names and shapes of `param_shapes`. For images far from 0, it also has each
+            channel's ``"input_mean"`` and ``"input_spread"``, which are never trained.
         """
         return self.initial_params(() if data is None else self.check_data(data), rng)
 
@@ -188,6 +190,11 @@ class Network(Model):
     def state_names(self) -> tuple[str, ...]:
         return tuple(self._body.initial_state(self.input_shape))
 
+    def check_params(self, params: Any) -> Leaves:
+        if not (isinstance(params, Mapping) and INPUT_UNITS[0] in params):
+            return super().check_params(params)
+        return with_shapes(params, self._shapes | dict.fromkeys(INPUT_UNITS, self.input_shape[-1:]))
+
     def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
         if len(data) not in (2, 3):
             raise TypeError(
@@ -227,7 +234,7 @@ class Network(Model):
             # Zeros suit any optimizer, and `after_step` overwrites whatever it makes of them.
             carry = self._body.next_state(params, saved)
             grads |= {name: zeros_like(array, array.shape) for name, array in carry.items()}
-        return loss, {name: grads[name] for name in params}, carry
+        return loss, {name: grads.get(name) for name in params}, carry
 
     def after_step(self, params: Leaves, carry: Leaves | None) -> Leaves:
         return params | carry if carry else params
@@ -312,7 +319,11 @@ class Network(Model):
             if self._takes_sparse:
                 return as_input("x", x, like, x.shape[1:])
             x = x.toarray()
-        return as_input("x", x, like, self.input_shape)
+        x = as_input("x", x, like, self.input_shape)
+        if INPUT_UNITS[0] in params:
+            mean, spread = (params[name] for name in INPUT_UNITS)
+            return (x - mean) / spread
+        return x
 
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
         """The flat outputs for a few rows at a time, so that memory does not grow with the rows."""

@@ -27,6 +27,9 @@ _WIDE = 50_000
 SHORT_RUN = 6
 # The L2 penalty, as a multiple of the residuals' size and of `Defaults.chance`.
 _PENALTY = 0.3
+# The entries of params by which a network standardises its images. It needs them if the images are
+# so many times larger than the spread of a channel.
+INPUT_UNITS, _FAR = ("input_mean", "input_spread"), 5
 
 
 def batch_size(model: Any, data: tuple[Array, ...]) -> int:
@@ -47,15 +50,40 @@ def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10
 
 def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
     """The layers' own start, which suits standardised data, changed to suit this data."""
-    return Defaults.of(model, data).start(params)
+    units = _channel_units(model, data[0])
+    params = Defaults.of(model, data, is_standardized=bool(units)).start(params)
+    return params | {name: x.astype(next(iter(params.values())).dtype) for name, x in units.items()}
+
+
+def _channel_units(model: Any, x: Array) -> Leaves:
+    """Each channel's mean and spread, if images lie far from 0 or their channels differ in size.
+
+    Padding is made of zeros, so a convolution's parameters cannot make up for a mean as those of a
+    dense layer do. The network then standardises its input itself, by these.
+    """
+    if not isinstance(model.layers[0], Conv):
+        return {}
+    pixels = _sample(x).reshape(-1, model.input_shape[-1])
+    mean, spread = pixels.mean(axis=0), pixels.std(axis=0)
+    # The spread of a constant channel is the rounding of its mean.
+    spread[np.ptp(pixels, axis=0) == 0] = 0
+    largest = np.hypot(mean, spread).max()
+    if not np.any((spread > 0) & (_FAR * spread < largest)):
+        return {}
+    return dict(zip(INPUT_UNITS, (mean, np.where(spread > 0, spread, largest)), strict=True))
+
+
+def _sample(x: Array) -> np.ndarray:
+    return x[:256].toarray().astype(float) if is_sparse(x) else host_sample(x)
 
 
 def optimizer(
     model: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
 ) -> Any:
     """AdamSpectral in standardised coordinates, with a schedule that ends after ``steps``."""
-    defaults, rows = Defaults.of(model, data), data[0].shape[0]
+    defaults, rows = Defaults.of(model, data, INPUT_UNITS[0] in params), data[0].shape[0]
     sizes = defaults.step_sizes(steps, effective_batch(batch_size, rows))
+    sizes = dict.fromkeys(params, 0.0) | sizes
     inner = optim.adamspectral({k: optim.LinearDecay(x, steps, HOLD) for k, x in sizes.items()})
     scaling, penalty = defaults.scaling(), defaults.noise_penalty(steps * batch_size / rows)
     if scaling == optim.Scaling():
@@ -103,7 +131,7 @@ class Defaults:
     has_offset: bool = False
 
     @classmethod
-    def of(cls, model: Any, data: tuple[Array, ...]) -> Self:
+    def of(cls, model: Any, data: tuple[Array, ...], is_standardized: bool = False) -> Self:
         """Measure checked data: ``x``, ``y`` and perhaps weights."""
         x, y, *weights = data
         is_regression = model.loss in ("squared_error", "poisson")
@@ -112,9 +140,9 @@ class Defaults:
         if isinstance(first, Dense) and x.ndim == 2:
             return cls(model, input_columns(x, *weights), targets)
         # Pixels share a unit, and need no change if it is near 1.
-        sample = x[:256].toarray() if is_sparse(x) else host_sample(x)
+        sample = _sample(x)
         size = math.sqrt(np.mean(np.square(sample, dtype=float))) or 1.0
-        factor = size / min(max(size, 0.25), 2.0)
+        factor = 1.0 if is_standardized else size / min(max(size, 0.25), 2.0)
         if isinstance(first, Dense) and (factor != 1 or sample.std() < size / 10):
             return cls(model, input_columns(x, *weights), targets)
         return cls(model, factor, targets, _has_offset(sample.mean(axis=0), sample.std(axis=0)))

@@ -95,7 +95,8 @@ def check_grad(
         losses = [gradient(point)[0] for point in points]
         return float(xp.sum(grads.get(name, 0.0) * move)), [*map(float, losses)]
 
-    errors = {name: math.inf for name in leaves if name not in model.state_names}
+    trained = [name for name in model.param_shapes() or leaves if name not in model.state_names]
+    errors = dict.fromkeys(trained, math.inf)
     for name, step in itertools.product(errors, _STEPS):
         if errors[name] > tolerance or errors[name] == math.inf:
             with np.errstate(invalid="ignore"):

@@ -209,3 +209,23 @@ def test_weights_that_grow_to_meet_large_targets_are_not_divergence(rng):
 def test_bad_data_is_named(data, validation, message):
     with pytest.raises((TypeError, ValueError), match=message):
         psd.fit(MLP([2, 2]), *data, validation=validation)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "scales"),
+    [([280], [10]), ([1e9], [1]), ([0, 1e5, 7], [1e-3, 0, 0]), ([0, 0], [1, 1e4])],
+)
+def test_the_channels_of_images_may_have_any_units(offsets, scales, path):
+    x, y, x_test, y_test = psd.datasets.load_digits()
+    noise = np.random.default_rng(0)
+
+    def images(x):
+        """The first channel has the digit."""
+        x = x.reshape(-1, 8, 8, 1).astype(float)
+        others = 0.3 * noise.random((*x.shape[:3], len(offsets) - 1))
+        return np.concatenate([x, others], axis=3) * scales + offsets
+
+    net, x = psd.models.CNN((8, 8, len(offsets)), [8], [10], 3), images(x)
+    psd.fit(net, x, y, steps=300, checkpoint=path)
+    assert net.evaluate(psd.load(path).params, images(x_test), y_test)["accuracy"] > 0.92
+    assert set(psd.check_grad(net, x[:3], y[:3], tolerance=np.inf)) == set(net.param_shapes())
