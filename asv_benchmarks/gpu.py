@@ -42,7 +42,7 @@ class GpuPcd25(OnGpu):
         return Work(rbm_flops(784, 500, 20_000, products=53), 784 * 20_000)
 
     def contestants(self):
-        rbm, sgd = psd.models.RBM(784, 500, gibbs_steps=25), psd.optim.sgd(0.01)
+        rbm, sgd = psd.models.RBM(784, 500, 25, balance_modes=False), psd.optim.sgd(0.01)
         pixels = (np.random.default_rng(0).random((20_000, 784)) < 0.13).astype(np.float32)
         x, params = psd.to_device((pixels, rbm.init(rng=0)), self.device)
         rows = torch.from_dlpack(x)

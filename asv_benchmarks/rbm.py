@@ -32,7 +32,8 @@ class PcdEpoch(Race):
         return Work(rbm_flops(784, 500, len(_images()), products=5), _images().size)
 
     def contestants(self):
-        x, rbm, sgd = _images(), psd.models.RBM(784, 500, gibbs_steps=1), psd.optim.sgd(0.1)
+        x, sgd = _images(), psd.optim.sgd(0.1)
+        rbm = psd.models.RBM(784, 500, gibbs_steps=1, balance_modes=False)
         peer = BernoulliRBM(500, learning_rate=0.1, batch_size=100, n_iter=1, random_state=0)
         return (
             lambda: psd.fit(rbm, x, optimizer=sgd, epochs=1, batch_size=100, progress=False),

@@ -63,7 +63,7 @@ RBM_METHODS = {
     "sample": (
         2 * _SWEEPS,
         lambda rbm, params, v: rbm.sample(
-            params, len(v), 0, burn_in=_SWEEPS - 1, thin=1, n_chains=len(v)
+            params, len(v), 0, method="gibbs", burn_in=_SWEEPS - 1, thin=1, n_chains=len(v)
         ),
         lambda params, v: model_peers.sample(params, len(v), _SWEEPS),
     ),

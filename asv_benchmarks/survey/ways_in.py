@@ -62,7 +62,7 @@ class RbmFitting(Survey):
 
     def contestants(self, function, case):
         (visible, hidden), rows = case.size, case.rows
-        rbm = psd.models.RBM(visible, hidden, gibbs_steps=1)
+        rbm = psd.models.RBM(visible, hidden, gibbs_steps=1, balance_modes=False)
         params, tensors = self.initial(rbm)
         x, data = self.placed(self.generator.random((_STEPS * rows, visible)) < 0.5)
         options = {"optimizer": psd.optim.sgd(0.01), "epochs": 1, "batch_size": rows}

@@ -74,8 +74,7 @@ class Comparison:
         """The model's own loss on the held-out part of ``rows``; for an RBM, minus log p."""
         if isinstance(self.model, RBM):
             # One draw whatever the seed, so that all runs can be compared.
-            x = binarize(rows.x_test)
-            return -self.model.log_likelihood(params, x, max_temperatures=300).value
+            return self.model.scores(params, (binarize(rows.x_test),), seconds=1e6)["loss"]
         return self.model.evaluate(params, rows.x_test, rows.y_test)["loss"]
 
     def score(self, params: Any) -> float:

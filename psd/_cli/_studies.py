@@ -54,16 +54,21 @@ def _each(names: tuple[str, ...], length: int) -> dict[str, tuple[int, ...]]:
     return dict.fromkeys(names, (length,))
 
 
+def _plain(hidden: int, gibbs_steps: int) -> RBM:
+    """Trained by plain PCD-k, as in the papers."""
+    return RBM(784, hidden, gibbs_steps, balance_modes=False)
+
+
 def _small_rbm(hidden: int, published: str, steps: int) -> Study:
     return Study(
         "mnist",
         published,
-        paper=Protocol(RBM(784, hidden, 25), _each(("sgd", "ssd"), 30_000), batch_size=2 * hidden),
+        paper=Protocol(_plain(hidden, 25), _each(("sgd", "ssd"), 30_000), batch_size=2 * hidden),
         short=Protocol(RBM(784, hidden, 2), {"default": (steps,)}),
     )
 
 
-_PAPER_RBM, _RBM = RBM(784, 500, gibbs_steps=25), RBM(784, 500)
+_PAPER_RBM, _RBM = _plain(500, 25), RBM(784, 500)
 _MNIST_CNN = CNN((28, 28, 1), channels=[64, 64], dense=[128, 10])
 
 STUDIES = {

@@ -9,12 +9,14 @@ from ._partition import Estimate
 from ._rbm import RBM
 from ._sequential import Sequential
 from ._shares import Share
+from ._units import Binary, Spin
 
 __all__ = [
     "CNN",
     "MLP",
     "RBM",
     "AveragePool",
+    "Binary",
     "Conv",
     "Dense",
     "Dropout",
@@ -27,5 +29,6 @@ __all__ = [
     "ReLU",
     "Sequential",
     "Share",
+    "Spin",
     "Tanh",
 ]

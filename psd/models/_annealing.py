@@ -1,163 +1,200 @@
-"""Bounds on an RBM's log Z, by annealed importance sampling in both directions.
+"""Annealing between a mixture of independent units and an RBM, and the search for its modes.
 
-The path runs from independent visible units (beta = 0) to the model (beta = 1). A forward run
-(Salakhutdinov and Murray 2008) can only miss mass, so it errs low, often with no sign in its own
-spread. A reverse run (Burda, Grosse and Salakhutdinov 2015) starts inside the model's modes, and
-errs high.
+The mixture has a component for each cluster of some likely rows. So every mode is entered from a
+component that resembles it, and no chain has to cross from one mode to another on the way.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import _keys
-from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy, zeros_like
-from ._gibbs import Machine, independent_bias
-from ._modes import RIVALRY, heavy_modes
-from ._partition import Estimate
-from ._progress import Bar, progress_bar
+from .. import _kernels, _keys
+from .._backend import (
+    Array,
+    asarray_like,
+    cast,
+    device_of,
+    namespace,
+    take_rows,
+    to_numpy,
+)
+from ._gibbs import Layer, Machine
+from ._progress import Bar
 from ._rows import as_input
 
-_FIRST_TEMPERATURES = 1200
-_BURN_IN = 500
-# The path is cut into this many stretches, and the hard ones get more temperatures.
-_STRETCHES = 40
-_STANDARD_ERRORS = 3
+_NOISE_CHAINS_PER_LAYER = 100
+_NOISE_SWEEPS, _MEAN_FIELD_SWEEPS = 100, 10
+_CLUSTERING_ROWS, _CLUSTERING_ROUNDS = 2000, 5
+# Part of the chains is spread evenly over the components, in case their weights are misjudged.
+_EVEN_AT_FIRST, _EVEN_LATER = 0.5, 0.1
 
 
-class Budget(NamedTuple):
-    """How hard to try."""
+class Chains(NamedTuple):
+    """The states of chains on a `Path`."""
 
-    tolerance: float
-    chains: int
-    max_temperatures: int
-    far_modes: bool
-    progress: bool | None
+    visible: Array
+    hidden: Array
+    components: Array
+
+
+def pick(rows: Array, numbers: np.ndarray) -> Array:
+    """The rows with these numbers, which are on the host."""
+    return take_rows(rows, asarray_like(numbers, rows))
+
+
+def some_rows(name: str, x: Array, like: Array, rng: np.random.Generator) -> Array:
+    """Enough rows of a data set to show its clusters, with the dtype and columns of ``like``."""
+    numbers = rng.choice(x.shape[0], min(x.shape[0], _CLUSTERING_ROWS), replace=False)
+    return as_input(name, pick(x, numbers), like, like.shape[-1:])
+
+
+def draw_evenly(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Numbers in random order, each within 1 of as often as its weight asks for."""
+    totals = np.cumsum(weights)
+    levels = (np.arange(count) + rng.random()) / count * totals[-1]
+    return rng.permutation(np.searchsorted(totals[:-1], levels, side="right"))
+
+
+def _clusters(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Each row's cluster by k-means++, seeded with the first row. No cluster is empty."""
+    centres, distances = [points[0]], np.full(len(points), np.inf)
+    while len(centres) < count:
+        distances = np.minimum(distances, ((points - centres[-1]) ** 2).sum(axis=1))
+        centres.append(points[draw_evenly(distances, 1, rng)[0]])
+    means = np.stack(centres)
+    for _ in range(_CLUSTERING_ROUNDS):
+        closeness = _kernels.matmul(points, means.T) - (means**2).sum(axis=1) / 2
+        labels = np.unique(closeness.argmax(axis=1), return_inverse=True)[1]
+        means = np.stack([points[labels == k].mean(axis=0) for k in range(labels.max() + 1)])
+    return labels
 
 
 @dataclass(frozen=True)
-class _Path:
-    model: Machine
-    base_bias: Array
+class Path:
+    """The distributions ``q(k, v, h) ** (1 - beta) * exp(-beta * energy(v, h))``.
 
-    def at(self, beta: float) -> Machine:
-        bias = self.model.visible.bias + (1 - beta) / beta * self.base_bias
-        return Machine(
-            self.model.visible._replace(bias=bias, beta=beta), self.model.hidden._replace(beta=beta)
+    ``q`` is the mixture, and ``k`` its component. Positions on the path run from 0 to 1, with
+    ``beta = 1 - (1 - position) ** 2``, because chains are slowest near the model.
+    """
+
+    machine: Machine
+    inputs: tuple[Array, Array]  # of each component's visible and hidden units
+    shares: np.ndarray  # of the components
+    labels: np.ndarray  # the component of each row that the mixture was fitted to
+
+    @classmethod
+    def around(cls, machine: Machine, rows: Array, count: int, rng: np.random.Generator) -> "Path":
+        """From a mixture of at most ``count`` components that is fitted to visible rows."""
+        states = to_numpy(rows), to_numpy(machine.hidden.given(rows))
+        labels = _clusters(np.concatenate(states, axis=1), count, rng)
+        sizes, inputs = np.bincount(labels), []
+        for layer, x in zip(machine, states, strict=True):
+            sums = np.stack([x[labels == k].sum(axis=0, dtype=float) for k in range(len(sizes))])
+            # One more row, like the mean of all, keeps a small cluster from ruling out any state.
+            overall = layer.units._smoothed_means(sums.sum(axis=0), len(labels))
+            means = (sums + overall) / (sizes[:, None] + 1)
+            inputs.append(asarray_like(layer.units._inputs_for(means), rows, rows.dtype))
+        return cls(machine, (inputs[0], inputs[1]), _evened(sizes, _EVEN_AT_FIRST), labels)
+
+    def reweighted(self, components: np.ndarray, excesses: np.ndarray) -> "Path":
+        """With shares more like the model's.
+
+        ``components`` are the chains' at position 0, and ``excesses`` their estimates of log Z,
+        less the median of their run. Only what stands out from the noise changes a share.
+        """
+        counts = np.maximum(np.bincount(components, minlength=len(self.shares)), 1)
+        means = np.bincount(components, excesses, len(self.shares)) / counts
+        variances = np.mean((excesses - means[components]) ** 2) / counts
+        changes = means * np.maximum(1 - 4 * variances / (means**2 + 1e-12), 0)
+        weights = self.shares * np.exp(changes - changes.max())
+        return replace(self, shares=_evened(weights, _EVEN_LATER))
+
+    @property
+    def log_components(self) -> float:
+        """What log Z is less than the path's rise: at the model, every ``k`` counts once."""
+        return math.log(len(self.shares))
+
+    def at_mixture(self, count: int, rng: np.random.Generator) -> Chains:
+        """Draws from the mixture."""
+        components = asarray_like(draw_evenly(self.shares, count, rng), self.inputs[0])
+        visible, hidden = (
+            layer.without_bias().activate(take_rows(inputs, components), _keys.key_of(rng))
+            for layer, inputs in zip(self.machine, self.inputs, strict=True)
         )
+        return Chains(visible, hidden, components)
 
-    def base_samples(self, count: int, key: int) -> Array:
-        field = zeros_like(self.base_bias, (count, self.base_bias.shape[0]))
-        return self.model.visible._replace(bias=self.base_bias).activate(field, key)
+    def at_model(self, visible: Array, rng: np.random.Generator) -> Chains:
+        """Chains that start from draws of the model."""
+        components = asarray_like(rng.integers(len(self.shares), size=visible.shape[0]), visible)
+        return Chains(visible, self.machine.hidden.given(visible, _keys.key_of(rng)), components)
 
-    def base_log_partition(self) -> float:
-        base = self.model.visible._replace(bias=self.base_bias)
-        visible = base.log_sum(zeros_like(self.base_bias, (1, self.base_bias.shape[0])))
-        return float(visible[0]) + self.model.hidden.bias.shape[0] * math.log(2)
-
-    def anneal(self, visible: Array, betas: Array, key: int, bar: Bar) -> tuple[Array, Array]:
-        """Move chains along ``betas``. Return their log weights and their last states."""
-        xp, hidden = namespace(visible), self.model.hidden
-        tilt, total = self.model.visible.bias - self.base_bias, 0.0
-        for step, (old, new) in enumerate(
-            zip(betas[:-1].tolist(), betas[1:].tolist(), strict=True)
-        ):
-            field, layer = hidden.field(visible), hidden._replace(beta=new)
-            total += layer.log_sum(field) - hidden._replace(beta=old).log_sum(field)
-            total += (new - old) * cast(xp.vecdot(visible, tilt), xp.float64)
-            if new > 0:
-                states = layer.activate(field, _keys.derive(key, step, 0))
-                visible = self.at(new).visible.given(states, _keys.derive(key, step, 1))
+    def anneal(
+        self, chains: Chains, positions: np.ndarray, key: int, bar: Bar
+    ) -> tuple[np.ndarray, Chains]:
+        """Move chains along the path. Return their log importance weights and their last states."""
+        (visible, hidden), (v, h, k), xp = self.machine, chains, namespace(chains.visible)
+        # A last column holds the model's bias, so one product serves the mixture and the model.
+        pairs = list(zip(self.machine, self.inputs, strict=True))
+        for_v, for_h = (
+            _kernels.factor(xp.concat([inputs.T, layer.bias[:, None]], axis=1))
+            for layer, inputs in pairs
+        )
+        log_sums = sum(layer.without_bias().log_sum(inputs) for layer, inputs in pairs)
+        offsets = asarray_like(np.log(self.shares), v) - log_sums
+        numbers = xp.arange(len(self.shares), device=device_of(v))
+        betas, field, total = (1 - (1 - positions) ** 2).tolist(), hidden.field(v), 0.0
+        for step, (old, beta) in enumerate(itertools.pairwise(betas)):
+            terms = cast(_kernels.matmul(v, for_v) + _kernels.matmul(h, for_h), xp.float64)
+            log_q, log_p = terms[:, :-1] + offsets, terms[:, -1] + xp.vecdot(field, h)
+            own_log_q = xp.sum(xp.where(k[:, None] == numbers, log_q, 0.0), axis=1)
+            total += (beta - old) * (log_p - own_log_q)
+            if beta > 0:
+                k = _draw_columns((1 - beta) * log_q, _keys.derive(key, step, 0))
+                field = visible.field(h) + take_rows((1 / beta - 1) * self.inputs[0], k)
+                v = visible.activate(field, _keys.derive(key, step, 1), beta)
+                field = hidden.field(v)
+                pulled = field + take_rows((1 / beta - 1) * self.inputs[1], k)
+                h = hidden.activate(pulled, _keys.derive(key, step, 2), beta)
             bar.update()
-        return to_numpy(total), visible
-
-    def gains(
-        self, visible: Array, counts: Array, reverse: bool, key: int, bar: Bar
-    ) -> tuple[Array, Array]:
-        """Each chain's estimate of the rise of log Z over each stretch, and the last states."""
-        gains = np.empty((len(counts), visible.shape[0]))
-        way = -1 if reverse else 1
-        for i in range(len(counts))[::way]:
-            betas = np.linspace(i / len(counts), (i + 1) / len(counts), counts[i] + 1)[::way]
-            weights, visible = self.anneal(visible, betas, _keys.derive(key, i), bar)
-            gains[i] = way * weights
-        return gains, visible
+        return to_numpy(total), Chains(v, h, k)
 
 
-def _log_mean_exp(estimates: Array) -> tuple[float, float]:
-    """The logarithm of the mean of ``exp(estimates)``, and a margin for its sampling error."""
-    weights = np.exp(estimates - estimates.max())
-    # The first is the delta method's; the second stays honest when a few weights dominate.
-    spread = max(weights.std(ddof=1) / weights.mean(), estimates.std(ddof=1))
-    margin = _STANDARD_ERRORS * spread / math.sqrt(len(weights))
-    return float(estimates.max() + np.log(weights.mean())), float(margin)
+def _evened(weights: np.ndarray, part: float) -> np.ndarray:
+    return (1 - part) * weights / weights.sum() + part / len(weights)
 
 
-def _bracket(forward: Array, reverse: Array, tolerance: float) -> Estimate:
-    """From each chain's estimate of log Z."""
-    # Reverse chains are not spread over the modes as the model is. Averaging their Z, not the
-    # usual 1 / Z, lets one chain in a heavy mode be heard, and only ever raises the bound.
-    (low, low_margin), (high, high_margin) = _log_mean_exp(forward), _log_mean_exp(reverse)
-    lower = min(low - low_margin, high - high_margin)
-    upper = max(low + low_margin, high + high_margin)
-    if upper - lower > tolerance:
-        return Estimate(max(low, high), lower, upper)
-    return Estimate(min(max((low + float(reverse.mean())) / 2, lower), upper), lower, upper)
+def _draw_columns(logits: Array, key: int) -> Array:
+    """A column for each row, with the probabilities ``softmax(logits)``, by Gumbel's trick."""
+    xp = namespace(logits)
+    uniform = _kernels.add_noise(xp.zeros_like(logits) + 0.5, 0.5, key)
+    return xp.argmax(logits - xp.log(-xp.log(uniform)), axis=1)
 
 
-def _anneal_from(model: Machine, rows: Array, key: int, budget: Budget) -> Estimate:
-    """Anneal between the model and independent units like ``rows``, until the bounds meet."""
-    bias, xp = model.visible.bias, namespace(model.visible.bias)
-    path = _Path(model, asarray_like(independent_bias(rows, model.visible.off), bias, bias.dtype))
-    reused = budget.chains // 4
-    picks = np.resize(np.random.default_rng(key).permutation(rows.shape[0]), budget.chains - reused)
-    rows = as_input("data", take_rows(rows, asarray_like(picks, rows)), bias, bias.shape)
-    start, shares = path.base_log_partition(), np.full(_STRETCHES, 1 / _STRETCHES)
-    temperatures = min(_FIRST_TEMPERATURES, budget.max_temperatures)
-    while True:
-        key = _keys.derive(key, temperatures)
-        keys, counts = (
-            [_keys.derive(key, i) for i in range(4)],
-            np.ceil(shares * temperatures).astype(int),
-        )
-        total = 2 * counts.sum()
-        with progress_bar(budget.progress, total=total, desc="annealing", leave=False) as bar:
-            base = path.base_samples(budget.chains, keys[0])
-            forward, ends = path.gains(base, counts, False, keys[1], bar)
-            modes = model.sweep(xp.concat([rows, ends[:reused, :]]), keys[2], 0, _BURN_IN)
-            reverse, _ = path.gains(modes, counts, True, keys[3], bar)
-        estimate = _bracket(
-            start + forward.sum(axis=0), start + reverse.sum(axis=0), budget.tolerance
-        )
-        excess = (estimate.upper - estimate.lower) / budget.tolerance
-        if excess <= 1 or temperatures == budget.max_temperatures:
-            return estimate
-        # A stretch adds variance c / count, and the sum is least for counts as the root of c.
-        difficulty = np.sqrt((forward.var(axis=1) + reverse.var(axis=1)) * counts) + 1e-12
-        shares = 0.9 * difficulty / difficulty.sum() + 0.1 / _STRETCHES
-        growth = min(max(excess, 2.0), 6.0)
-        temperatures = min(round(temperatures * growth), budget.max_temperatures)
+def _noise(layer: Layer, key: int) -> Array:
+    """States whose densities run from all off to all on."""
+    layer = layer.without_bias()
+    levels = np.linspace(-2, 2, _NOISE_CHAINS_PER_LAYER)[:, None] ** 3
+    return layer.activate(asarray_like(levels, layer.bias, layer.bias.dtype) + layer.bias, key)
 
 
-def annealed_log_partition(
-    model: Machine, data: Array | None, key: int, budget: Budget
-) -> Estimate:
-    """Anneal from the data and, if a mode is found that could matter, from that mode too."""
-    model, bias = model.prepared(), model.visible.bias
-    if data is None:
-        blank = model.visible.activate(zeros_like(bias, (4 * budget.chains, bias.shape[0])), key)
-        data = model.sweep(blank, key, 0, _BURN_IN // 4)
-    near = _anneal_from(model, data, key, budget)
-    modes = heavy_modes(model, _keys.derive(key, -2)) if budget.far_modes else None
-    if modes is None or modes.log_weight < near.lower - RIVALRY:
-        return near
-    far = _anneal_from(model, modes.means, _keys.derive(key, -3), budget)
-    lower = max(near.lower, far.lower, modes.log_weight)
-    if max(far.lower, modes.log_weight) > near.upper or near.lower > far.upper:
-        # The two paths have seen different mass, so it adds.
-        value, upper = np.logaddexp([near.value, near.upper], [far.value, far.upper]).tolist()
-    else:
-        value, upper = max(near.value, far.value), max(near.upper, far.upper)
-    return Estimate(max(value, lower), lower, max(upper, lower))
+def modes_from_noise(machine: Machine, key: int) -> Array:
+    """Visible states in the modes that noise in either layer falls into."""
+    from_hidden = machine.visible.given(_noise(machine.hidden, _keys.derive(key, -3)))
+    starts = _noise(machine.visible, _keys.derive(key, -2)), from_hidden
+    return machine.sweep(namespace(from_hidden).concat(starts), key, 0, _NOISE_SWEEPS)
+
+
+def heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:
+    """The visible means of the states' modes, and their mean-field bounds: log Z is above each."""
+    xp, visible = namespace(states), machine.visible
+    for _ in range(_MEAN_FIELD_SWEEPS):
+        field = visible.field(machine.hidden.given(states))
+        states = visible.activate(field)
+    entropies = visible.log_sum(field) - cast(xp.vecdot(field + visible.bias, states), xp.float64)
+    # The log weight is convex, so at the means it is below its average over independent units.
+    bounds = to_numpy(machine.log_weight(states) + entropies)
+    order = np.argsort(-bounds)
+    return pick(states, order), bounds[order]

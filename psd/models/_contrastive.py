@@ -1,20 +1,71 @@
-"""Contrastive divergence: an RBM's gradient, from a batch and some Gibbs chains.
+"""An RBM's gradient: the statistics of Markov chains minus those of a batch.
 
-A chain is kept as its hidden state, which is drawn from a field that the gradient needs anyway.
+A chain goes on from its hidden state, which is drawn from a field that the gradient needs anyway.
 """
+
+from typing import Any
+
+import numpy as np
 
 from .. import _kernels, _keys
 from .._backend import Array, namespace, zeros_like
 from .._tree import Leaves
-from ._gibbs import Machine
+from ._gibbs import MAX_TARGETS, Jumps, Machine
+from ._rows import as_input
+from ._shares import Share, rows_in
 
 # Streams of random numbers beside the sweeps', which count up from 0.
-_START, _FIRST_VISIBLE, _LAST_HIDDEN = -2, -3, -4
+_START, _FIRST_VISIBLE, _LAST_HIDDEN, _JUMP = -2, -3, -4, -5
 
 
-def start_chains(machine: Machine, data: Array, key: int) -> Array:
-    """Hidden states drawn from the rows of ``data``."""
-    return machine.hidden.given(data, _keys.derive(key, _START))
+def chains_in(carry: Any) -> Array | None:
+    """The persistent chains in a carry. Checkpoints of version 1 hold the bare array."""
+    return carry.get("chains") if isinstance(carry, dict) else carry
+
+
+def contrast(
+    rbm: Any, params: Leaves, share: Share, carry: Any, key: int
+) -> tuple[Leaves, dict[str, Array]]:
+    """The gradient of a whole batch, and the next carry: the states of all the chains.
+
+    Under MPI the rows and the chains are split apart from each other, and a share may lack either.
+    """
+    weight, chains = params["weight"], chains_in(carry)
+    count = (rbm.n_chains or share.rows) if chains is None else chains.shape[0]
+    own, sweeps = share.of(count), rbm.gibbs_steps
+    balances = (
+        rbm.balance_modes and rbm.persistent and isinstance(carry, dict) and "chains" in carry
+    )
+
+    def take(span: range) -> Array:
+        return as_input("x", share.take(span)[0], weight, (rbm.n_visible,))
+
+    machine, data = rbm._machine(params, own.start), take(share.of(share.rows))
+    if chains is None or sweeps > 1 or balances:
+        machine = machine.prepared()
+    if chains is None:
+        starts = data if count == share.rows else take(own)
+        hidden = machine.hidden.given(starts, _keys.derive(key, _START))
+    else:
+        chains = as_input("chains", chains, weight, (rbm.n_hidden,))
+        hidden = rows_in(chains, own)
+    if balances:
+        jumps = Jumps(machine, take(range(min(share.rows, MAX_TARGETS))))
+        hidden = jumps.move(hidden, _keys.derive(key, _JUMP))
+    field = machine.visible.field(hidden)
+    visible = machine.visible.activate(field, _keys.derive(key, _FIRST_VISIBLE))
+    for number in range(1, sweeps):
+        field = machine.visible.field(machine.hidden.given(visible, _keys.derive(key, 2 * number)))
+        visible = machine.visible.activate(field, _keys.derive(key, 2 * number + 1))
+    grads, hidden = _statistics(machine, data, visible, key, (share.rows, count))
+    if balances:
+        # Means replace draws here. A unit that is seldom on is off in every chain at most steps, so
+        # against grey data an optimizer that follows signs would raise its bias until a mode forms.
+        means = machine.visible.activate(field)
+        grads["visible_bias"] += _kernels.column_sums(means - visible) / count
+    if share.parts > 1:
+        grads, visible, hidden = _gather(machine, share, count, grads, visible, hidden)
+    return grads, {"visible": visible, "chains" if rbm.persistent else "hidden": hidden}
 
 
 def _weighted_sum(weights: Array, rows: Array) -> Array:
@@ -22,22 +73,38 @@ def _weighted_sum(weights: Array, rows: Array) -> Array:
     return _kernels.matmul(weights[None, :], rows)[0, :]
 
 
-def contrast(
-    machine: Machine, data: Array, chains: Array, sweeps: int, key: int, totals: tuple[int, int]
+def _statistics(
+    machine: Machine, data: Array, chains: Array, key: int, totals: tuple[int, int]
 ) -> tuple[Leaves, Array]:
-    """The chains' mean statistics minus the data's, and the chains after their sweeps.
+    """The chains' mean statistics minus the data's, and the chains' next hidden states.
 
     The means are over ``totals`` of rows and of chains, of which these may be a part.
     """
-    xp, rows, count = namespace(data), data.shape[0], chains.shape[0]
-    fantasy = machine.visible.given(chains, _keys.derive(key, _FIRST_VISIBLE))
+    xp, rows = namespace(data), data.shape[0]
     # Both phases go through each product together, as the rows of one matrix.
-    visible = xp.concat([data, machine.sweep(fantasy, key, 1, sweeps)])
+    visible = xp.concat([data, chains])
     field = machine.hidden.field(visible)
-    chains = machine.hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN))
-    hidden, shares = machine.hidden.activate(field), zeros_like(data, (rows + count,))
-    shares[:rows], shares[rows:] = -1 / totals[0], 1 / totals[1]
-    visible_bias, hidden_bias = _weighted_sum(shares, visible), _weighted_sum(shares, hidden)
-    hidden *= shares[:, None]
+    states = machine.hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN))
+    hidden, weights = machine.hidden.activate(field), zeros_like(data, (visible.shape[0],))
+    weights[:rows], weights[rows:] = -1 / totals[0], 1 / totals[1]
+    visible_bias, hidden_bias = _weighted_sum(weights, visible), _weighted_sum(weights, hidden)
+    hidden *= weights[:, None]
     weight = _kernels.matmul(hidden.T, visible, sparse="right")
-    return {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}, chains
+    return {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}, states
+
+
+def _gather(
+    machine: Machine, share: Share, count: int, grads: Leaves, *states: Array
+) -> tuple[Leaves, Array, Array]:
+    """Add up the ranks' gradients and join their chains, in one message."""
+    own, message = share.of(count), list(grads.values())
+    for layer, rows in zip(machine, states, strict=True):
+        packed = layer.units._pack(rows)
+        message.append(np.zeros((count, packed.shape[1]), np.float32))
+        message[-1][own.start : own.stop] = packed
+    *sums, visible, hidden = share.sum(message, message)
+    return (
+        dict(zip(grads, sums, strict=True)),
+        machine.visible.units._unpack(visible, states[0]),
+        machine.hidden.units._unpack(hidden, states[1]),
+    )

@@ -1,55 +1,67 @@
-"""The unchecked mathematics of an RBM: its two conditionals, and sweeps between them."""
+"""An RBM's two conditional distributions, and the Markov chain moves that are built on them.
+
+A sweep draws each layer given the other, and explores one mode. A jump proposes a hidden state near
+some other row, and can land in another mode. Nothing here checks its arguments.
+"""
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .. import _kernels, _keys
-from .._backend import Array, cast, namespace, to_numpy
-from ._rows import chunks
+from .._backend import Array, cast, device_of, namespace, zeros_like
+from ._shares import rows_in
+from ._units import Binary, Units
+
+# Jumps aim at no more rows than this, so that one costs about as much as a sweep.
+MAX_TARGETS = 256
+# How fast a row's weight as a neighbour falls with its squared distance, over the nearest row's.
+_NEIGHBOUR_FALLOFF = 4.0
+# The inverse temperatures of the proposals: some models need broad ones, and others sharp ones.
+_BROADEST, _SHARPEST = 0.55, 0.95
 
 
 class Layer(NamedTuple):
     """One layer's units, given the other layer's."""
 
+    units: Units
     weight: Array  # (other, own)
     bias: Array
-    off: float  # the value of a unit that is not 1: 0 or -1
-    beta: float
-    factor: _kernels.Factor | None = None
+    has_sparse_input: bool
     first_row: int = 0  # the number of its first chain, which fixes the draws
+    factor: _kernels.Factor | None = None
+
+    @property
+    def size(self) -> int:
+        """How many units there are."""
+        return self.bias.shape[0]
 
     def prepared(self) -> "Layer":
         """The same layer, faster from its second `field` on."""
         return self._replace(factor=self.factor or _kernels.factor(self.weight))
 
+    def without_bias(self) -> "Layer":
+        """The same layer, for fields that are its whole input."""
+        return self._replace(bias=zeros_like(self.bias, self.bias.shape))
+
     def field(self, other: Array) -> Array:
         """What the other layer adds to the bias."""
-        return _kernels.matmul(
-            other, self.factor or self.weight, sparse="left" if self.off == 0 else None
-        )
+        sparse = self.has_sparse_input
+        return _kernels.matmul(other, self.factor or self.weight, "left" if sparse else None)
 
-    def activate(self, field: Array, key: int | None = None) -> Array:
+    def activate(self, field: Array, key: int | None = None, beta: float = 1.0) -> Array:
         """A draw of the units, or without a key their means."""
-        gain = self.beta * (1 - self.off)
-        return _kernels.activate(field, self.bias, gain, self.off, key, self.first_row)
+        return self.units._activate(field, self.bias, key, self.first_row, beta)
 
     def given(self, other: Array, key: int | None = None) -> Array:
         """`activate` for the field of the other layer."""
         return self.activate(self.field(other), key)
 
     def log_sum(self, field: Array) -> Array:
-        """``log sum exp(beta * (field + bias) @ state)`` over the layer's states, for each row."""
-        sums = _kernels.softplus_sums(field, self.bias, self.beta * (1 - self.off))
-        if self.off == 0:
-            return sums
-        xp = namespace(field)
-        inputs = xp.sum(field, axis=1, dtype=xp.float64) + xp.sum(self.bias, dtype=xp.float64)
-        return sums + self.beta * self.off * inputs
+        """``log sum exp((field + bias) @ state)`` over the layer's states, for each row."""
+        return self.units._log_sum(field, self.bias)
 
 
 class Machine(NamedTuple):
-    """An RBM with its parameters, at one temperature."""
+    """An RBM with its parameters."""
 
     visible: Layer
     hidden: Layer
@@ -57,6 +69,13 @@ class Machine(NamedTuple):
     def prepared(self) -> "Machine":
         """The same machine, faster over many sweeps."""
         return Machine(self.visible.prepared(), self.hidden.prepared())
+
+    def in_float64(self) -> "Machine":
+        """The same machine, for sums that must be exact."""
+        float64 = namespace(self.visible.bias).float64
+        weight = cast(self.visible.weight, float64)
+        visible, hidden = (x._replace(bias=cast(x.bias, float64), factor=None) for x in self)
+        return Machine(visible._replace(weight=weight), hidden._replace(weight=weight.T))
 
     def swapped(self) -> "Machine":
         """The same distribution, with the roles of the layers exchanged."""
@@ -70,24 +89,65 @@ class Machine(NamedTuple):
         return visible
 
     def log_weight(self, visible: Array) -> Array:
-        """Minus ``beta`` times the free energy of each row, in float64."""
-        own = self.visible.beta * _kernels.matmul(visible, self.visible.bias[:, None])[:, 0]
+        """Minus the free energy of each row, in float64."""
+        own = _kernels.matmul(visible, self.visible.bias[:, None])[:, 0]
         return self.hidden.log_sum(self.hidden.field(visible)) + cast(own, namespace(own).float64)
 
 
-def machine(params: dict[str, Array], off: float, beta: float = 1.0, first_row: int = 0) -> Machine:
-    """Bind checked parameters."""
-    weight = params["weight"]
-    return Machine(
-        Layer(weight, params["visible_bias"], off, beta, None, first_row),
-        Layer(weight.T, params["hidden_bias"], off, beta, None, first_row),
-    )
+def log_sum_exp(terms: Array) -> Array:
+    """``log(sum(exp(terms)))`` along the last axis, with no overflow."""
+    xp = namespace(terms)
+    largest = xp.max(terms, axis=-1, keepdims=True)
+    return largest[..., 0] + xp.log(xp.sum(_exp(terms - largest), axis=-1))
 
 
-def independent_bias(x: Array, off: float) -> Array:
-    """The NumPy biases of independent units that have the means of a data set."""
-    xp, rows = namespace(x), x.shape[0]
-    sums = sum(to_numpy(xp.sum(cast(c, xp.float32), axis=0)).astype(float) for c in chunks(x))
-    # One more row of each state keeps the bias of a constant pixel finite.
-    on = ((np.ravel(sums) - off * rows) / (1 - off) + 1) / (rows + 2)
-    return np.log(on / (1 - on)) / (1 - off)
+def _exp(exponents: Array) -> Array:
+    # Terms this small add nothing to a sum of at least 1, and subnormal ones are slow.
+    xp = namespace(exponents)
+    return xp.exp(xp.maximum(exponents, -50.0))
+
+
+def _mix_with_neighbours(inputs: Array, means: Array) -> Array:
+    """Each row of ``inputs``, averaged with those of the few rows that have the nearest means."""
+    xp, products = namespace(means), _kernels.gram(means.T)
+    squares = xp.vecdot(means, means)
+    distances = squares[:, None] + squares - 2 * products
+    numbers = xp.arange(means.shape[0], device=device_of(means))
+    nearest = xp.min(xp.where(numbers[:, None] == numbers, xp.inf, distances), axis=1)
+    # Copies of a row are at distance 0, but for rounding.
+    excess = xp.maximum(distances / (xp.abs(nearest[:, None]) + 0.05) - 1, 0.0)
+    weights = _exp(-_NEIGHBOUR_FALLOFF * excess)
+    return _kernels.matmul(weights / xp.sum(weights, axis=1, keepdims=True), inputs)
+
+
+class Jumps:
+    """Moves between modes that leave a machine's distribution as it is.
+
+    The proposal ``q`` is a mixture with one component for each target row ``v``: independent hidden
+    units, as in ``p(h | v)`` but smoothed. A chain goes from ``h`` to a draw ``g`` with the odds
+    ``p(g) q(h) / (p(h) q(g))`` (Barker's rule), where ``p`` has the visible units summed out.
+    """
+
+    def __init__(self, machine: Machine, targets: Array) -> None:
+        xp, hidden = namespace(targets), machine.hidden
+        field = hidden.field(targets)
+        inputs = _mix_with_neighbours(field, hidden.activate(field)) + hidden.bias
+        numbers = xp.arange(field.shape[0], dtype=field.dtype, device=device_of(field))
+        inputs *= (_BROADEST + (_SHARPEST - _BROADEST) / field.shape[0] * numbers)[:, None]
+        self._machine, self._units, self._inputs = machine, hidden.without_bias(), inputs
+        self._log_sums = cast(self._units.log_sum(inputs), inputs.dtype)
+
+    def move(self, chains: Array, key: int) -> Array:
+        """The chains' hidden states after one proposal each."""
+        xp, count, first_row = namespace(chains), chains.shape[0], self._units.first_row
+        # A random shift gives each chain every component with the same probability.
+        first = (key + first_row) % self._inputs.shape[0]
+        components = rows_in(self._inputs, range(first, first + count))
+        proposals = self._units.activate(components, _keys.derive(key, 0))
+        both = xp.concat([chains, proposals])
+        log_q = log_sum_exp(_kernels.matmul(both, self._inputs.T) - self._log_sums)
+        log_ratios = self._machine.swapped().log_weight(both) - cast(log_q, xp.float64)
+        log_odds = (log_ratios[count:] - log_ratios[:count])[:, None]
+        no_bias = zeros_like(log_odds, (1,))
+        accepts = Binary()._activate(log_odds, no_bias, _keys.derive(key, 1), first_row)
+        return xp.where(accepts > 0, proposals, chains)

@@ -1,18 +1,39 @@
-"""An RBM's partition function, by summing over every state of its smaller layer."""
+"""An RBM's log Z: a sum over every state of a small layer, or bounds by annealing both ways.
+
+A forward run (Salakhutdinov and Murray 2008) can only miss mass, so it errs low, often with no sign
+in its own spread. A reverse run (Burda, Grosse and Salakhutdinov 2015) starts inside the model's
+modes, and errs high.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from .._backend import Array, asarray_like, namespace
-from ._gibbs import Machine
-from ._progress import progress_bar
+from .. import _keys
+from .._backend import Array, namespace, to_numpy
+from ._annealing import Chains, Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
+from ._gibbs import Machine, log_sum_exp
+from ._progress import Bar, progress_bar
 
 MAX_EXACT_UNITS = 25
-_MAX_QUICK_TERMS = 2**36
-# The fields of this many units are tabulated once, and serve every state of the others.
+# An exact sum of so many terms takes seconds, and of so many a minute or so.
+QUICK_TERMS, MOST_TERMS = 2**32, 2**36
+# The fields of as many states as fill this many entries are tabulated once.
 _TABLE_ENTRIES = 2**20
+
+_MOST_COMPONENTS = 32
+_FIRST_TEMPERATURES = 300
+_BURN_IN = 500
+# The path is cut into this many stretches, and the hard ones get more temperatures.
+_STRETCHES = 20
+_STANDARD_ERRORS = 3
+
+# Rough costs on one core, in seconds: of a term of the exact sum, and of a short annealing run and
+# each weight in it. The training loop counts the time really taken, which makes up for their error.
+_PER_TERM, _PER_RUN, _PER_WEIGHT = 1e-9, 0.5, 6e-6
+_SHORT_RUN, _LONG_RUN = 1200, 6000
 
 
 class Estimate(NamedTuple):
@@ -34,41 +55,179 @@ class Estimate(NamedTuple):
         return self.value
 
 
-def is_quick_to_sum(*sizes: int) -> bool:
-    """Whether the exact sum for layers of these sizes takes a few minutes at most."""
-    return min(sizes) <= MAX_EXACT_UNITS and 2 ** min(sizes) * max(sizes) <= _MAX_QUICK_TERMS
+def exact_terms(*sizes: int) -> float:
+    """How many terms the exact sum has for layers of these sizes; infinity if it is refused."""
+    return 2 ** min(sizes) * max(sizes) if min(sizes) <= MAX_EXACT_UNITS else math.inf
 
 
-def _all_states(units: int, off: float, like: Array) -> Array:
-    bits = np.arange(2**units)[:, None] >> np.arange(units) & 1
-    return asarray_like(np.where(bits, 1.0, off), like)
+class Enumeration:
+    """Every state of a machine's smaller layer, in blocks that share their last units."""
 
-
-def log_total(terms: Array) -> Array:
-    """``log(sum(exp(terms)))``, with no overflow."""
-    xp = namespace(terms)
-    largest = xp.max(terms)
-    return largest + xp.log(xp.sum(xp.exp(terms - largest)))
-
-
-def exact_log_partition(machine: Machine, progress: bool | None) -> float:
-    """For a float64 machine at ``beta = 1``."""
-    if machine.visible.bias.shape[0] > machine.hidden.bias.shape[0]:
-        machine = machine.swapped()
-    summed, bias, off = machine.hidden, machine.visible.bias, machine.visible.off
-    units, others = summed.weight.shape
-    if units > MAX_EXACT_UNITS:
-        raise ValueError(
-            f"exact log Z needs a layer of at most {MAX_EXACT_UNITS} units, "
-            f"and this RBM has {units} and {others}"
+    def __init__(self, machine: Machine) -> None:
+        machine, self.lists_hidden = (
+            machine.in_float64(),
+            machine.visible.size > machine.hidden.size,
         )
-    low = min(units, max(int(math.log2(_TABLE_ENTRIES / others)), 1))
-    low_states, high_states = _all_states(low, off, bias), _all_states(units - low, off, bias)
-    fields, own = low_states @ summed.weight[:low, :], low_states @ bias[:low]
-    totals = []
-    for i in progress_bar(progress, range(high_states.shape[0]), "log Z", delay=2, leave=False):
-        state = high_states[i, :]
-        shift = state @ summed.weight[low:, :] if low < units else 0.0
-        terms = summed._replace(bias=summed.bias + shift).log_sum(fields) + own
-        totals.append(log_total(terms) + (state @ bias[low:] if low < units else 0.0))
-    return float(log_total(namespace(bias).stack(totals)))
+        listed, self._summed = machine.swapped() if self.lists_hidden else machine
+        if listed.size > MAX_EXACT_UNITS:
+            raise ValueError(
+                f'method="exact" needs a layer of at most {MAX_EXACT_UNITS} units, '
+                f"and this RBM has {machine.visible.size} and {machine.hidden.size}"
+            )
+        first = min(listed.size, max(int(math.log2(_TABLE_ENTRIES / self._summed.size)), 1))
+        self._bias, self._first = listed.bias, first
+        self.heads = listed.units._all_states(first, listed.bias)
+        self.tails = listed.units._all_states(listed.size - first, listed.bias)
+        self._fields = self.heads @ self._summed.weight[:first, :]
+        self._own = self.heads @ listed.bias[:first]
+
+    def log_weights(self, block: int) -> Array:
+        """Of the states that join each head to this tail."""
+        summed, own, tail = self._summed, self._own, self.tails[block, :]
+        if tail.shape[0]:
+            summed = summed._replace(bias=summed.bias + tail @ summed.weight[self._first :, :])
+            own = own + tail @ self._bias[self._first :]
+        return summed.log_sum(self._fields) + own
+
+    def block_totals(self, progress: bool | None) -> np.ndarray:
+        """The logarithm of each block's part of Z."""
+        blocks = progress_bar(progress, range(self.tails.shape[0]), "log Z", delay=2, leave=False)
+        totals = [log_sum_exp(self.log_weights(block)) for block in blocks]
+        return to_numpy(namespace(self._own).stack(totals))
+
+
+def exact_log_partition(machine: Machine, progress: bool | None) -> Estimate:
+    """The sum over every state."""
+    value = float(log_sum_exp(Enumeration(machine).block_totals(progress)))
+    return Estimate(value, value, value)
+
+
+class Budget(NamedTuple):
+    """How hard annealing tries."""
+
+    tolerance: float = 1.0
+    chains: int = 40
+    max_temperatures: int = 50_000
+    far_modes: bool = True
+    progress: bool | None = False
+    is_cautious: bool = True  # whether an open gap is settled against the model
+
+
+class _Round(NamedTuple):
+    estimate: Estimate
+    gap: float  # between typical chains of the two directions, which is steadier than the bounds
+    is_last: bool
+
+
+def _log_mean_exp(estimates: np.ndarray) -> tuple[float, float]:
+    """The logarithm of the mean of ``exp(estimates)``, and a margin for its sampling error."""
+    weights = np.exp(estimates - estimates.max())
+    margin = _STANDARD_ERRORS * weights.std(ddof=1) / weights.mean() / math.sqrt(len(weights))
+    return float(estimates.max() + np.log(weights.mean())), float(margin)
+
+
+def _bracket(forward: np.ndarray, reverse: np.ndarray, budget: Budget) -> Estimate:
+    """From each chain's estimate of log Z."""
+    # Reverse chains are not spread over the modes exactly as the model is. Averaging their Z, not
+    # the usual 1 / Z, lets one chain in a heavy mode be heard, and only ever raises the bound.
+    (low, low_margin), (high, high_margin) = _log_mean_exp(forward), _log_mean_exp(reverse)
+    lower = min(low - low_margin, high - high_margin)
+    upper = max(low + low_margin, high + high_margin)
+    if budget.is_cautious and upper - lower > budget.tolerance:
+        return Estimate(max(low, high), lower, upper)
+    return Estimate(min(max(low, (low + float(np.median(reverse))) / 2), upper), lower, upper)
+
+
+def _rises(
+    path: Path, chains: Chains, counts: np.ndarray, way: int, key: int, bar: Bar
+) -> tuple[np.ndarray, Chains]:
+    """Each chain's estimate of the rise of log Z over each stretch, and the chains at the end."""
+    rises = np.empty((_STRETCHES, chains.visible.shape[0]))
+    for i in range(_STRETCHES)[::way]:
+        positions = np.linspace(i / _STRETCHES, (i + 1) / _STRETCHES, counts[i] + 1)[::way]
+        log_weights, chains = path.anneal(chains, positions, _keys.derive(key, i), bar)
+        rises[i] = way * log_weights
+    return rises, chains
+
+
+def _likely_rows(
+    machine: Machine, data: Array | None, far_modes: bool, rng: np.random.Generator
+) -> tuple[Array, float]:
+    """Rows in all the modes that could matter, and a number that log Z is certainly above."""
+    bias, parts, floor = machine.visible.bias, [], -math.inf
+    if far_modes or data is None:
+        states = modes_from_noise(machine, _keys.key_of(rng))
+    if far_modes:
+        means, bounds = heaviest_first(machine, states)
+        # The first row starts a cluster, and its copies keep that from being smoothed away.
+        parts, floor = [pick(means, np.r_[[0] * 20, 1:20])], float(bounds[0])
+    if data is not None:
+        states = some_rows("data", data, bias, rng)
+    return namespace(bias).concat([*parts, states]), floor
+
+
+def _refinements(
+    path: Path, rows: Array, budget: Budget, rng: np.random.Generator
+) -> Iterator[_Round]:
+    """Anneal both ways along a path, with more temperatures each time."""
+    xp, count, effort = namespace(rows), budget.chains, np.full(_STRETCHES, 1 / _STRETCHES)
+    temperatures = min(_FIRST_TEMPERATURES, budget.max_temperatures // 2)
+    while True:
+        counts = np.ceil(effort * temperatures).astype(int)
+        with progress_bar(budget.progress, None, "annealing", 2 * counts.sum(), False) as bar:
+            starts = path.at_mixture(count, rng)
+            forward, ends = _rises(path, starts, counts, 1, _keys.key_of(rng), bar)
+            # Reverse chains start from the rows, in the mixture's shares, and from forward ends.
+            weights, reused = (path.shares / np.bincount(path.labels))[path.labels], count // 4
+            picked = pick(rows, draw_evenly(weights, count - reused, rng))
+            visible, sweeps = xp.concat([picked, ends.visible[:reused, :]]), temperatures // 2
+            visible = path.machine.sweep(visible, _keys.key_of(rng), 0, min(sweeps, _BURN_IN))
+            chains = path.at_model(visible, rng)
+            reverse, ends = _rises(path, chains, counts, -1, _keys.key_of(rng), bar)
+        low, high = (rises.sum(axis=0) - path.log_components for rises in (forward, reverse))
+        estimate = _bracket(low, high, budget)
+        excess = (estimate.upper - estimate.lower) / budget.tolerance
+        is_last = excess <= 1 or temperatures == budget.max_temperatures
+        yield _Round(estimate, float(np.quantile(high, 0.75) - np.median(low)), is_last)
+        components = to_numpy(xp.concat([starts.components, ends.components]))
+        path = path.reweighted(components, np.r_[low - np.median(low), high - np.median(high)])
+        # A stretch adds variance c / count, and the sum is least for counts as the root of c.
+        difficulty = np.sqrt((forward.var(axis=1) + reverse.var(axis=1)) * counts) + 1e-12
+        effort = 0.9 * difficulty / difficulty.sum() + 0.1 / _STRETCHES
+        temperatures = min(round(temperatures * min(max(excess, 2), 6)), budget.max_temperatures)
+
+
+def annealed_log_partition(
+    machine: Machine, data: Array | None, key: int, budget: Budget
+) -> Estimate:
+    """Try two paths for two rounds each, and refine the better one until its bounds meet.
+
+    Separate modes need a mixture. Modes that melt into one are reached sooner from one component.
+    """
+    machine, rng = machine.prepared(), np.random.default_rng(key)
+    (rows, floor), tried = _likely_rows(machine, data, budget.far_modes, rng), []
+    for components in min(2 * budget.chains // 5, _MOST_COMPONENTS), 1:
+        rounds = _refinements(Path.around(machine, rows, components, rng), rows, budget, rng)
+        latest = next(rounds)
+        latest = latest if latest.is_last else next(rounds)
+        floor = max(floor, latest.estimate.lower)
+        tried.append((latest, rounds))
+        if latest.estimate.upper - latest.estimate.lower <= budget.tolerance:
+            break
+    # A path whose upper bound is below another's lower bound has missed a mode.
+    latest, rounds = min(tried, key=lambda pair: (pair[0].estimate.upper < floor, pair[0].gap))
+    while not latest.is_last:
+        latest = next(rounds)
+    return Estimate(*(max(x, floor) for x in latest.estimate))
+
+
+def log_partition_within(seconds: float, machine: Machine, data: Array) -> float | None:
+    """The best value for a monitor that has this much time, or None if that is too little."""
+    sizes, is_last = (machine.visible.size, machine.hidden.size), seconds == math.inf
+    terms, to_anneal = exact_terms(*sizes), _PER_RUN + _PER_WEIGHT * math.prod(sizes)
+    if seconds < min(terms * _PER_TERM, to_anneal):
+        return None
+    if terms * _PER_TERM <= to_anneal or (is_last and terms <= QUICK_TERMS):
+        return exact_log_partition(machine, False).value
+    budget = Budget(max_temperatures=_LONG_RUN if is_last else _SHORT_RUN, is_cautious=False)
+    return annealed_log_partition(machine, data, 0, budget).value

@@ -1,43 +1,143 @@
 """What `psd.fit` chooses for an RBM when it is not told."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .. import optim
-from .._backend import Array
+from .. import _checks, _kernels, optim
+from .._backend import Array, namespace, zeros_like
+from .._foreign import across_bridge
+from .._kinds import storable
 from .._tree import Leaves
+from ..optim._stepping import is_optimizer, stepper
 
-# RMSspectral's step size at a batch of 250, in a short run, times the root of the weights' number.
-_RBM_RATE = 0.25
-_VISIBLE_RATE = 0.04
-# An RBM's weight decay for each weight per row of data, and its limits. With less, training leaves
-# heavy modes that its chains never visit.
-_RBM_DECAY, _LEAST_RBM_DECAY, _MOST_RBM_DECAY = 0.08, 0.5, 16.0
-
-
-def batch_size(rbm: Any, data: tuple[Array, ...]) -> int:
-    """A batch whose gradient costs about as much as a spectral step."""
-    return 250
-
-
-def steps(model: Any, data: tuple[Array, ...], batch_size: int) -> int:
-    """Ten epochs."""
-    return 10 * math.ceil(data[0].shape[0] / batch_size)
+BATCH_SIZE = 250
+# Jumps between some modes are rare, and the modes' weights settle only after hundreds of them.
+_FEWEST_STEPS = 3000
+# Nats for each pair of a visible and a hidden unit that both change within a step.
+_LIMIT = 0.055
+# The most that a step moves a typical weight and a bias between binary units, in a run of 1,500
+# steps. Noise adds up as the root of the number of steps, so longer runs take shorter ones.
+_WEIGHT_STEP, _BIAS_STEP, _USUAL_STEPS, _SHORT_STEPS = 0.05, 0.1, 1500, 250
+# The weight decay acts as a Gaussian prior on the weights, which each row of data weakens.
+_DECAY, _MOST_DECAY = 0.11, 5.0
+_BIAS_SHARE = 0.2
+_MEANS_MEMORY = 10
 
 
-def optimizer(
-    rbm: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
-) -> Any:
-    """RMSspectral: momentum helps networks, but it outruns persistent chains."""
-    rows, weights = data[0].shape[0], rbm.n_visible * rbm.n_hidden
-    # A weight between spins has the effect of four times that weight between binary units.
-    gain = 4 if rbm.units == "spin" else 1
-    pace = math.sqrt(min(batch_size, 250) / 250) * min(600 / steps, 1.0) ** 0.35 / gain
-    decay = gain * min(max(_RBM_DECAY * weights / rows, _LEAST_RBM_DECAY), _MOST_RBM_DECAY)
-    schedule = optim.LinearDecay(pace * _RBM_RATE / math.sqrt(weights), steps)
-    # `flat` follows signs, so faint grey would lift a dark pixel's bias until a new mode forms.
-    for_visible = optim.rmsprop(optim.LinearDecay(pace * _VISIBLE_RATE, steps), damping=1e-2)
-    return optim.partition(
-        {"weight": optim.rmsspectral(schedule, weight_decay=decay), "visible_bias": for_visible},
-        default=optim.rmsspectral(schedule),
+def steps(rows: int, batch_size: int) -> int:
+    """Ten epochs, or on small data more."""
+    return max(10 * math.ceil(rows / batch_size), _FEWEST_STEPS)
+
+
+def optimizer(rbm: Any, rows: int, steps: int, batch_size: int) -> "TrustRegion":
+    """RMSspectral in a trust region. Momentum helps networks, but it outruns persistent chains."""
+    # A smaller batch has more noise. A weight between spins acts as four between binary units.
+    pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
+    rate = pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
+    decay = min(pace * _DECAY * (rbm.n_visible * rbm.n_hidden) ** 0.75 / rows, _MOST_DECAY)
+    for_weight = optim.steepest(
+        rate * _WEIGHT_STEP / width**2,
+        optim.Spectral(rank=30),
+        preconditioner=optim.Preconditioner(decay=0.95, damping=1e-3),
+        rms=1.0,
+        weight_decay=decay * width**2,
     )
+    for_biases = optim.rmsprop(rate * _BIAS_STEP / width, damping=1e-2)
+    both = optim.partition({"weight": for_weight}, default=for_biases)
+    return TrustRegion(both, pace * _LIMIT / width**2, optim.CosineDecay(1.0, steps))
+
+
+@storable("trust_region_state")
+class TrustRegionState(NamedTuple):
+    """The inner optimizer's state, and for each layer the chains' running means and last states."""
+
+    step: int
+    inner: Any
+    means: list[Array]
+    chains: list[Array] | None
+
+
+@storable("trust_region")
+@dataclass(frozen=True)
+class TrustRegion:
+    """An RBM's default optimizer, which keeps another's steps within the reach of the chains.
+
+    With the chains' mean states ``μ`` and ``ν``, the inner optimizer steps on the energy
+    ``-(h - ν) @ W @ (v - μ) - a @ v - b @ h`` (Melchior, Fischer and Wiskott 2016), so that a
+    change of ``W`` does not also act as a change of the biases. Each parameter's step is then scaled::
+
+        spread = the standard deviation, over the chains, of the change that it makes in the energy
+        reach = limit * sqrt((1 + |v - last step's v|²) * (1 + |h - last step's h|²))
+        step ← schedule(t) * min(1, reach / spread) * step
+
+    The squared distances are means over the chains. They count the units that have changed, so
+    chains that hardly move allow only short steps. The biases get a fifth of the reach.
+    """
+
+    optimizer: Any
+    limit: float
+    schedule: Callable[[int], float]
+
+    def __post_init__(self) -> None:
+        if not is_optimizer(self.optimizer) or not callable(self.schedule):
+            raise TypeError("a trust region needs an optimizer and a schedule")
+        _checks.store(self, limit=_checks.number("limit", self.limit))
+
+    def init(self, params: Leaves) -> TrustRegionState:
+        """The state before the first step."""
+        biases = params["visible_bias"], params["hidden_bias"]
+        means = [zeros_like(bias, bias.shape) for bias in biases]
+        return TrustRegionState(0, self.optimizer.init(params), means, None)
+
+    @across_bridge
+    def step(
+        self, params: Leaves, grads: Leaves, state: TrustRegionState, carry: dict[str, Array]
+    ) -> tuple[Leaves, TrustRegionState]:
+        """One step, with the carry from the same call of `RBM.batch_gradient` as ``grads``."""
+        xp = namespace(params["weight"])
+        v, h = chains = [carry["visible"], carry.get("chains", carry.get("hidden"))]
+        newest = 1 / min(state.step + 1, _MEANS_MEMORY)
+        mu, nu = means = [
+            mean + newest * (_kernels.column_sums(states) / states.shape[0] - mean)
+            for mean, states in zip(state.means, chains, strict=True)
+        ]
+        offsets = _kernels.matmul(
+            xp.stack([grads["hidden_bias"], nu], axis=1), xp.stack([mu, grads["visible_bias"]])
+        )
+        centred = grads | {"weight": grads["weight"] - offsets}
+        inner_step = stepper(self.optimizer, params, state.inner)
+        moved, inner, _ = inner_step(params, centred, state.inner, {})
+        dw, da, db = (moved[k] - params[k] for k in ("weight", "visible_bias", "hidden_bias"))
+
+        reach, fraction = self._reach(chains, state.chains or chains), self.schedule(state.step)
+        fields = _kernels.matmul(h - nu, dw)
+        dw *= fraction * _shortening(xp.vecdot(fields, v) - _times(fields, mu), reach)
+        da *= fraction * _shortening(_times(v, da), _BIAS_SHARE * reach)
+        db *= fraction * _shortening(_times(h, db), _BIAS_SHARE * reach)
+        params = {
+            "weight": params["weight"] + dw,
+            "visible_bias": params["visible_bias"] + da - _times(dw.T, nu),
+            "hidden_bias": params["hidden_bias"] + db - _times(dw, mu),
+        }
+        return params, TrustRegionState(state.step + 1, inner, means, chains)
+
+    def _reach(self, chains: list[Array], earlier: list[Array]) -> Array:
+        xp = namespace(chains[0])
+        v, h = (now - before for now, before in zip(chains, earlier, strict=True))
+        return self.limit * xp.sqrt((1 + xp.mean(xp.vecdot(v, v))) * (1 + xp.mean(xp.vecdot(h, h))))
+
+    def _has_stopped(self, step: int) -> bool:
+        return self.schedule(step) == 0
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    return _kernels.matmul(matrix, vector[:, None])[:, 0]
+
+
+def _shortening(changes: Array, reach: Array) -> Array:
+    """The factor, at most 1, that brings the spread of the changes within reach."""
+    xp = namespace(changes)
+    spread = xp.sqrt(xp.mean((changes - xp.mean(changes)) ** 2))
+    return reach / xp.maximum(spread, reach)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import _checks
 from .._backend import Array, cast, namespace
 from ..linalg._exact import _order
-from ..models._partition import log_total
+from ..models._gibbs import log_sum_exp as log_total
 from ._arguments import alike, real
 from ._norms import majorization
 

@@ -32,7 +32,7 @@ def rbm_smoothness(rbm: RBM) -> dict[str, float]:
     """
     if not isinstance(rbm, RBM):
         raise TypeError(f"rbm must be a psd.models.RBM, not {rbm!r}")
-    largest_variance = 0.25 if rbm.units == "binary" else 1.0
+    largest_variance = rbm.visible_units.width**2 / 4
     return {
         "weight": float(rbm.n_visible * rbm.n_hidden),
         "visible_bias": largest_variance * rbm.n_visible**2,

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _keys
-from .._backend import asarray_like, same_place, to_numpy
 from .._keys import Rng
-from .._tree import Leaves, Tree
-from ..models import RBM, Estimate
+from .._tree import Tree
+from ..models import Estimate
 from ..optim import sgd
 from ._divergence import DivergenceError
 from ._fit import fit
@@ -108,8 +107,6 @@ def sweep(
         require_same(ranks, {"step_sizes": sorted(set(sizes)), "extend": extend})
         # A generator would give each run another start.
         seed = rng if isinstance(rng, int | np.integer) else ranks.gather(_keys.key_of(rng))[0]
-    if isinstance(model, RBM) and not callable(validation):
-        validation = _minus_log_likelihood(model, validation)
     if callable(validation):
         validation = _refusing_likelihoods(validation)
     options = {"report_every": 2**62, "validation": validation, "rng": seed} | options
@@ -172,17 +169,6 @@ def _require_loss(loss: float, score: float, ends: list[tuple[float, float]]) ->
             f"raised it, from {score:.4g} to {min(scores):.4g} or more. For an accuracy or a "
             'likelihood, return minus its value. If it is a loss, return {"loss": value}'
         )
-
-
-def _minus_log_likelihood(rbm: RBM, held_out: Any) -> Callable[[Leaves], dict[str, float]]:
-    """Reconstruction error, which `fit` reports, can fall while the model gets worse."""
-    (x,) = rbm.check_data(held_out if isinstance(held_out, tuple) else (held_out,))
-
-    def score(params: Leaves) -> dict[str, float]:
-        rows = x if same_place(x, params["weight"]) else asarray_like(to_numpy(x), params["weight"])
-        return {"loss": -rbm.log_likelihood(params, rows, progress=False).value}
-
-    return score
 
 
 def _checked_sizes(step_sizes: Iterable[float]) -> list[float]:

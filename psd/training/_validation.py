@@ -14,6 +14,8 @@ from ..models import Model
 
 # Slow scores may take this multiple of the training time, which is a third of the whole.
 _TIME_SHARE = 0.5
+# A score this quick is in every report, whatever the clock says.
+_LEAST_SECONDS = 1e-3
 
 
 @functools.cache
@@ -50,7 +52,8 @@ class Validation:
             result = self._given(tree)
             scores = result if isinstance(result, Mapping) else {"score": result}
         else:
-            seconds = math.inf if is_last else max(_TIME_SHARE * training_seconds - self._spent, 0)
+            left = max(_TIME_SHARE * training_seconds - self._spent, _LEAST_SECONDS)
+            seconds = math.inf if is_last else left
             scores = scores_within(self._model, tree, self._given, seconds)
         self._spent += time.perf_counter() - began
         return {f"validation_{name}": float(score) for name, score in scores.items()}

@@ -163,6 +163,26 @@ def test_grey_rows_are_scored_as_draws_of_states(xp, rng, units, off):
 
 
 def test_the_exact_sum_is_not_the_default_where_it_would_take_too_long(monkeypatch):
-    monkeypatch.setattr(psd.models._rbm, "annealed_log_partition", lambda *args: "annealed")
+    annealed = psd.models.Estimate(2.0, 1.9, 2.1)
+    monkeypatch.setattr(psd.models._rbm, "annealed_log_partition", lambda *args: annealed)
     rbm = psd.models.RBM(20_000, 25)
-    assert rbm.log_partition(rbm.init()) == "annealed"
+    assert rbm.log_partition(rbm.init()) is annealed
+
+
+@pytest.mark.parametrize("units", ["binary", "spin"])
+def test_log_prob_is_each_states_own(xp, units):
+    exact = Enumeration(params := random_params(4, 3), units)
+    found = RBM(4, 3, units=units).log_prob(*to_xp(xp, (params, exact.v)))
+    np.testing.assert_allclose(to_numpy(found), np.log(exact.p_v), rtol=1e-10)
+
+
+def test_units_may_be_objects():
+    assert RBM(4, 3, units=psd.models.Spin()) == RBM(4, 3, units="spin") != RBM(4, 3)
+    assert RBM(4, 3).visible_units == RBM(4, 3).hidden_units == psd.models.Binary()
+    with pytest.raises(ValueError, match="units"):
+        RBM(4, 3, units="potts")
+
+
+def test_bits_are_not_taken_for_spins():
+    with pytest.raises(ValueError, match='units="binary"'):
+        psd.fit(RBM(4, 3, units="spin"), np.eye(4))

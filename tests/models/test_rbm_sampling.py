@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from psd.models import RBM
+from psd.models._gibbs import Jumps
 from tests.helpers import assert_close, assert_identical, relative_error, to_numpy, to_xp
 from tests.models.enumeration import Enumeration, random_params
 
@@ -20,11 +21,13 @@ def p_value(exact, samples, probabilities):
 
 
 @both_units
-@pytest.mark.parametrize("beta", [0, 0.5, 1, 1.3])
-def test_samples_follow_the_model(xp, dtype, units, beta):
+@pytest.mark.parametrize(
+    ("method", "beta"), [("auto", 0), ("auto", 1.3), ("anneal", 1), ("gibbs", 0.5), ("gibbs", 1)]
+)
+def test_samples_follow_the_model(xp, dtype, units, method, beta):
     exact, params = Enumeration(PARAMS, units, beta), to_xp(xp, PARAMS, dtype)
     samples = RBM(4, 3, units=units).sample(
-        params, 10_001, rng=0, burn_in=30, thin=15, n_chains=4000, beta=beta
+        params, 10_001, rng=0, method=method, burn_in=30, thin=15, n_chains=4000, beta=beta
     )
     assert samples.shape == (10_001, 4)
     assert p_value(exact, samples, exact.p_v) > 1e-3
@@ -42,8 +45,77 @@ def test_gibbs_follows_the_transition_matrix(xp, units, steps, beta):
 
 def test_burn_in_and_thinning_count_sweeps_of_one_chain(xp):
     rbm, params = RBM(40, 3), to_xp(xp, random_params(40, 3))
-    every = rbm.sample(params, 12, rng=0, burn_in=0, thin=1, n_chains=1)
-    assert_identical(rbm.sample(params, 3, rng=0, burn_in=3, thin=3, n_chains=1), every[5::3, :])
+    every = rbm.sample(params, 12, rng=0, method="gibbs", burn_in=0, thin=1, n_chains=1)
+    some = rbm.sample(params, 3, rng=0, method="gibbs", burn_in=3, thin=3, n_chains=1)
+    assert_identical(some, every[5::3, :])
+
+
+def test_exact_samples_from_a_small_visible_layer_in_many_blocks(monkeypatch):
+    monkeypatch.setattr("psd.models._partition._TABLE_ENTRIES", 20)
+    exact = Enumeration(params := random_params(4, 5), "binary")
+    assert p_value(exact, RBM(4, 5).sample(params, 5000, rng=0), exact.p_v) > 1e-3
+
+
+def two_modes(size, share_up):
+    """Spins that are nearly all up or all down, and that no Gibbs chain turns over."""
+    coupling, bias = 3 / size, np.log(share_up / (1 - share_up)) / (2 * size * np.tanh(3))
+    return {
+        "weight": np.full((size, size), coupling),
+        "visible_bias": np.full(size, bias),
+        "hidden_bias": np.zeros(size),
+    }
+
+
+@pytest.mark.parametrize(("size", "start"), [(12, None), (100, None), (100, -np.ones((1, 100)))])
+def test_samples_give_modes_their_weights(size, start):
+    rbm, params = RBM(size, size, units="spin"), two_modes(size, 0.8)
+    samples = rbm.sample(params, 1000, rng=0, start=start, burn_in=100)
+    assert np.mean(samples.sum(axis=1) > 0) == pytest.approx(0.8, abs=0.04)
+
+
+def test_plain_gibbs_chains_stay_near_their_start():
+    rbm, start = RBM(100, 100, units="spin"), np.outer([1, -1, -1], np.ones(100))
+    samples = rbm.sample(two_modes(100, 0.8), 5, rng=0, start=start, method="gibbs", burn_in=20)
+    assert np.sign(samples.sum(axis=1)).tolist() == [1, -1, -1, 1, -1]
+
+
+def test_chains_that_have_not_converged_give_a_warning():
+    with pytest.warns(RuntimeWarning, match="wrong weights"):
+        RBM(200, 100).sample(random_params(200, 100), 100, rng=0, burn_in=2)
+
+
+@both_units
+def test_jumps_alone_keep_the_distribution_and_reach_it(xp, units):
+    rbm, exact = RBM(4, 3, units=units), Enumeration(PARAMS, units)
+    params, targets, chains = to_xp(xp, (PARAMS, exact.v[[1, 1, 7]], exact.h[[2] * 5000]))
+    machine = rbm._machine(params)
+    jumps = Jumps(machine, targets)
+    for key in range(40):
+        chains = jumps.move(chains, key)
+    counts = (to_numpy(chains)[:, None] == exact.h).all(axis=2).sum(axis=0)
+    assert stats.chisquare(counts, 5000 * exact.joint.sum(axis=0)).pvalue > 1e-3
+
+
+@both_units
+def test_the_training_gradient_is_that_of_the_likelihood(rng, units):
+    rbm, v = RBM(4, 3, gibbs_steps=2, units=units, n_chains=20_000), 1 - rng.random((13, 4))
+    carry, found = None, []
+    for key in range(15):
+        _, grads, carry = rbm.batch_gradient(PARAMS, (v,), carry, key)
+        found.append(grads)
+    for name, expected in finite_differences(units, v).items():
+        np.testing.assert_allclose(np.mean([g[name] for g in found[5:]], 0), expected, atol=0.012)
+
+
+def test_a_unit_that_no_chain_turns_on_still_has_its_gradient():
+    # The model has the unit on ten times as often as the data has, so its bias must fall.
+    params = {name: 0 * x for name, x in PARAMS.items()} | {
+        "visible_bias": np.full(4, np.log(1e-4))
+    }
+    batch, carry = (np.full((10, 4), 1e-5),), None
+    for key in range(2):
+        _, grads, carry = RBM(4, 3).batch_gradient(params, batch, carry, key)
+    np.testing.assert_allclose(grads["visible_bias"], 9e-5, rtol=1e-2)
 
 
 def test_noise_is_fresh_unless_seeded():
@@ -59,7 +131,7 @@ def test_back_ends_draw_the_same_chains(xp, rng, units):
     # Large enough for the tuned products. In float64 no draw is close enough to be in doubt.
     rbm, params = RBM(301, 67, gibbs_steps=2, units=units), random_params(301, 67)
     params["visible_bias"] -= 4
-    v = 1.0 * (rng.random((131, 301)) < 0.1)
+    v = np.where(rng.random((131, 301)) < 0.1, 1.0, rbm.visible_units.low)
     expected, expected_chains = rbm.gradient(params, v, rng=1)
     grads, chains = rbm.gradient(*to_xp(xp, (params, v)), rng=1)
     assert_identical(chains, expected_chains)
@@ -121,7 +193,16 @@ def test_each_phase_is_its_own_mean(xp, rng, rows, n_chains):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("n_samples", 0), ("burn_in", -1), ("thin", 0), ("beta", -1), ("rng", "a")]
+    ("name", "value"),
+    [
+        ("n_samples", 0),
+        ("burn_in", -1),
+        ("thin", 0),
+        ("beta", -1),
+        ("rng", "a"),
+        ("method", "mcmc"),
+        ("start", np.ones((2, 3))),
+    ],
 )
 def test_bad_sampling_options(name, value):
     with pytest.raises((TypeError, ValueError), match=name):

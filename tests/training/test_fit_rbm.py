@@ -109,7 +109,10 @@ def test_bits_train_like_floats(xp, given):
 def test_validation_scores_held_out_rows_and_changes_nothing(xp):
     rbm, x, held_out = RBM(16, 4), *to_xp(xp, np.split(patterns(), 2))
     run = psd.fit(rbm, x, epochs=2, validation=held_out)
-    assert run.history["validation_loss"][-1] == rbm.reconstruction_error(run.params, held_out)
+    last = {name: column[-1] for name, column in run.history.items()}
+    assert last["validation_loss"] == pytest.approx(-rbm.log_likelihood(run.params, held_out).value)
+    assert last["validation_reconstruction_error"] == rbm.reconstruction_error(run.params, held_out)
+    assert last["loss"] == pytest.approx(rbm.reconstruction_error(run.params, x))
     assert_identical(run.params, psd.fit(rbm, x, epochs=2).params)
 
 

@@ -1,0 +1,76 @@
+"""Draws from an RBM in which every mode has its true weight."""
+
+import warnings
+
+import numpy as np
+
+from .. import _keys
+from .._backend import Array, namespace, to_numpy
+from ._annealing import Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
+from ._gibbs import MAX_TARGETS, Jumps, Machine
+from ._partition import Enumeration
+from ._progress import progress_bar
+
+_FEWEST_CHAINS = 100
+_COMPONENTS = 16
+# The lengths of the annealing runs, over burn_in. The first two only fit the mixture.
+_LENGTHS = 0.1, 0.2, 1, 2, 4
+# How many independent draws the weighted chains should be worth, and must be, for each one asked.
+_WANTED, _NEEDED = 0.25, 0.1
+
+
+def _draw(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    weights = np.exp(log_weights - log_weights.max())
+    return rng.choice(len(weights), count, p=weights / weights.sum())
+
+
+def exact_samples(machine: Machine, count: int, rng: np.random.Generator) -> tuple[Array, bool]:
+    """Independent draws of the smaller layer, and whether that is the hidden one."""
+    states = Enumeration(machine)
+    tails, heads = _draw(states.block_totals(None), count, rng), np.empty(count, int)
+    for block in np.unique(tails).tolist():
+        is_here = tails == block
+        heads[is_here] = _draw(to_numpy(states.log_weights(block)), is_here.sum(), rng)
+    parts = pick(states.heads, heads), pick(states.tails, tails)
+    return namespace(parts[0]).concat(parts, axis=1), states.lists_hidden
+
+
+def annealed_chains(
+    machine: Machine, start: Array | None, count: int, temperatures: int, rng: np.random.Generator
+) -> Array:
+    """The visible states of chains that annealing has spread over the modes as the model is."""
+    found = modes_from_noise(machine, _keys.key_of(rng))
+    known = [pick(heaviest_first(machine, found)[0], np.zeros(20, int)), found]
+    known += [] if start is None else [some_rows("start", start, found, rng)]
+    xp, chains = namespace(found), max(count, _FEWEST_CHAINS)
+    # Cooling from one broad component reaches modes that noise does not fall into.
+    path = Path.around(machine, xp.concat(known), 1, rng)
+    for run, length in enumerate(_LENGTHS):
+        positions = np.linspace(0, 1, max(round(length * temperatures), 1) + 1)
+        starts = path.at_mixture(chains, rng)
+        with progress_bar(None, None, "annealing", len(positions) - 1, False, delay=2) as bar:
+            log_weights, ends = path.anneal(starts, positions, _keys.key_of(rng), bar)
+        weights = np.exp(log_weights - log_weights.max())
+        worth = weights.sum() ** 2 / (weights**2).sum()
+        if run == 0:
+            targets = xp.concat([*known, ends.visible])
+            path = Path.around(machine, targets, _COMPONENTS, rng)
+        elif run > 1 and worth >= max(_WANTED * count, _NEEDED * chains):
+            break
+        else:
+            excesses, targets = log_weights - np.median(log_weights), ends.visible
+            path = path.reweighted(to_numpy(starts.components), excesses)
+    if worth < _NEEDED * count:
+        warnings.warn(
+            f"the samples may give the modes wrong weights: after annealing, {chains} chains are "
+            f"worth only {worth:.0f} independent draws. Raise burn_in, or give data rows as start",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    # Resampling makes copies, which these moves tell apart again.
+    jumps = Jumps(machine, targets[: min(MAX_TARGETS, targets.shape[0]), :])
+    visible = pick(ends.visible, draw_evenly(weights, count, rng))
+    for _ in range(temperatures // 5):
+        hidden = jumps.move(machine.hidden.given(visible, _keys.key_of(rng)), _keys.key_of(rng))
+        visible = machine.visible.given(hidden, _keys.key_of(rng))
+    return visible
