@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _kernels, _keys
-from .._backend import Array, namespace, zeros_like
+from .._backend import Array, device_of, namespace, zeros_like
 from .._tree import Leaves
 from ._gibbs import MAX_TARGETS, Jumps, Machine
 from ._rows import as_input
@@ -50,8 +50,8 @@ def contrast(
         chains = as_input("chains", chains, weight, (rbm.n_hidden,))
         hidden = rows_in(chains, own)
     if balances:
-        jumps = Jumps(machine, take(range(min(share.rows, MAX_TARGETS))))
-        hidden = jumps.move(hidden, _keys.derive(key, _JUMP))
+        targets = take(range(min(share.rows, MAX_TARGETS)))
+        hidden = _jump(machine, targets, chains, own, _keys.derive(key, _JUMP))
     field = machine.visible.field(hidden)
     visible = machine.visible.activate(field, _keys.derive(key, _FIRST_VISIBLE))
     for number in range(1, sweeps):
@@ -66,6 +66,19 @@ def contrast(
     if share.parts > 1:
         grads, visible, hidden = _gather(machine, share, count, grads, visible, hidden)
     return grads, {"visible": visible, "chains" if rbm.persistent else "hidden": hidden}
+
+
+def _jump(machine: Machine, targets: Array, chains: Array, own: range, key: int) -> Array:
+    """Offer the chains jumps to the rows of the batch, and to a few chains that stay as guides.
+
+    So once one chain has found a heavy mode that is like no row, the others soon follow.
+    """
+    xp, count = namespace(chains), chains.shape[0]
+    first, guides = _keys.derive(key, -1) % count, min(count // 8, MAX_TARGETS // 8)
+    jumps = Jumps(machine, targets, rows_in(chains, range(first, first + guides)))
+    numbers = xp.arange(own.start, own.stop, device=device_of(chains))
+    is_guide, before = (numbers - first) % count < guides, rows_in(chains, own)
+    return xp.where(is_guide[:, None], before, jumps.move(before, key))
 
 
 def _weighted_sum(weights: Array, rows: Array) -> Array:

@@ -124,16 +124,22 @@ class Jumps:
     """Moves between modes that leave a machine's distribution as it is.
 
     The proposal ``q`` is a mixture with one component for each target row ``v``: independent hidden
-    units, as in ``p(h | v)`` but smoothed. A chain goes from ``h`` to a draw ``g`` with the odds
-    ``p(g) q(h) / (p(h) q(g))`` (Barker's rule), where ``p`` has the visible units summed out.
+    units, as in ``p(h | v)`` but smoothed. Each of the ``guides``, which are hidden states, adds
+    one more. A chain goes from ``h`` to a draw ``g`` with the odds ``p(g) q(h) / (p(h) q(g))``
+    (Barker's rule), where ``p`` has the visible units summed out.
     """
 
-    def __init__(self, machine: Machine, targets: Array) -> None:
+    def __init__(self, machine: Machine, targets: Array, guides: Array | None = None) -> None:
         xp, hidden = namespace(targets), machine.hidden
         field = hidden.field(targets)
         inputs = _mix_with_neighbours(field, hidden.activate(field)) + hidden.bias
         numbers = xp.arange(field.shape[0], dtype=field.dtype, device=device_of(field))
         inputs *= (_BROADEST + (_SHARPEST - _BROADEST) / field.shape[0] * numbers)[:, None]
+        # About one unit in a proposal flips however sure it is, to find modes beside the rows.
+        sure = hidden.units._input_with_odds(hidden.size + 1)
+        inputs = xp.clip(inputs, -sure, sure)
+        if guides is not None:
+            inputs = xp.concat([inputs, xp.where(guides > 0, xp.ones_like(guides), -1.0) * sure])
         self._machine, self._units, self._inputs = machine, hidden.without_bias(), inputs
         self._log_sums = cast(self._units.log_sum(inputs), inputs.dtype)
 

@@ -66,7 +66,7 @@ class TrustRegion:
 
     With the chains' mean states ``μ`` and ``ν``, the inner optimizer steps on the energy
     ``-(h - ν) @ W @ (v - μ) - a @ v - b @ h`` (Melchior, Fischer and Wiskott 2016), so that a
-    change of ``W`` does not also act as a change of the biases. Each parameter's step is then scaled::
+    change of ``W`` does not also act as a change of the biases. Then each step is scaled::
 
         spread = the standard deviation, over the chains, of the change that it makes in the energy
         reach = limit * sqrt((1 + |v - last step's v|²) * (1 + |h - last step's h|²))

@@ -16,7 +16,7 @@ _COMPONENTS = 16
 # The lengths of the annealing runs, over burn_in. The first two only fit the mixture.
 _LENGTHS = 0.1, 0.2, 1, 2, 4
 # How many independent draws the weighted chains should be worth, and must be, for each one asked.
-_WANTED, _NEEDED = 0.25, 0.1
+_WANTED, _NEEDED = 0.25, 0.05
 
 
 def _draw(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -55,7 +55,7 @@ def annealed_chains(
         if run == 0:
             targets = xp.concat([*known, ends.visible])
             path = Path.around(machine, targets, _COMPONENTS, rng)
-        elif run > 1 and worth >= max(_WANTED * count, _NEEDED * chains):
+        elif run > 1 and worth >= max(_WANTED * count, 2 * _NEEDED * chains):
             break
         else:
             excesses, targets = log_weights - np.median(log_weights), ends.visible

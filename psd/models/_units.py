@@ -1,5 +1,6 @@
 """The kinds of unit that an RBM's layers are made of."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -42,6 +43,10 @@ class Units:
     def _inputs_for(self, means: np.ndarray) -> np.ndarray:
         """The inputs that give independent units these means."""
         return np.log((means - self.low) / (1 - means)) / self.width
+
+    def _input_with_odds(self, odds: float) -> float:
+        """The input at which a unit is so many times more likely 1 than not."""
+        return math.log(odds) / self.width
 
     def _smoothed_means(self, sums: np.ndarray, rows: int) -> np.ndarray:
         """The means with one more row of each state, which keeps a constant's input finite."""
