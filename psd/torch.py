@@ -17,7 +17,7 @@ __all__ = ["Spectral"]
 Group = dict[str, Any]
 
 # What a table, or a gain or offset of several axes, is called when no layer's type says so.
-_NOT_A_MATRIX = re.compile("emb|pos(ition)?($|_)|token|bias")
+_NOT_A_MATRIX = re.compile("embed|token|bias|(^|_)(emb|pos|positions?|positional|wpe|wte)(_|$)")
 _HEAD = re.compile(r"(^|[._])(head|classifier|unembed\w*|logits)$")
 
 
@@ -232,13 +232,16 @@ def _hidden_matrices(model: nn.Module, head: nn.Module | None) -> set[torch.Tens
     elif not others & matrices.keys():
         heads = [module for name, module in model.named_modules() if _HEAD.search(name)]
         for module in heads or [model]:
-            others |= set([param for param in module.parameters() if param in matrices][-1:])
+            # A recurrent layer is never the last.
+            layers = [x for x in module.modules() if not isinstance(x, nn.RNNBase | nn.RNNCellBase)]
+            own = [x for layer in layers for x in layer.parameters(recurse=False) if x in matrices]
+            others |= set(own[-1:])
     return {param for param, is_matrix in matrices.items() if is_matrix} - others
 
 
 def _groups_of(model: nn.Module, head: nn.Module | None, adamw_lr: float) -> list[Group]:
     if head is not None and head not in model.modules():
-        raise ValueError("head must be one of the module's own layers")
+        raise ValueError("head must be one of the module's own layers, such as model.decoder")
     hidden = _hidden_matrices(model, head)
     spectral: Group = {"params": [], "names": []}
     adamw: Group = {"params": [], "names": [], "rule": optim.adam, "lr": adamw_lr}

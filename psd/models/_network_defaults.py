@@ -1,19 +1,20 @@
 """What `psd.fit` and the estimators choose for a network. docs/training.md lists the choices."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from .. import optim
+from .. import _checks, optim
 from .._backend import Array, is_sparse
 from .._tree import Leaves
 from ..optim._standardized import Coordinates, inverse
 from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
 from ._layers import Dense, Dropout, Logistic
-from ._rows import host_sample
+from ._rows import host_sample, reshaped
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _RATE = 0.17
@@ -71,6 +72,18 @@ def _channel_units(model: Any, x: Array) -> Leaves:
     if not np.any((spread > 0) & (_FAR * spread < largest)):
         return {}
     return dict(zip(INPUT_UNITS, (mean, np.where(spread > 0, spread, largest)), strict=True))
+
+
+def _after_fixed_layers(model: Any, x: Array) -> np.ndarray:
+    """A sample of what the first layer with parameters gets: one before it may change the unit."""
+    fixed = list(itertools.takewhile(lambda pair: not pair[1].shapes, model._stages))
+    if not fixed or is_sparse(x) or model.state_names:
+        return _sample(x)
+    rows = _checks.floats("x", x[:: math.ceil(x.shape[0] / 256), ...])
+    rows = reshaped(rows, (rows.shape[0], *model.input_shape))
+    for _, stage in fixed:
+        rows = stage.layer.forward({}, rows, None)[0]
+    return _sample(rows)
 
 
 def _sample(x: Array) -> np.ndarray:
@@ -140,7 +153,7 @@ class Defaults:
         if isinstance(first, Dense) and x.ndim == 2:
             return cls(model, input_columns(x, *weights), targets)
         # Pixels share a unit, and need no change if it is near 1.
-        sample = _sample(x)
+        sample = _after_fixed_layers(model, x)
         size = math.sqrt(np.mean(np.square(sample, dtype=float))) or 1.0
         factor = 1.0 if is_standardized else size / min(max(size, 0.25), 2.0)
         if isinstance(first, Dense) and (factor != 1 or sample.std() < size / 10):

@@ -162,7 +162,7 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
     progress = Progress(params, run, call.divergence_factor)
     try:
         if file:
-            file.train(loop, progress, plain_loop)
+            file.train(loop, progress, setup.loop)
         else:
             for _ in loop.steps(progress):
                 pass

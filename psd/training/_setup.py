@@ -47,6 +47,9 @@ class Setup:
         self.params = _tree.flatten("params", self._model_tree)
         arrays = {f"data[{i}]": x for i, x in enumerate(data)}
         require_same_place({"params": next(iter(self.params.values()))} | arrays)
+        self._validation = Validation(
+            self.model, call.validation, self._model_tree, self._user_tree
+        )
         self.origin = self._origin(ranks, is_thorough=call.checkpoint is not None or ranks > 1)
 
     def start(self, params: Leaves) -> Run:
@@ -86,7 +89,7 @@ class Setup:
             batches=self.batches,
             noise_key=_keys.derive(self.key, _NOISE),
             extras=call.extras,
-            validation=Validation(self.model, call.validation, self._model_tree, self._user_tree),
+            validation=self._validation,
             callbacks=call.callbacks,
             report_every=self.origin.report_every,
             last_step=self.origin.last_step,

@@ -88,8 +88,8 @@ def sweep(
     DivergenceError
         If every run diverges.
     ValueError
-        If the function's number is one for which higher is better, such as an accuracy: it rose in
-        every run that lowered the training loss.
+        If the function's number is one for which higher is better, such as an accuracy: it rose as
+        the training loss fell.
 
     Examples
     --------
@@ -162,11 +162,16 @@ def _refusing_likelihoods(validation: Callable[[Tree], Any]) -> Callable[[Tree],
 
 def _require_loss(loss: float, score: float, ends: list[tuple[float, float]]) -> None:
     """Refuse a score that learning raises from its start: the worst run would win."""
-    scores = [end_score for end_loss, end_score in ends if end_loss < loss]
-    if scores and min(scores) > score:
+    # In order of how much each run lowered the training loss.
+    scores = [end_score for end_loss, end_score in sorted(ends, reverse=True) if end_loss < loss]
+    if not scores or (rise := scores[-1] - score) <= 0:
+        return
+    # Overfitting raises a true loss too, but then a run that learned less has clearly lowered it.
+    drop = score - min(scores)
+    if drop <= 0 or (drop < rise / 10 and scores[0] == min(scores)):
         raise ValueError(
-            "validation must return a loss, where lower is better, but every run that learned "
-            f"raised it, from {score:.4g} to {min(scores):.4g} or more. For an accuracy or a "
+            "validation must return a loss, where lower is better, but learning raised it, "
+            f"from {score:.4g} to {scores[-1]:.4g}. For an accuracy or a "
             'likelihood, return minus its value. If it is a loss, return {"loss": value}'
         )
 

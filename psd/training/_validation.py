@@ -28,7 +28,10 @@ def scores_within(
 ) -> Mapping[str, Any]:
     """`Model.scores`, with a limit on its time if it takes one."""
     kind: type = type(model)
-    return model.scores(params, data, **{"seconds": seconds} if _takes_seconds(kind) else {})
+    scores = model.scores(params, data, **{"seconds": seconds} if _takes_seconds(kind) else {})
+    if not isinstance(scores, Mapping):
+        raise TypeError(f'scores must return a dict, such as {{"loss": 0.5}}, not {scores!r}')
+    return scores
 
 
 class Validation:

@@ -88,6 +88,9 @@ def test_routing():
     model.tied.weight = model.words.weight
     assert spectral_names(model) == hidden
     assert all(name in repr(Spectral(model)) for name, _ in model.named_parameters())
+    recurrent = nn.ModuleDict({"fc": nn.Linear(4, 2), "lstm": nn.LSTM(4, 4)})
+    recurrent.wpe, recurrent.member_weights = (nn.Parameter(torch.ones(3, 4)) for _ in range(2))
+    assert spectral_names(recurrent) == ["member_weights", "lstm.weight_ih_l0", "lstm.weight_hh_l0"]
     cnn = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(4, 4), nn.Linear(4, 1))
     assert spectral_names(cnn) == ["0.weight", "2.weight"]
 

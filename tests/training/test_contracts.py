@@ -105,6 +105,41 @@ def test_saving_does_not_disturb_an_optimizer_that_works_in_place(path):
     assert_identical(run.params, whole.params)
 
 
+def test_an_optimizer_that_remembers_on_itself_is_not_disturbed_and_cannot_resume(path):
+    class Slowing(HeavyBall):
+        def step(self, *arguments):
+            self.rate /= 2
+            return super().step(*arguments)
+
+    def train(steps, **options):
+        return psd.fit(MLP, X, Y, optimizer=Slowing(), steps=steps, **options).params
+
+    assert_identical(train(4, checkpoint=path, checkpoint_every=1), train(4))
+    assert_refused(path, lambda: train(6, checkpoint=path), "outside its state")
+
+
+@pytest.mark.parametrize("change", [{"sign": -1}, {"blend": 0.2}, {"decay": 0.5}])
+def test_a_change_that_keeps_the_size_of_a_move_is_refused(path, change):
+    @dataclasses.dataclass
+    class Lion:
+        sign: int = 1
+        blend: float = 0.9
+        decay: float = 0.99
+
+        def init(self, w):
+            return 0 * w
+
+        def step(self, w, g, m):
+            move = np.sign(self.blend * m + (1 - self.blend) * g)
+            return w - 0.05 * self.sign * move, self.decay * m + (1 - self.decay) * g
+
+    options = {"params": np.zeros((3, 12)), "steps": 20, "batch_size": 7, "checkpoint": path}
+    psd.fit(least_squares, X, optimizer=Lion(), **options)
+    assert_refused(
+        path, lambda: psd.fit(least_squares, X, optimizer=Lion(**change), **options), "own code"
+    )
+
+
 def test_a_changed_setting_of_an_own_optimizer_is_refused(path):
     def train(rate):
         return psd.fit(MLP, X, Y, optimizer=HeavyBall(rate), steps=4, checkpoint=path)

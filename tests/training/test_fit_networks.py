@@ -229,3 +229,14 @@ def test_the_channels_of_images_may_have_any_units(offsets, scales, path):
     psd.fit(net, x, y, steps=300, checkpoint=path)
     assert net.evaluate(psd.load(path).params, images(x_test), y_test)["accuracy"] > 0.92
     assert set(psd.check_grad(net, x[:3], y[:3], tolerance=np.inf)) == set(net.param_shapes())
+
+
+def test_an_own_first_layer_may_change_the_unit():
+    class FromBytes(psd.models.Layer):
+        def forward(self, params, x, key):
+            return x / 255, None
+
+    x, y, x_test, y_test = psd.datasets.load_digits()
+    net = psd.models.Network(64, [FromBytes(), *psd.models.MLP([64, 30, 10]).layers])
+    params = psd.fit(net, 255 * x, y, steps=200).params
+    assert net.evaluate(params, 255 * x_test, y_test)["accuracy"] > 0.94

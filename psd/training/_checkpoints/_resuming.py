@@ -1,13 +1,15 @@
 """Whether a call of `psd.fit` is the one that a saved run began, and where it then goes on."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from ... import _tree
-from ..._backend import Array, asarray_like, detached, namespace
+from ..._backend import Array, asarray_like, detached, namespace, to_numpy
 from .._encoding import encode, has_code
 from .._fingerprints import Fingerprint, fingerprint, in_order
 from .._loop import Loop
@@ -44,17 +46,16 @@ def changes(saved: Run, start: Run, make_loop: MakeLoop) -> Iterator[str]:
         )
     run = resumed(saved, start)
     try:
-        loop = make_loop(run)
-        if not _runs_code(run):
-            trial_step(loop, run)
+        make_loop(run) if _runs_code(run) else trial_step(make_loop, run)
     # No user's code has run, so the file is at fault, in any of a dozen ways.
     except Exception as error:
         yield f"a state that does not suit this model and optimizer: {error}"
         return
-    if needs_trial(run) and not _computes_alike(loop, saved, run, start):
+    if needs_trial(run) and not _computes_alike(make_loop, saved, run, start):
         yield (
             "a different model or optimizer: your own code gives other numbers. It has changed, "
-            f"or it draws random numbers that are not from its rng {_BY_HAND}"
+            "it remembers something outside its state, or it draws random numbers that are not "
+            f"from its rng {_BY_HAND}"
         )
 
 
@@ -96,32 +97,44 @@ def _copy(x: Array) -> Array:
     return namespace(x).asarray(detached(x), copy=True)
 
 
-def trial_step(loop: Loop, run: Run) -> list[float | None]:
-    """The loss of one step near a run's end, and the sizes of its gradient and of its move."""
+def _summary(x: Array, is_signed: bool) -> float:
+    """A positive number that changes with an array's size, and if asked with its direction."""
+    entries = to_numpy(detached(x)).astype(float).ravel()
+    size = math.sqrt(np.mean(entries**2)) if entries.size else 0.0
+    if not (is_signed and size):
+        return size
+    waves = np.cos(1 + 2.4 * np.arange(entries.size))
+    return 4 * size + float(np.sum(entries * waves)) / math.sqrt(entries.size)
 
-    def size(arrays: Iterable[Array]) -> float:
-        return sum(float(namespace(x).sum(abs(detached(x)))) for x in arrays)
 
+def trial_step(make_loop: MakeLoop, run: Run) -> list[float | None]:
+    """One step near a run's end, as a few numbers: for its loss, gradient, move and new state."""
     leaves = _tree.flatten("params", run.params).items()
     params = {name: namespace(x).asarray(_TRIAL_SCALE * x) for name, x in leaves}
+    # Copies, so that code which works in place does not disturb the run.
+    loop = make_loop(replace(run, optimizer=copy.deepcopy(run.optimizer)))
     with np.errstate(all="ignore"):
-        # Copies, so that code which works in place does not move the run.
         step = loop.step(*_tree.map_arrays(_copy, (params, run.state)))
-        moves = (step.params[name] - params[name] for name in params)
-        numbers = [step.loss, size(step.grads.values()), size(moves)]
+        moves = [step.params[name] - params[name] for name in params]
+        numbers = [step.loss]
+        numbers += [sum(_summary(x, True) for x in xs) for xs in (step.grads.values(), moves)]
+        # Singular vectors have no sign of their own, and those of a sketch depend on rounding.
+        for name, x in sorted(_tree.leaves_of(step.state), key=lambda pair: pair[0]):
+            if is_array_api_obj(x) and not name.endswith("sketch"):
+                numbers.append(_summary(x, False))
     return [float(x) if x is not None and math.isfinite(x) else None for x in numbers]
 
 
-def _computes_alike(loop: Loop, saved: Run, run: Run, start: Run) -> bool:
+def _computes_alike(make_loop: MakeLoop, saved: Run, run: Run, start: Run) -> bool:
     """Code is known by what it does, so it may be renamed, mended or run by another Python."""
     assert saved.origin is not None
     assert start.origin is not None
     params, before = _tree.flatten("params", start.params), saved.loop_state.trial
     if before is not None:
-        again = trial_step(loop, run)
+        again = trial_step(make_loop, run)
     elif saved.origin.start and saved.origin.ranks == 1:
         # `save` has no code to try. But the first loss can be had again from the given start.
-        loss = loop.gradient(params, start.state)[0]
+        loss = make_loop(run).gradient(params, start.state)[0]
         before, again = [saved.loop_state.first_loss], [None if loss is None else float(loss)]
     else:
         return True
