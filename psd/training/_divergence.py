@@ -1,7 +1,7 @@
 """Noticing that a run has diverged."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._backend import Array, namespace, on_host, to_numpy
 from .._tree import Leaves
@@ -35,6 +35,15 @@ class DivergenceError(ArithmeticError):
         return self.message
 
 
+class Fault(NamedTuple):
+    """The first three arguments of a `DivergenceError`, and the number of the batch at fault."""
+
+    message: str
+    step: int
+    parameter: str
+    batch: int
+
+
 def _floats(numbers: list[Any]) -> list[Any]:
     """Those on a device come over in one copy, and so with one wait. None stays None."""
     remote = [x for x in numbers if x is not None and not on_host(x)]
@@ -57,6 +66,7 @@ class Watch:
         self.factor = factor
         self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
         self.first_loss, losses = run.loop_state.first_loss, run.loop_state.losses
+        self._usual_loss = 1.0
         self.pending: list[tuple[int, Any, Leaves]] = []
         self.losses = dict(enumerate(losses, run.state.step + 1 - len(losses)))
         self._latest: tuple[int, dict[str, float]] = (0, {})
@@ -70,8 +80,8 @@ class Watch:
         """Whether to `read` now, even though no report asks for it."""
         return len(self.pending) >= self.max_unread
 
-    def read(self) -> tuple[str, int, str] | None:
-        """Read what is pending. Return the message, step and parameter of the first fault."""
+    def read(self) -> Fault | None:
+        """Read what is pending. Return the first fault."""
         pending = self.pending
         values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
         for step, _, names in pending:
@@ -86,18 +96,24 @@ class Watch:
         self.pending = []
         return None
 
+    def allows(self, loss_at_start: float) -> bool:
+        """Take in the starting weights' loss on another batch. Whether that raises the limits."""
+        raises = self._usual_loss < abs(loss_at_start) < math.inf
+        self._usual_loss = abs(loss_at_start) if raises else self._usual_loss
+        return raises
+
     @property
     def has_large_weights(self) -> bool:
         """Whether the latest step left weights past their limit, which only a loss can excuse."""
         return any(peak > self.limits[name] for name, peak in self._latest[1].items())
 
-    def judge(self, loss: float | None) -> tuple[str, int, str] | None:
+    def judge(self, loss: float | None) -> Fault | None:
         """As `read`, for the latest step that was read, with this loss."""
         step, peaks = self._latest
         if not (fault := self._fault(loss, peaks)):
             return None
         message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
-        return message, step, fault[1]
+        return Fault(message, step, fault[1], step - 1)
 
     def _fault(self, loss: float | None, peaks: dict[str, float]) -> tuple[str, str] | None:
         for name, peak in peaks.items():
@@ -108,7 +124,7 @@ class Watch:
         if loss is not None:
             if self.first_loss is None:
                 self.first_loss = loss
-            scale = max(abs(self.first_loss), 1.0)
+            scale = max(abs(self.first_loss), self._usual_loss)
             if not math.isfinite(loss) or loss > 100 * self.factor * scale:
                 return (
                     f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}",

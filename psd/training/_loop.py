@@ -16,7 +16,7 @@ from ..models._model import checked_gradient
 from ..models._progress import Bar, progress_bar
 from ..optim._stepping import Stepper
 from ._batches import Batches
-from ._divergence import DivergenceError
+from ._divergence import DivergenceError, Fault
 from ._progress import Progress
 from ._run import Run, RunState
 from ._validation import Validation, scores_within
@@ -90,15 +90,25 @@ class Loop:
         """Accept the steps since the last call as sound, or raise `DivergenceError`."""
         if progress.latest is progress.sound:
             return
+        # Batches differ, so a loss is high only if the starting weights did better on its batch.
+        while (fault := self._fault(progress)) and progress.watch.first_loss is not None:
+            state = progress.latest[1]._replace(step=fault.batch, carry=None)
+            loss = self.gradient(progress.start, state)[0]
+            if loss is None or not progress.watch.allows(float(loss)):
+                break
+        if fault:
+            raise DivergenceError(*fault[:3], progress.snapshot())
+        progress.accept()
+
+    def _fault(self, progress: Progress) -> Fault | None:
         # Reading waits for the device, so the clock counts all the queued steps.
         fault = progress.watch.read()
         if not fault and progress.step == self.last_step and progress.watch.has_large_weights:
             # A step's loss is from before it, so no loss has yet judged the last weights.
             loss = self.gradient(*progress.latest)[0]
             fault = progress.watch.judge(None if loss is None else float(loss))
-        if fault:
-            raise DivergenceError(*fault, progress.snapshot())
-        progress.accept()
+            return fault and fault._replace(batch=progress.step)
+        return fault
 
     def _advance(self, progress: Progress) -> None:
         step = self.step(*progress.latest)

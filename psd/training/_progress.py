@@ -44,6 +44,7 @@ class Progress:
         assert run.origin is not None
         self.first_step, self._report_every = run.origin.first_step, run.origin.report_every
         peaks = {name: _kernels.largest_magnitude(param) for name, param in start.items()}
+        self.start = start
         self.watch = Watch(peaks, divergence_factor, run)
         self.latest = self.sound = _tree.flatten("params", run.params), run.state
         self.answered = None if run.loop_state.awaits_callbacks else run.state.step

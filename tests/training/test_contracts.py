@@ -118,7 +118,7 @@ def test_an_optimizer_that_remembers_on_itself_is_not_disturbed_and_cannot_resum
     assert_refused(path, lambda: train(6, checkpoint=path), "outside its state")
 
 
-@pytest.mark.parametrize("change", [{"sign": -1}, {"blend": 0.2}, {"decay": 0.5}])
+@pytest.mark.parametrize("change", [{"sign": -1}, {"blend": 0.99}, {"decay": 0.5}])
 def test_a_change_that_keeps_the_size_of_a_move_is_refused(path, change):
     @dataclasses.dataclass
     class Lion:

@@ -164,6 +164,17 @@ def test_large_targets_are_not_divergence():
     assert_close(run.params, [1e9, 1e9], 1e-12)
 
 
+def test_a_first_batch_with_no_loss_is_no_measure_of_divergence():
+    def mean(w, batch, rng):
+        return np.mean((w - batch[0]) ** 2) / 2, w - batch[0].mean()
+
+    claims, options = 1e5 * (np.arange(100) == 99), {"batch_size": 10, "sampling": "sequential"}
+    run = psd.fit(mean, claims, params=np.zeros(1), optimizer=sgd(0.01), steps=900, **options)
+    assert run.params == pytest.approx(1000, 0.1)
+    with pytest.raises(psd.DivergenceError):
+        psd.fit(mean, claims, params=np.zeros(1), optimizer=sgd(3), steps=900, **options)
+
+
 def test_noisy_batches_of_large_targets_are_not_divergence():
     rng = np.random.default_rng(0)
     x = rng.standard_normal((161, 5))

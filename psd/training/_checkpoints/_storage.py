@@ -233,7 +233,8 @@ def _require_consistent(run: Run) -> None:
         raise TypeError(f"the run's optimizer is a {type(run.optimizer).__name__}")
     if not isinstance(run.state, RunState):
         raise TypeError(f"the run's state must be a RunState, not a {type(run.state).__name__}")
+    params = _tree.flatten("params", run.params)
     if not has_code(encode(run.optimizer)):
-        stepper(run.optimizer, run.params, run.state.optimizer)
+        stepper(run.optimizer, _tree.unflatten(run.params, params), run.state.optimizer)
     if model := run.model:
         model.check_params(run.params)
