@@ -86,7 +86,7 @@ STUDIES = {
             _PAPER_RBM, _each(_EUCLIDEAN + _SPECTRAL, 10_000), equal_time=True, scored="training"
         ),
         short=Protocol(
-            _RBM,
+            _plain(500, 5),
             {"default": (500, 700, 1000)} | dict.fromkeys(_EUCLIDEAN, (1800, 4500)),
             batch_size=250,
             sweeps={"sgd": (2, 4, 8), "adagrad": (1, 2, 4), "rmsprop": (5, 10, 20)},

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _checks, _keys
+from .. import _checks, _keys, _tree
 from .._keys import Rng
 from .._tree import Tree
 from ..models import Estimate
@@ -110,15 +110,16 @@ def sweep(
     if callable(validation):
         validation = _refusing_likelihoods(validation)
     options = {"report_every": 2**62, "validation": validation, "rng": seed} | options
-    learned: list[tuple[float, float]] = []  # the training loss and a bare score, at each run's end
+    # The least training loss so far, with that run's bare score and parameters.
+    most_learned: list[tuple[float, float, Tree]] = []
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []
 
-    def scores_at(params: Tree, **changes: Any) -> dict[str, list[float]]:
-        """The history of a step that does not move, and always has the same batch."""
+    def run_at(params: Tree, **changes: Any) -> Run:
+        """A step that does not move, and always has the same batch."""
         still = {"optimizer": sgd(0), "steps": 1, "params": params, "progress": False}
         kept = {name: x for name, x in options.items() if name in _KEPT_FOR_SCORING}
-        return fit(model, *data, **kept | still | changes).history
+        return fit(model, *data, **kept | still | changes)
 
     def loss_of(size: float) -> float:
         with joined(comm):
@@ -133,7 +134,9 @@ def sweep(
             raise ValueError('validation must return a number, or a dict with a "loss"')
         loss = math.inf if math.isnan(losses[-1]) else losses[-1]
         if "validation_loss" not in run.history:
-            learned.append((scores_at(run.params, validation=None)["loss"][0], loss))
+            training_loss = run_at(run.params, validation=None).history["loss"][0]
+            if not most_learned or training_loss < most_learned[0][0]:
+                most_learned[:] = [(training_loss, loss, run.params)]
         if not best or loss < best[0][0]:
             best[:] = [(loss, size, run)]
         return loss
@@ -141,9 +144,8 @@ def sweep(
     losses = search(loss_of, sizes, extend)
     if not best:
         raise failures[0]
-    if learned:
-        start = scores_at(options.get("params"))
-        _require_loss(start["loss"][0], start["validation_score"][0], learned)
+    if most_learned:
+        _require_loss(run_at, run_at(options.get("params")), *most_learned[0])
     return Sweep(*best[0][1:], losses)
 
 
@@ -160,19 +162,32 @@ def _refusing_likelihoods(validation: Callable[[Tree], Any]) -> Callable[[Tree],
     return checked
 
 
-def _require_loss(loss: float, score: float, ends: list[tuple[float, float]]) -> None:
-    """Refuse a score that learning raises from its start: the worst run would win."""
-    # In order of how much each run lowered the training loss.
-    scores = [end_score for end_loss, end_score in sorted(ends, reverse=True) if end_loss < loss]
-    if not scores or (rise := scores[-1] - score) <= 0:
+def _require_loss(
+    run_at: Callable[[Tree], Run], start: Run, loss: float, score: float, params: Tree
+) -> None:
+    """Refuse a score that learning raises, since the worst run would win.
+
+    Overfitting raises a true loss too. But that still falls over the first part of the way.
+    """
+    first_score = start.history["validation_score"][0]
+    if loss >= start.history["loss"][0] or score <= first_score:
         return
-    # Overfitting raises a true loss too, but then a run that learned less has clearly lowered it.
-    drop = score - min(scores)
-    if drop <= 0 or (drop < rise / 10 and scores[0] == min(scores)):
+    ends, starts = (_tree.flatten("params", tree) for tree in (params, start.params))
+
+    def score_at(share: float) -> float:
+        point = {name: x + share * (ends[name] - x) for name, x in starts.items()}
+        return run_at(_tree.unflatten(params, point)).history["validation_score"][0]
+
+    try:
+        rises_at_first = score_at(0.2) > score_at(-0.2)
+    # A point may lie outside the function's domain.
+    except Exception:
+        return
+    if rises_at_first:
         raise ValueError(
-            "validation must return a loss, where lower is better, but learning raised it, "
-            f"from {score:.4g} to {scores[-1]:.4g}. For an accuracy or a "
-            'likelihood, return minus its value. If it is a loss, return {"loss": value}'
+            "validation must return a loss, where lower is better, but learning raised it from "
+            f"{first_score:.4g} to {score:.4g}. For an accuracy or a likelihood, return minus its "
+            'value. If it is a loss, return {"loss": value}'
         )
 
 

@@ -119,3 +119,11 @@ def test_other_results_are_not_overwritten(reproduce, tmp_path, capsys, content)
 def test_every_protocol_names_real_optimizers(name):
     for protocol in _studies.STUDIES[name].paper, _studies.STUDIES[name].short:
         assert set(protocol.sweeps) <= set(protocol.budgets) <= {"default", *psd.presets.NAMES}
+
+
+def test_the_papers_optimizers_train_by_plain_pcd():
+    protocols = [p for study in _studies.STUDIES.values() for p in (study.paper, study.short)]
+    rbms = [
+        p.model for p in protocols if isinstance(p.model, RBM) and set(p.budgets) != {"default"}
+    ]
+    assert [rbm.persistent and not rbm.balance_modes for rbm in rbms] == [True] * 6

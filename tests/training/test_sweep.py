@@ -108,3 +108,15 @@ def test_a_score_for_which_higher_is_better_is_refused(call, score):
     options = {"optimizer": psd.optim.sgd, "step_sizes": [0.3, 1], "steps": 100, "extend": 0}
     with pytest.raises(ValueError, match="lower is better"):
         psd.sweep(*call, validation=score, **options)
+
+
+def test_a_loss_that_overfitting_raises_is_accepted():
+    rng, net = np.random.default_rng(0), psd.models.MLP([10, 50, 2])
+    x = rng.standard_normal((400, 10))
+    y = (x[:, 0] + rng.standard_normal(400) > 0).astype(int)
+    options = {"optimizer": psd.optim.adam, "step_sizes": [1e-4, 0.03], "steps": 150, "extend": 0}
+    found = psd.sweep(
+        net, x[:60], y[:60], validation=lambda p: net.evaluate(p, x[60:], y[60:])["loss"], **options
+    )
+    assert found.losses[0.03] > 2 * found.losses[1e-4]
+    assert found.step_size == 1e-4
