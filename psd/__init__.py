@@ -18,7 +18,7 @@ from .training import (
     sweep,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",
