@@ -19,6 +19,7 @@ from ._common import auto_replaced, is_auto, undone_on_error, with_options
 # scikit-learn's batch, which its step sizes go with, and the largest that "auto" takes.
 _USUAL_BATCH, _LARGEST_BATCH = 10, 250
 _STEPS_PER_EPOCH = 100
+_MOST_BALANCED = 200
 # Scaling to [0, 1] can overshoot by this much.
 _ROUNDING = 1e-5
 _ADVICE = "scale it first; for 8-bit pixels, divide by 255"
@@ -259,7 +260,9 @@ class BernoulliRBM(neural_network.BernoulliRBM):
 
     def _model(self) -> RBM:
         hidden, visible = np.shape(self.components_)
-        return _SparseRBM(visible, hidden, gibbs_steps=1, n_chains=len(self.h_samples_))
+        # Jumps between modes add about 70% to a wide RBM's time, for the same pseudo-likelihood.
+        options: Any = {"n_chains": len(self.h_samples_), "balance_modes": hidden <= _MOST_BALANCED}
+        return _SparseRBM(visible, hidden, gibbs_steps=1, **options)
 
     def _params(self) -> Leaves:
         return {name: np.asarray(getattr(self, own)) for name, own in _ATTRIBUTES.items()}
