@@ -3,6 +3,7 @@
 A chain goes on from its hidden state, which is drawn from a field that the gradient needs anyway.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from ._rows import as_input
 from ._shares import Share, rows_in
 
 # Streams of random numbers beside the sweeps', which count up from 0.
-_START, _FIRST_VISIBLE, _LAST_HIDDEN, _JUMP = -2, -3, -4, -5
+_START, _FIRST_VISIBLE, _LAST_HIDDEN, _JUMP, _GUIDES = -2, -3, -4, -5, -6
+# With fewer hidden units one jump a step is enough, and with more few are accepted for their cost.
+_SIZES_FOR_MORE_JUMPS = range(32, 301)
 
 
 def chains_in(carry: Any) -> Array | None:
@@ -49,36 +52,44 @@ def contrast(
     else:
         chains = as_input("chains", chains, weight, (rbm.n_hidden,))
         hidden = rows_in(chains, own)
+    jumps = 0
     if balances:
-        targets = take(range(min(share.rows, MAX_TARGETS)))
-        hidden = _jump(machine, targets, chains, own, _keys.derive(key, _JUMP))
-    field = machine.visible.field(hidden)
-    visible = machine.visible.activate(field, _keys.derive(key, _FIRST_VISIBLE))
-    for number in range(1, sweeps):
-        field = machine.visible.field(machine.hidden.given(visible, _keys.derive(key, 2 * number)))
-        visible = machine.visible.activate(field, _keys.derive(key, 2 * number + 1))
+        targets, jumps = take(range(min(share.rows, MAX_TARGETS))), _count_jumps(rbm)
+        jump = _jumper(machine, targets, chains, own, _keys.derive(key, _GUIDES))
+    for number in range(sweeps):
+        if number < jumps:
+            hidden = jump(hidden, _keys.derive(key, _JUMP, number))
+        field = machine.visible.field(hidden)
+        stream = 2 * number + 1 if number else _FIRST_VISIBLE
+        visible = machine.visible.activate(field, _keys.derive(key, stream))
+        if number < sweeps - 1:
+            hidden = machine.hidden.given(visible, _keys.derive(key, 2 * number + 2))
     grads, hidden = _statistics(machine, data, visible, key, (share.rows, count))
     if balances:
-        # Means replace draws here. A unit that is seldom on is off in every chain at most steps, so
-        # against grey data an optimizer that follows signs would raise its bias until a mode forms.
-        means = machine.visible.activate(field)
-        grads["visible_bias"] += _kernels.column_sums(means - visible) / count
+        _use_visible_means(grads, machine.visible.activate(field) - visible, chains)
     if share.parts > 1:
         grads, visible, hidden = _gather(machine, share, count, grads, visible, hidden)
     return grads, {"visible": visible, "chains" if rbm.persistent else "hidden": hidden}
 
 
-def _jump(machine: Machine, targets: Array, chains: Array, own: range, key: int) -> Array:
-    """Offer the chains jumps to the rows of the batch, and to a few chains that stay as guides.
+def _count_jumps(rbm: Any) -> int:
+    """How many of a step's sweeps begin with a jump."""
+    return rbm.gibbs_steps if rbm.n_hidden in _SIZES_FOR_MORE_JUMPS else 1
+
+
+def _jumper(
+    machine: Machine, targets: Array, chains: Array, own: range, key: int
+) -> Callable[[Array, int], Array]:
+    """Jumps to the rows of the batch, and to a few chains, which as guides do not jump themselves.
 
     So once one chain has found a heavy mode that is like no row, the others soon follow.
     """
     xp, count = namespace(chains), chains.shape[0]
-    first, guides = _keys.derive(key, -1) % count, min(count // 8, MAX_TARGETS // 8)
+    first, guides = key % count, min(count, MAX_TARGETS) // 8
     jumps = Jumps(machine, targets, rows_in(chains, range(first, first + guides)))
     numbers = xp.arange(own.start, own.stop, device=device_of(chains))
-    is_guide, before = (numbers - first) % count < guides, rows_in(chains, own)
-    return xp.where(is_guide[:, None], before, jumps.move(before, key))
+    is_guide = ((numbers - first) % count < guides)[:, None]
+    return lambda hidden, key: xp.where(is_guide, hidden, jumps.move(hidden, key))
 
 
 def _weighted_sum(weights: Array, rows: Array) -> Array:
@@ -104,6 +115,18 @@ def _statistics(
     hidden *= weights[:, None]
     weight = _kernels.matmul(hidden.T, visible, sparse="right")
     return {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}, states
+
+
+def _use_visible_means(grads: Leaves, means_minus_draws: Array, earlier: Array) -> None:
+    """Count the chains' visible means in place of their draws. The expected gradient is the same.
+
+    A unit that is seldom on is off in every chain at most steps, but its mean in grey data is above
+    0. An optimizer that follows signs would raise its inputs until a mode far from the data forms.
+    """
+    count = earlier.shape[0]
+    change = _kernels.column_sums(means_minus_draws) / count
+    grads["visible_bias"] += change
+    grads["weight"] += (_kernels.column_sums(earlier) / count)[:, None] * change
 
 
 def _gather(

@@ -22,6 +22,7 @@ _LIMIT = 0.055
 _WEIGHT_STEP, _BIAS_STEP, _USUAL_STEPS, _SHORT_STEPS = 0.05, 0.1, 1500, 250
 # The weight decay acts as a Gaussian prior on the weights, which each row of data weakens.
 _DECAY, _MOST_DECAY = 0.11, 5.0
+_DAMPING = 3e-3
 _BIAS_SHARE = 0.2
 _MEANS_MEMORY = 10
 
@@ -40,7 +41,7 @@ def optimizer(rbm: Any, rows: int, steps: int, batch_size: int) -> "TrustRegion"
     for_weight = optim.steepest(
         rate * _WEIGHT_STEP / width**2,
         optim.Spectral(rank=30),
-        preconditioner=optim.Preconditioner(decay=0.95, damping=1e-3),
+        preconditioner=optim.Preconditioner(decay=0.95, damping=_DAMPING),
         rms=1.0,
         weight_decay=decay * width**2,
     )

@@ -15,7 +15,7 @@ OPTIMIZERS = {
     "nesterov": optim.sgd(optim.LinearDecay(0.05, 300), 0.9, True),
     "adagrad": optim.adagrad(0.2),
     "rmsprop": optim.rmsprop(0.02),
-    "ssd": optim.ssd(0.02),
+    "ssd": optim.ssd(0.04),
     "adaspectral": optim.adaspectral(0.02, rank=3),
     "rmsspectral": optim.rmsspectral(0.003, rank=3),
 }
