@@ -18,6 +18,7 @@ from . import (
     quality,
     rbm,
     startup,
+    to_a_loss,
 )
 from .measuring import typical_seconds
 from .racing import Race, label
@@ -32,6 +33,7 @@ GROUPS = {
     "calls": [calls],
     "loops": [loops],
     "internals": [internals],
+    "to-a-loss": [to_a_loss],
     "slow": [slow],
     "gpu": [gpu],
     "gpu-survey": [on_gpu],

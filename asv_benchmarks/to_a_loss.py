@@ -5,6 +5,8 @@ The time to a loss is the product of the two.
 """
 
 import functools
+import math
+import os
 import statistics
 
 import torch
@@ -13,14 +15,13 @@ from torch.nn import functional
 import psd.torch
 
 from . import peers, racing, transformer
+from .measuring import seconds
 
-_WARMUP = 15
+_WARMUP, _MUONS_STEPS = 15, 300
 
 
 class _Language:
     """The held-out loss of a transformer, whose embedding and head take Adam's step."""
-
-    steps = 300
 
     def __init__(self, width, layers):
         self.shape = width, layers
@@ -44,8 +45,6 @@ class _Language:
 
 class _Digits:
     """The training loss of an MLP on MNIST, whose biases and head take Adam's step."""
-
-    steps = 300
 
     @functools.cached_property
     def data(self):
@@ -125,3 +124,65 @@ class Training:
             self.step()
         with torch.no_grad():
             return self.work.score(self.module)
+
+
+# Each method's best step size, and two lengths of run near the one that ends at Muon's loss.
+SETTINGS = {
+    ("width 192", "Muon"): (0.012, ()),
+}
+
+
+@functools.cache
+def median_loss(work, method, steps, seeds):
+    """The final loss at the method's best step size."""
+    rate, _ = SETTINGS[work, method]
+    runs = (Training(WORKS[work], method, rate, steps, seed) for seed in range(seeds))
+    return statistics.median(run.final_loss() for run in runs)
+
+
+def _require_data():
+    if "PSD_DATA" not in os.environ:
+        raise NotImplementedError("needs PSD_DATA")
+
+
+class StepsToMuonsLoss:
+    """Between the two lengths, the loss's logarithm is taken to be linear in that of the steps."""
+
+    params = ([case for case, (_, lengths) in SETTINGS.items() if lengths], [1, 3])
+    param_names, timeout = ("case", "seeds"), 1800
+
+    def setup(self, case, seeds):
+        _require_data()
+
+    def track_steps(self, case, seeds):
+        (_, (short, long)), goal = SETTINGS[case], median_loss(case[0], "Muon", _MUONS_STEPS, seeds)
+        first, second = (median_loss(*case, steps, seeds) for steps in (short, long))
+        return short * (long / short) ** (math.log(goal / first) / math.log(second / first))
+
+    track_steps.unit = "steps"
+
+
+class Iteration:
+    """A gradient and a step, each method after a few steps of its own, in rounds of 12."""
+
+    params, param_names = (list(WORKS), list(METHODS)), ("work", "method")
+
+    def setup(self, work, method):
+        _require_data()
+        self.run = Training(WORKS[work], method, 0.003, 1000)
+        for _ in range(9):
+            self.run.gradient()
+            self.run.step()
+
+    def round(self):
+        """The mean seconds of a gradient and of a step, over a whole cycle of the slow updates."""
+        times = [(seconds(self.run.gradient), seconds(self.run.step)) for _ in range(12)]
+        return [statistics.mean(column) for column in zip(*times, strict=True)]
+
+    def track_step(self, work, method):
+        return statistics.median(self.round()[1] for _ in range(3))
+
+    def track_iteration(self, work, method):
+        return statistics.median(sum(self.round()) for _ in range(3))
+
+    track_step.unit = track_iteration.unit = "seconds"

@@ -61,7 +61,8 @@ class _Full(NamedTuple):
         covariance = _averaged(slots["covariance"], term, xp.mean(xp.linalg.diagonal(term)), gain)
         if step % _STEPS_PER_ROOT and step not in (1, 3, _FIRST_STEPS - 1):
             return {"covariance": covariance}
-        values, vectors = _kernels.eigh(covariance)
+        # On a GPU, a gradient that is not finite gets this far. The momentum reports it.
+        values, vectors = _kernels.eigh(xp.where(xp.isfinite(covariance), covariance, 0.0))
         values = _over(xp.where(values > _UNSEEN * values[-1], values, values[-1]), xp.mean(values))
         root = _kernels.gram((vectors * (values + _DAMPING) ** -0.25).T)
         return {"covariance": covariance, "inverse_root": root}
