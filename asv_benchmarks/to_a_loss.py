@@ -1,6 +1,6 @@
 """How many steps, and how much time, optimizers need in PyTorch to reach the loss that Muon does.
 
-The steps are counted without a clock, and an iteration is timed apart from them, side by side.
+The steps are counted without a clock, and an iteration is timed apart from them.
 The time to a loss is the product of the two.
 """
 
@@ -126,9 +126,18 @@ class Training:
             return self.work.score(self.module)
 
 
-# Each method's best step size, and two lengths of run near the one that ends at Muon's loss.
+# Each method's step size, and any two lengths of run around the one that ends at Muon's loss.
 SETTINGS = {
     ("width 192", "Muon"): (0.012, ()),
+    ("width 192", "kronspectral"): (0.011, (270, 300)),
+    ("width 192", "AdamW"): (0.004, (600, 750)),
+    ("width 192", "SOAP"): (0.007, ()),
+    ("width 192", "KL-Shampoo"): (0.01, ()),
+    ("width 384", "Muon"): (0.008, ()),
+    ("width 384", "kronspectral"): (0.0075, ()),
+    ("MLP", "Muon"): (0.005, ()),
+    ("MLP", "kronspectral"): (0.005, ()),
+    ("MLP", "adamspectral"): (0.0035, (300, 380)),
 }
 
 
@@ -145,14 +154,26 @@ def _require_data():
         raise NotImplementedError("needs PSD_DATA")
 
 
-class StepsToMuonsLoss:
-    """Between the two lengths, the loss's logarithm is taken to be linear in that of the steps."""
-
-    params = ([case for case, (_, lengths) in SETTINGS.items() if lengths], [1, 3])
+class _Counted:
     param_names, timeout = ("case", "seeds"), 1800
 
     def setup(self, case, seeds):
         _require_data()
+
+
+class LossAfter300Steps(_Counted):
+    params = (list(SETTINGS), [1, 3])
+
+    def track_loss(self, case, seeds):
+        return median_loss(*case, _MUONS_STEPS, seeds)
+
+    track_loss.unit = "nats"
+
+
+class StepsToMuonsLoss(_Counted):
+    """Between the two lengths, the loss's logarithm is taken to be linear in that of the steps."""
+
+    params = ([case for case, (_, lengths) in SETTINGS.items() if lengths], [1, 3])
 
     def track_steps(self, case, seeds):
         (_, (short, long)), goal = SETTINGS[case], median_loss(case[0], "Muon", _MUONS_STEPS, seeds)

@@ -10,7 +10,7 @@ import psd
 torch = pytest.importorskip("torch")
 
 from asv_benchmarks import __main__ as command  # noqa: E402
-from asv_benchmarks import floors, measuring, running  # noqa: E402
+from asv_benchmarks import floors, measuring, peers, running, transformer  # noqa: E402
 from asv_benchmarks.survey import matrices, matrix_peers, models  # noqa: E402
 from asv_benchmarks.survey.cases import Case  # noqa: E402
 
@@ -106,3 +106,20 @@ def test_names_and_cases_select():
     assert [function for _, (function, _) in chosen] == list(matrices.OPERATORS)
     with pytest.raises(ValueError, match="unknown: sharq"):
         running.selected(["sharq"])
+
+
+def test_the_float32_muon_agrees_with_ours():
+    gradients = np.random.default_rng(0).standard_normal((3, 9, 5), np.float32)
+    optimizer, ours, weight = psd.optim.muon(0.1, 0.9), 0 * gradients[0], torch.zeros(9, 5)
+    state, peer = optimizer.init(ours), peers.Muon([weight], 0.1)
+    for gradient in gradients:
+        ours, state = optimizer.step(ours, gradient, state)
+        weight.grad = torch.tensor(gradient)
+        peer.step()
+    np.testing.assert_allclose(weight.numpy(), ours, atol=1e-4)
+
+
+def test_the_transformer_cannot_see_the_byte_that_it_predicts():
+    module, x = transformer.Block(32), torch.arange(4096.0).sin().reshape(2, 64, 32)
+    changed = torch.cat([x[:, :40], -x[:, 40:]], dim=1)
+    torch.testing.assert_close(module(changed)[:, :40], module(x)[:, :40])
