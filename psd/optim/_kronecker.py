@@ -102,6 +102,7 @@ class _LowRank(NamedTuple):
         side, variances = x.shape[self.axis], (sizes / (sizes + _SIZE_DAMPING)) ** 2
         crowding = _over(xp.mean(variances**2), xp.mean(variances) ** 2)
         other = crowding * xp.abs(side - xp.sum(values)) / (side - self.rank) + _DAMPING
+        # While some of the vectors are unseen, so is every other direction.
         seen, levels = values > 0, xp.maximum(values, other)
         other = xp.where(seen[-1], other, levels[0])
         shrinking = xp.where(seen, xp.sqrt(other / levels) - 1, 0.0)
@@ -183,13 +184,14 @@ class Kronecker(Part):
     def _updated(self, gradient: Array, slots: Leaves, step: int) -> tuple[Leaves, Array]:
         """The slots that change when a gradient enters the averages, and ``P²`` up to its scale."""
         peak, factors = _kernels.largest_magnitude(gradient), self._factors(gradient.shape)
+        # A gradient that is zero or subnormal is far below its unit, and so gets no weight.
         unit = peak + 16 * _kernels.smallest_normal(gradient)
 
         def gain(steps: int) -> Array:
-            # A gradient that is zero or subnormal says nothing, so it gets no weight.
             return (1 - self.decay**steps) / (1 - self.decay ** (step + 1)) * (peak / unit)
 
-        x, new, sizes = _kernels.contiguous(gradient) / unit, {}, 1.0
+        new: Leaves = {}
+        x, sizes = _kernels.contiguous(gradient) / unit, 1.0
         for factor in factors:
             if isinstance(factor, _LowRank):
                 new |= factor.measured(x, slots, gain(1))
