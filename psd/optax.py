@@ -28,8 +28,8 @@ def transformation(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     >>> tx = psd.optax.transformation(psd.optim.ssd(0.1))
     >>> params, grads = jax.numpy.zeros((2, 2)), jax.numpy.diag(jax.numpy.array([3.0, -4.0]))
     >>> updates, state = jax.jit(tx.update)(grads, tx.init(params), params)
-    >>> optax.apply_updates(params, updates).diagonal().round(3)
-    Array([-0.7,  0.7], dtype=float32)
+    >>> print(np.array(optax.apply_updates(params, updates)).diagonal().round(3))
+    [-0.7  0.7]
     """
     if not is_optimizer(optimizer):
         raise TypeError(f"optimizer must be one such as psd.optim.muon(0.01), not {optimizer!r}")

@@ -64,6 +64,7 @@ def test_ten_times_the_steps_or_runs_hold_no_more_parameters(tmp_path):
 
     def reporting(steps):
         options = {"checkpoint": vacant(tmp_path), "checkpoint_every": 5, "steps": steps}
+        options["optimizer"] = optim.adamspectral()
         return psd.fit(bowl, params=start, validation=np.sum, callbacks=[id], **options)
 
     def sweeping(runs):
@@ -73,6 +74,20 @@ def test_ten_times_the_steps_or_runs_hold_no_more_parameters(tmp_path):
     for work in reporting, sweeping:
         few, many = (scratch_bytes(lambda n=n, work=work: work(n)) for n in (6, 60))
         assert many - few < 2 * start.nbytes
+
+
+def test_the_default_for_a_function_has_a_bounded_memory():
+    curvatures = np.geomspace(1, 1e6, 2**13)
+
+    def train(steps):
+        return psd.fit(
+            lambda w, *_: (curvatures @ w**2 / 2, curvatures * w),
+            params=1 / curvatures,
+            steps=steps,
+        )
+
+    few, many = (scratch_bytes(lambda n=n: train(n)) for n in (150, 600))
+    assert many - few < 4 * curvatures.nbytes
 
 
 def test_many_samples_are_held_once():

@@ -91,7 +91,7 @@ class Loop:
         if progress.latest is progress.sound:
             return
         # Batches differ, so a loss is high only if the starting weights did better on its batch.
-        while (fault := self._fault(progress)) and progress.watch.first_loss is not None:
+        while (fault := self._fault(progress)) and not self.batches.is_full:
             state = progress.latest[1]._replace(step=fault.batch, carry=None)
             loss = self.gradient(progress.start, state)[0]
             if loss is None or not progress.watch.allows(float(loss)):

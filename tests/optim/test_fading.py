@@ -155,7 +155,8 @@ def test_a_state_from_version_1_goes_on(rng):
 def test_training_goes_on_after_the_loss_has_reached_zero():
     """The momentum has decayed to subnormal numbers by about step 850 of these 960."""
     x, y = pytest.importorskip("sklearn.datasets").load_digits(n_class=2, return_X_y=True)
-    x = (x / 16).astype(np.float32)
+    # As images, since a table would get a penalty that keeps the loss above 0.
+    x = (x / 16).astype(np.float32).reshape(-1, 8, 8)
     net = psd.models.MLP([64, 100, 2])
     run = psd.fit(net, x, y, epochs=80, rng=0)
     assert net.evaluate(run.params, x, y)["loss"] < 1e-6
