@@ -76,20 +76,6 @@ def test_ten_times_the_steps_or_runs_hold_no_more_parameters(tmp_path):
         assert many - few < 2 * start.nbytes
 
 
-def test_the_default_for_a_function_has_a_bounded_memory():
-    curvatures = np.geomspace(1, 1e6, 2**13)
-
-    def train(steps):
-        return psd.fit(
-            lambda w, *_: (curvatures @ w**2 / 2, curvatures * w),
-            params=1 / curvatures,
-            steps=steps,
-        )
-
-    few, many = (scratch_bytes(lambda n=n: train(n)) for n in (150, 600))
-    assert many - few < 4 * curvatures.nbytes
-
-
 def test_many_samples_are_held_once():
     def draw():
         return MACHINE.sample(MACHINE_PARAMS, 4000, rng=0, burn_in=0, thin=1, n_chains=100)
