@@ -1,6 +1,6 @@
 """``python -m asv_benchmarks.rbm_quality [NAME ...]``: how good the RBMs from fit's defaults are.
 
-The names are those of `MODES` and `LIKELIHOODS`, and "rbms", a race that needs that package (0.5.0).
+The names are those of `MODES` and `LIKELIHOODS`, and "rbms", a race against that package (0.5.0).
 The folder ``$PSD_DATA/binary`` holds Mushrooms, DNA and NIPS as ``NAME.PART.csv.gz``.
 """
 

@@ -20,9 +20,9 @@ _LIMIT = 0.055
 # The most that a step moves a typical weight and a bias between binary units, in a run of 1,500
 # steps. Noise adds up as the root of the number of steps, so longer runs take shorter ones.
 _WEIGHT_STEP, _BIAS_STEP, _USUAL_STEPS, _SHORT_STEPS = 0.05, 0.1, 1500, 250
-# The weight decay acts as a Gaussian prior on the weights, which each row of data weakens.
-_DECAY, _MOST_DECAY = 0.11, 5.0
-_DAMPING = 3e-3
+# The weight decay acts as a Gaussian prior on the weights, which each row of data weakens. With
+# few rows for each column, chance correlations are strong and need a tighter one.
+_DECAY, _MOST_DECAY = 0.1, 5.0
 _BIAS_SHARE = 0.2
 _MEANS_MEMORY = 10
 
@@ -37,11 +37,12 @@ def optimizer(rbm: Any, rows: int, steps: int, batch_size: int) -> "TrustRegion"
     # A smaller batch has more noise. A weight between spins acts as four between binary units.
     pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
     rate = pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
-    decay = min(pace * _DECAY * (rbm.n_visible * rbm.n_hidden) ** 0.75 / rows, _MOST_DECAY)
+    prior = _DECAY * (rbm.n_visible * rbm.n_hidden) ** 0.75 * (1 + rbm.n_visible / rows)
+    decay = min(pace * prior / rows, _MOST_DECAY)
     for_weight = optim.steepest(
         rate * _WEIGHT_STEP / width**2,
         optim.Spectral(rank=30),
-        preconditioner=optim.Preconditioner(decay=0.95, damping=_DAMPING),
+        preconditioner=optim.Preconditioner(decay=0.95, damping=3e-3),
         rms=1.0,
         weight_decay=decay * width**2,
     )
@@ -98,7 +99,7 @@ class TrustRegion:
     ) -> tuple[Leaves, TrustRegionState]:
         """One step, with the carry from the same call of `RBM.batch_gradient` as ``grads``."""
         xp = namespace(params["weight"])
-        v, h = chains = [carry["visible"], carry.get("chains", carry.get("hidden"))]
+        v, h = chains = [carry["visible"], carry["chains" if "chains" in carry else "hidden"]]
         newest = 1 / min(state.step + 1, _MEANS_MEMORY)
         mu, nu = means = [
             mean + newest * (_kernels.column_sums(states) / states.shape[0] - mean)

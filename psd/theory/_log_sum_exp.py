@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import _checks
 from .._backend import Array, cast, namespace
 from ..linalg._exact import _order
-from ..models._gibbs import log_sum_exp as log_total
+from ..models import _gibbs
 from ._arguments import alike, real
 from ._norms import majorization
 
@@ -30,7 +30,7 @@ def log_sum_exp(x: Any) -> float:
     >>> round(psd.theory.log_sum_exp([1000, 1000]), 4)
     1000.6931
     """
-    return float(log_total(*_vectors(x=x)))
+    return float(_gibbs.log_sum_exp(*_vectors(x=x)))
 
 
 def lse_smoothness(p: float = math.inf) -> float:
