@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .._backend import Array, Namespace
 
 _ODD_RANGE = 2.0**31
+_STALE = 0.06
 
 
 class History(NamedTuple):
@@ -57,6 +58,14 @@ def least_root(mean_root: Array, idle: Array, history: History) -> Array:
     entry stays idle for as long as momentum remembers, so dense gradients never feel it.
     """
     return history.relative_damping * (mean_root + (0.0 if history.damping else 2.0) * idle**10)
+
+
+def without_stale(xp: Namespace, blend: Array, gradient: Array, rms: Array) -> Array:
+    """0 where an entry has no gradient, and its momentum has decayed to a trace of its usual size.
+
+    A geometry that levels singular values would blow up what is left of an idle row.
+    """
+    return xp.where(gradient == 0.0, xp.where(xp.abs(blend) <= _STALE * rms, 0.0, blend), blend)
 
 
 def reciprocal(xp: Namespace, divisor: Array) -> Array:

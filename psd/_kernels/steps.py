@@ -157,7 +157,9 @@ def precondition(
     scaled, moments = _push(gradient, Moments(momentum, square, unit), history)
     scale = None
     if moments.square is not None:
-        root = xp.sqrt(formulas.damped_rms(xp, moments.square, history))
+        root = xp.sqrt(rms := formulas.damped_rms(xp, moments.square, history))
+        if history.relative_damping and not history.damping:
+            scaled = formulas.without_stale(xp, scaled, gradient, rms / history.gradient_scale)
         if history.relative_damping:
             idle = xp.mean(cast(gradient == 0, gradient.dtype))
             root = root + formulas.least_root(xp.mean(root), idle, history)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace
-from .._kernels import History, Moments
+from .._kernels import History, Moments, formulas
 from .._kinds import storable
 from .._tree import Leaves
 from ._parts import Part, checked
@@ -94,6 +94,7 @@ class Preconditioner(Part):
         Add this multiple of its mean to ``P``. Unlike ``damping`` it suits gradients of any size.
         That mean vanishes where most rows seldom have a gradient. So without ``damping``,
         ``2 * sqrt(unit) * idle**10`` joins it, where ``idle`` is the share of zeros in ``G``.
+        And where ``G`` is 0, momentum below ``0.06 * sqrt(V)`` is stale and counts as 0.
     """
 
     decay: float | None
@@ -158,6 +159,10 @@ class Preconditioner(Part):
         _, inverse, moments, peak = _kernels.precondition(gradient, moments, history)
         # Squares that overflow would give an inverse of 0, and hide the fault.
         inverse = _kernels.propagate_nan(inverse, peak)
+        if self.relative_damping and not self.damping:
+            xp = namespace(x)
+            rms = formulas.damped_rms(xp, moments.square, history) * moments.unit
+            x = formulas.without_stale(xp, x, gradient, rms)
         return geometry(x * inverse) * inverse, as_slots(moments)
 
 

@@ -160,3 +160,17 @@ def test_training_goes_on_after_the_loss_has_reached_zero():
     net = psd.models.MLP([64, 100, 2])
     run = psd.fit(net, x, y, epochs=80, rng=0)
     assert net.evaluate(run.params, x, y)["loss"] < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(10, 300), (50, 10), (80, 90)])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("steadiness", [0, 3])
+def test_idle_rows_and_columns_stop(shape, axis, steadiness):
+    rng, optimizer, w = np.random.default_rng(0), optim.adamspectral(1.0), np.zeros(shape)
+    is_idle, mean = np.indices(shape)[axis] < 5, steadiness * rng.standard_normal(shape)
+    state, lengths = optimizer.init(w), []
+    for step in range(260):
+        gradient = (mean + rng.standard_normal(shape)) * ~(is_idle & (step >= 100))
+        moved, state = optimizer.step(w, gradient, state)
+        lengths.append(np.sqrt(np.mean(moved[is_idle] ** 2)))
+    assert sum(lengths[100:]) < 30 * lengths[99]

@@ -156,12 +156,14 @@ def _precondition(
     # A spectral step goes on to fill the cache with more arrays than a diagonal one has.
     peak, far = full(gradient, 0), gradient.nbytes >= _UNCACHED_BYTES // 2
     root_scale = simd.sqrt(full(gradient, 1) * history.gradient_scale)
+    unit = 1 / history.gradient_scale if history.relative_damping and not history.damping else 0.0
     for at in chunk(task, gradient):
         blend, divisor = _push(at, gradient, old, new, history, far)
         if old[1].size:
             factor = root_scale * formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
             stream(scale, at, gradient.size - at, factor, far)
-            blend *= factor
+            entries = load(gradient, at, gradient.size - at)
+            blend = factor * formulas.without_stale(simd, blend, entries, unit * divisor)
         # This one is read again at once.
         store(scaled, at, gradient.size - at, blend)
         peak = simd.larger_magnitude(peak, blend)

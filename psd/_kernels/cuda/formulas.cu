@@ -8,6 +8,7 @@ struct History {
 };
 
 constexpr float ODD_RANGE = 2147483648.0f;
+constexpr double STALE = 0.06;
 
 template <typename T>
 __device__ T flushed(T moment, const History<T>& history) {
@@ -36,6 +37,11 @@ template <typename T>
 __device__ T least_root(T mean_root, T idle, const History<T>& history) {
     const T square = idle * idle, tenth = square * square * square * square * square;
     return history.relative_damping * (mean_root + (history.damping ? 0 : 2) * tenth);
+}
+
+template <typename T>
+__device__ T without_stale(T blend, T gradient, T rms) {
+    return gradient == 0 && fabs(blend) <= T(STALE) * rms ? 0 : blend;
 }
 
 template <typename T>

@@ -26,6 +26,10 @@ __device__ void push(
             squares.entry[k] = push_square(entry, squares.entry[k], history);
             blend.entry[k] = propagate_nan(blend.entry[k], squares.entry[k]);
             divisor.entry[k] = damped_rms(squares.entry[k], history);
+            if (history.relative_damping && !history.damping) {
+                const T rms = divisor.entry[k] / history.gradient_scale;
+                blend.entry[k] = without_stale(blend.entry[k], entry, rms);
+            }
         }
     }
     store(new_momentum, at, size, momenta);
