@@ -1,6 +1,7 @@
 """scikit-learn's restricted Boltzmann machine, with the spectral solver added to its own."""
 
 import functools
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ from sklearn import neural_network
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .. import optim
 from .._tree import Leaves
 from ..models import MLP, RBM
 from ..models._rows import row_slices
@@ -42,6 +44,21 @@ class _SparseRBM(RBM):
     def scores(self, params: Leaves, data: Any, seconds: Any = None) -> dict[str, float]:
         # The estimator keeps no history.
         return {}
+
+    def default_optimizer(self, params: Leaves, data: Any, steps: int, batch_size: int) -> Any:
+        if self.balance_modes:
+            return super().default_optimizer(params, data, steps, batch_size)
+        # Features need no true weights of the modes. Without a trust region they come sooner.
+        weights = self.n_visible * self.n_hidden
+        pace = math.sqrt(min(batch_size / _LARGEST_BATCH, 1)) * min(600 / steps, 1) ** 0.35
+        rate = optim.LinearDecay(0.25 * pace / math.sqrt(weights), steps)
+        decay = min(max(0.08 * weights / data[0].shape[0], 0.5), 16.0)
+        # RMSspectral follows a vector's signs, so faint grey would lift a dark pixel's bias.
+        for_visible = optim.rmsprop(optim.LinearDecay(0.04 * pace, steps), damping=1e-2)
+        return optim.partition(
+            {"weight": optim.rmsspectral(rate, weight_decay=decay), "visible_bias": for_visible},
+            default=optim.rmsspectral(rate),
+        )
 
 
 def _dense(x: Any) -> np.ndarray:

@@ -38,6 +38,14 @@ def test_it_learns_as_much_as_scikit_learn():
     assert log_likelihood(quick(n_iter=10).fit(X)) > log_likelihood(theirs) - 0.2
 
 
+def test_a_wide_one_beats_the_pseudo_likelihood_of_scikit_learn():
+    ours, theirs = (
+        kind(n_iter=3, random_state=0).fit(X).score_samples(X).mean()
+        for kind in (BernoulliRBM, neural_network.BernoulliRBM)
+    )
+    assert ours > theirs
+
+
 @pytest.mark.parametrize("names", [NAMES[:1], NAMES])
 def test_partial_fit_goes_on_from_weights_set_by_hand(names):
     source, model = quick(n_iter=10).fit(X), quick()
