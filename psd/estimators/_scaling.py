@@ -37,6 +37,24 @@ def outlier_weights(x: Any, columns: Columns) -> np.ndarray | None:
     return (_OUTLYING / distances) ** 2
 
 
+def rebalanced(params: Leaves, before: Columns, now: Columns) -> Leaves:
+    """Give the first hidden units the size, on standardised data, that they had ``before``.
+
+    A stream in order starts in a narrow range. Its units would grow with the range, and each step
+    of the next layer with them. That layer makes up for the change, so ReLUs predict as they did.
+    """
+    if "1.weight" not in params:
+        return params
+    weight, bias = params["0.weight"], params["0.bias"]
+    old, new = (
+        np.hypot(np.linalg.norm(weight * columns.spread, axis=1), weight @ columns.mean + bias)
+        for columns in (before, now)
+    )
+    factor = np.where(old > 0, old * inverse(new), 1).astype(weight.dtype)
+    changed = weight * factor[:, None], bias * factor, params["1.weight"] / factor
+    return params | dict(zip(("0.weight", "0.bias", "1.weight"), changed, strict=True))
+
+
 class TargetScaling:
     """Standardises a regressor's targets, so that each counts alike whatever its unit.
 

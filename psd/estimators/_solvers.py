@@ -19,7 +19,7 @@ from ..models._columns import Columns, effective_rows
 from ..models._network_defaults import BATCH, HOLD, SHORT_RUN, STEPS, Defaults
 from ..training import Run, RunState, fit
 from ._common import is_auto
-from ._scaling import TargetScaling, distinct_rows, outlier_weights
+from ._scaling import TargetScaling, distinct_rows, outlier_weights, rebalanced
 
 Data = tuple[Any, ...]  # x, y and perhaps the rows' weights
 
@@ -184,6 +184,11 @@ class Training:
         defaults = Defaults(self.net, raw.inputs, self.scaling.statistics(raw.targets))
         start = self.net.init(seed) if is_new else _params(mlp)
         start = {name: start[name].astype(dtype, order="C") for name in self.net.param_shapes()}
+        if self.incremental and is_new:
+            # A stream in order does not return to its first rows, so random outputs would remain.
+            start[f"{mlp.n_layers_ - 2}.weight"] /= 4
+        elif self.incremental and memory:
+            start = rebalanced(start, memory.inputs, raw.inputs)
         self.params = defaults.start(start) if is_new else self.scaling.standardized(start)
         self.state, kind = None, (dtype, mlp.beta_1 == 0)
         if self.incremental and not is_new and memory and memory.kind == kind:

@@ -203,6 +203,21 @@ def test_a_stream_learns_from_a_first_batch_of_one_row_and_survives_pickling(rng
     np.testing.assert_array_equal(*(m.partial_fit(x, y).predict_proba(x) for m in (model, twin)))
 
 
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_stream_learns_from_rows_in_order(activation):
+    x, model = np.linspace(1900, 2000, 600), MLPRegressor(activation=activation, random_state=0)
+    for chunk in 3 * np.split(x, 30):
+        model.partial_fit(chunk[:, None], 3 * chunk)
+    assert model.score(x[:, None], 3 * x) > 0.8
+
+
+def test_a_wider_range_alone_changes_no_prediction():
+    model = MLPRegressor(random_state=0).partial_fit(X[:20], X[:20, 0])
+    before = model.predict(X)
+    model.set_params(learning_rate_init=1e-14).partial_fit(X[100:], X[100:, 0])
+    np.testing.assert_allclose(model.predict(X), before)
+
+
 @pytest.mark.parametrize(("unit", "offset"), [(1e4, 0), (1, 1e4)], ids=["feature", "target"])
 def test_a_stream_learns_the_units_that_its_first_row_did_not_show(rng, unit, offset):
     x = rng.normal(size=(200, 3))
