@@ -45,6 +45,7 @@ class Columns(NamedTuple):
     spread: np.ndarray
     variance: np.ndarray
     reach: Any = 0.0  # of an input: its furthest entry's distance from the median
+    repeated: float = 0.0  # the part of the variances' sum that only repeats other columns
 
     def merged(self, other: "Columns") -> "Columns":
         """The statistics of the rows of both."""
@@ -55,7 +56,8 @@ class Columns(NamedTuple):
         square = squares[0] + squares[1] + between
         variance = squares[0] * self.variance + squares[1] * other.variance + between
         mean, reach = self.mean + share * gap, np.maximum(self.reach, other.reach)
-        return Columns(rows, mean, np.sqrt(square), variance * inverse(square), reach)
+        repeated = (1 - share) * self.repeated + share * other.repeated
+        return Columns(rows, mean, np.sqrt(square), variance * inverse(square), reach, repeated)
 
 
 def effective_rows(weights: np.ndarray) -> float:
@@ -96,6 +98,7 @@ def input_columns(x: Array, weights: Array | None = None) -> Columns:
     common = np.flatnonzero(_weighted_sum(own, sample != 0) > _TAIL / 2)
     values = sample[:, common].toarray() if is_sparse(sample) else sample[:, common]
     median[common], spread[common] = _median_and_spread(values, own)
+    is_usual = spread[common] > 0
     # The sample may have missed an outlier, or all that a rare column has to say.
     reach = np.abs(_extremes(x, shares) - median).max(axis=0)
     reach[reach <= _ROUNDING * np.abs(median)] = 0
@@ -106,7 +109,19 @@ def input_columns(x: Array, weights: Array | None = None) -> Columns:
     gaps = np.clip(values - median[common], -_CLIP * spread[common], _CLIP * spread[common])
     mean[common], square[common] = _weighted_sum(own, gaps), _weighted_sum(own, gaps * gaps)
     variance = np.maximum(square - mean**2, 0) * inverse(spread) ** 2
-    return Columns(effective_rows(shares), median + mean, spread, variance, reach)
+    repeated = _repeated(((gaps - mean[common]) * inverse(spread[common]))[:, is_usual], own)
+    return Columns(effective_rows(shares), median + mean, spread, variance, reach, repeated)
+
+
+def _repeated(z: np.ndarray, weights: np.ndarray) -> float:
+    """The variance that the principal components of standardised rows have beyond chance.
+
+    Independent columns reach ``(1 + sqrt(columns / rows))²`` (Marchenko and Pastur 1967).
+    """
+    z = z * np.sqrt(weights)[:, None]
+    edge = (1 + math.sqrt(z.shape[1] / effective_rows(weights))) ** 2
+    variances = np.linalg.eigvalsh(z.T @ z if z.shape[0] > z.shape[1] else z @ z.T)
+    return float(np.maximum(variances - edge, 0).sum())
 
 
 def _median_and_spread(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

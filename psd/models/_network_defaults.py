@@ -269,12 +269,13 @@ class Defaults:
     def chance(self) -> float:
         """How strongly a hidden unit can correlate with pure noise: ``sqrt(columns / rows)``.
 
-        It is less with under 6 columns, where units cannot single out rows and a curve needs
-        large weights.
+        Collinear columns count as the few directions that they span. It is less with under 8
+        columns, where units cannot single out rows and a curve needs large weights.
         """
         if not isinstance(self.inputs, Columns):
             return 0.0
-        return math.sqrt(min(self.columns / self.inputs.rows, 1)) * min(self.columns / 6, 1) ** 2
+        columns = max(self.columns - self.inputs.repeated, 0)
+        return math.sqrt(min(columns / self.inputs.rows, 1)) * min(columns / 8, 1) ** 2
 
     @property
     def weight_size(self) -> float:

@@ -168,6 +168,14 @@ def test_a_row_with_a_wild_entry_is_no_divergence(rng):
     assert explained(net, psd.fit(net, x, y, steps=500).params, x[8:], y[8:]) > 0.9
 
 
+def test_the_penalty_spares_a_faint_signal_in_collinear_columns(rng):
+    # Spectra: a baseline that all the columns share, and a weak band whose height is the target.
+    baseline, y = rng.normal(size=(2, 300))
+    x = baseline[:, None] + 0.1 * np.outer(y, np.sin(np.arange(100) / 10))
+    net = MLP([100, 32, 1], loss="squared_error")
+    assert explained(net, psd.fit(net, x[:100], y[:100], steps=400).params, x[100:], y[100:]) > 0.97
+
+
 def test_the_default_optimizer_steps_by_itself_as_it_does_in_fit(rng):
     x, y = rng.normal(50, 3, (20, 8)), rng.normal(-7, 100, 20)
     net = MLP([8, 4, 1], loss="squared_error")
