@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _kernels
-from .._backend import Array, asarray_like, namespace, to_numpy, zeros_like
+from .._backend import Array, asarray_like, namespace, zeros_like
 from .._kinds import storable
+from ._correlations import Correlations, on_host
 from ._lbfgs import ratio
 from ._named import adamspectral
 
@@ -68,24 +69,28 @@ class Vector(NamedTuple):
 
     sizes: Array
     momentum: Array
-    square: Array
-    # If the gradients are decorrelated, R with RᵀR their covariance, which float32 cannot hold.
-    factor: Array | None
+    square: Array  # the running mean of the squared gradient, once it is decorrelated
+    raw_square: Array  # and before that
+    # For few entries, R with RᵀR the gradients' covariance, which float32 cannot hold.
+    factor: Array | None = None
+    correlations: Correlations | None = None  # for many
 
     @classmethod
-    def start(cls, sizes: Array, gradient: Array, decorrelates: bool) -> "Vector":
+    def start(cls, sizes: Array, gradient: Array, is_small: bool, decorrelates: bool) -> "Vector":
         """Before the first step."""
         n = sizes.shape[0]
-        factor = zeros_like(sizes, (n, n)) if decorrelates else None
-        return cls(sizes, gradient, zeros_like(sizes, (n,)), factor)
+        plain = cls(sizes, gradient, zeros_like(sizes, (n,)), zeros_like(sizes, (n,)))
+        if is_small:
+            return plain._replace(factor=zeros_like(sizes, (n, n)))
+        return plain._replace(correlations=Correlations.start(gradient)) if decorrelates else plain
 
     def spread(self) -> np.ndarray:
         """The typical magnitude of each entry's gradient, on the host. It needs the factor."""
-        return np.sqrt(np.sum(_host(self.factor) ** 2, axis=0) + _host(self.momentum) ** 2)
+        return np.sqrt(np.sum(on_host(self.factor) ** 2, axis=0) + on_host(self.momentum) ** 2)
 
     def is_stale(self, gradient: Array) -> bool:
         """Whether the covariance comes from slopes far steeper than the present ones."""
-        recent = np.abs(_host(gradient)) + np.abs(_host(self.momentum))
+        recent = np.abs(on_host(gradient)) + np.abs(on_host(self.momentum))
         return bool(np.max(ratio(recent, self.spread())) < 1e-3)
 
     def step(self, x: Array, start: Array, gradient: Array, clock: Clock) -> tuple[Array, "Vector"]:
@@ -93,20 +98,30 @@ class Vector(NamedTuple):
         xp, past = namespace(x), self.momentum
         if self.factor is None:
             # One wild gradient, as from near a pole, would stall its entry for the rest of the run.
-            excess = ratio(xp.abs(gradient), _WILD * xp.sqrt(self.square))
+            excess = ratio(xp.abs(gradient), _WILD * xp.sqrt(self.raw_square))
             gradient = gradient / xp.clip(excess, 1.0, None)
-        new = self._replace(momentum=past + (1 - _MOMENTUM) * (gradient - past))
+        memory = 10 * clock.patience
+        new = self._replace(
+            momentum=past + (1 - _MOMENTUM) * (gradient - past),
+            raw_square=clock.average(self.raw_square, gradient * gradient, memory),
+        )
+        if leading := self.correlations:
+            leading = leading.updated(gradient, self.sizes, clock.taken, clock.patience)
+            gradient, past = leading.of_gradient(gradient), leading.of_gradient(past)
         if self.factor is not None:
             # Centred, or else entries that all have far to go would count as correlated.
             weight = 1 / min(clock.taken, (_WARM_UP + 2 * x.shape[0]) * clock.patience)
-            rows = (1 - weight) ** 0.5 * _host(self.factor), weight**0.5 * _host(gradient - past)
+            rows = (
+                (1 - weight) ** 0.5 * on_host(self.factor),
+                weight**0.5 * on_host(gradient - past),
+            )
             factor = np.linalg.qr(np.vstack(rows), mode="r")
             new = new._replace(factor=asarray_like(factor, x, x.dtype))
             whitening = new._whitening(clock.taken)
             gradient, past = (
-                asarray_like(whitening @ _host(g), x, x.dtype) for g in (gradient, past)
+                asarray_like(whitening @ on_host(g), x, x.dtype) for g in (gradient, past)
             )
-        square = clock.average(self.square, gradient * gradient, 10 * clock.patience)
+        square = clock.average(self.square, gradient * gradient, memory)
         scale = ratio(xp.ones_like(x), xp.sqrt(square))
         gradient, past = gradient * scale, past * scale
         # Gradients that have fallen far below their average still count in full.
@@ -118,8 +133,9 @@ class Vector(NamedTuple):
             # rounding holds must still get free.
             sizes = xp.minimum(sizes, xp.maximum(self.sizes, distance + 1e-3 * magnitude))
             sizes = xp.maximum(sizes, 2 * clock.floor * xp.minimum(distance, magnitude))
-        nesterov = gradient + _MOMENTUM**2 * (past - gradient)
-        return -self.sizes * nesterov, new._replace(sizes=sizes, square=square)
+        move = -self.sizes * (gradient + _MOMENTUM**2 * (past - gradient))
+        new = new._replace(sizes=sizes, square=square, correlations=leading)
+        return leading.of_move(move) if leading else move, new
 
     def lengthened(self, change: np.ndarray, clock: Clock) -> "Vector":
         """With longer steps for the entries where a step's ``change`` of the gradient is tiny.
@@ -137,20 +153,16 @@ class Vector(NamedTuple):
 
     def _whitening(self, taken: int) -> np.ndarray:
         """``(A C A)^(-1/2) A``, for the step sizes ``A`` and the covariance ``C``."""
-        sizes, spread = _host(self.sizes), self.spread()
+        sizes, spread = on_host(self.sizes), self.spread()
         # Only proportions matter, and these keep the eigenvalues within range.
         sizes = ratio(sizes, np.max(sizes * spread))
-        factor, damping = _host(self.factor) * sizes, math.exp(-taken / _WARM_UP) + 1e-12
+        factor, damping = on_host(self.factor) * sizes, math.exp(-taken / _WARM_UP) + 1e-12
         covariance = factor.T @ factor + np.diag(damping * (sizes * spread) ** 2)
         if not np.isfinite(covariance).all():
             return np.zeros_like(covariance)
         values, vectors = _kernels.eigh(covariance)
         roots = np.sqrt(np.abs(values) + np.finfo(float).eps)
         return (vectors / roots * (spread > 0)[:, None]) @ vectors.T * sizes
-
-
-def _host(x: Array) -> np.ndarray:
-    return np.asarray(to_numpy(x), float)
 
 
 @storable("adaptive_matrix")

@@ -19,6 +19,8 @@ from ._optimizer import NotFiniteError
 
 # Up to this many entries, an eigendecomposition and a second gradient at each step are affordable.
 _FEW = 64
+# Up to this many, `Correlations` keeps enough directions for all the outputs of a linear model.
+_SEVERAL = 4096
 # A step is too long if it changes the batch's gradient by this many times its usual size.
 _JUMP = 10
 _MOST_HALVINGS = 30
@@ -38,11 +40,11 @@ class AutomaticState(NamedTuple):
     matrices: dict[str, Matrix] | None = None
 
 
-class _Layout:
+class Layout:
     """The parameters as one vector, which ends with the matrices that take spectral steps."""
 
     def __init__(self, params: Tree, is_diagonal: bool) -> None:
-        self.tree = params
+        self.tree, self.is_diagonal = params, is_diagonal
         self.leaves = leaves = _tree.flatten("params", params)
         sizes = {name: math.prod(x.shape) for name, x in leaves.items()}
         self.is_small = sum(sizes.values()) <= _FEW and not is_diagonal
@@ -51,6 +53,9 @@ class _Layout:
             for name, x in leaves.items()
             if not (self.is_small or is_diagonal) and x.ndim > 1 and 1 < x.shape[0] < sizes[name]
         }
+        # A lone matrix is usually a linear model's, whose correlations are those of its columns.
+        if len(self.matrices) == 1 and sum(sizes.values()) <= _SEVERAL:
+            self.matrices = {}
         # The order of a dict may differ between processes, and after a checkpoint.
         names = sorted(leaves, key=lambda name: (name in self.matrices, name))
         ends = itertools.accumulate(sizes[name] for name in names)
@@ -108,10 +113,11 @@ def _largest(x: Array) -> float:
 class Automatic:
     """An optimizer that finds its own step sizes. It is `psd.fit`'s default for a function.
 
-    It starts as L-BFGS, with 10 pairs and a line search for the strong Wolfe conditions. That
-    lasts until the search fails, or a step's gradient differs from the one that the last search
-    saw at the same point, which shows noise. From then on each entry ``x`` has a step size ``a``,
-    which starts from a line search and grows while the gradient ``g`` agrees with its mean ``m``::
+    It starts as L-BFGS, with a line search for the strong Wolfe conditions and a secant step to
+    refine it. For ``n`` entries it keeps ``min(2 n, 2**18 / n)`` pairs, and at least 10. That lasts
+    until the search fails, or a step's gradient differs from the one that the last search saw at
+    the same point, which shows noise. From then on each entry ``x`` has a step size ``a``, which
+    starts from a line search and grows while the gradient ``g`` agrees with its mean ``m``::
 
         r = the running root mean square of g
         x ← x - a * (0.81 * m + 0.19 * g) / r
@@ -126,10 +132,15 @@ class Automatic:
       and halved while it leaves the function's domain or changes the gradient tenfold. An
       ``a`` also grows if that shows it to be too short to average the noise away. When the
       gradients have fallen to a thousandth of their spread in ``C``, the method starts afresh.
-    - With more, a matrix follows the direction of `adamspectral`, with an ``a`` for each row and
-      column, and ``h`` is the cosine between that line's last step and its way downhill. At the
-      ``t``-th step, no ``a`` is below ``0.2 * distance travelled / sqrt(t) * left / steps``,
-      or for a vector twice that.
+    - With more, ``g`` and ``m`` are first multiplied by ``S P S^-1``, and the move by its
+      transpose. ``S`` is the diagonal spread of the gradient's changes, and ``P`` shrinks up to 64
+      leading eigenvectors of their correlation matrix, until none is much stronger than the last.
+    - With more, and two matrices or one beyond 4,096 entries, there is no ``P``. A matrix follows
+      the direction of `adamspectral`, with an ``a`` for each row and column, and ``h`` is the
+      cosine between that line's last step and its way downhill.
+
+    In the last two cases, no ``a`` at the ``t``-th step is below
+    ``0.2 * distance travelled / sqrt(t) * left / steps``, or outside a matrix twice that.
 
     Parameters
     ----------
@@ -166,7 +177,7 @@ class Automatic:
         ----------
         params : array, or nested dicts, lists and tuples of arrays
         """
-        layout = _Layout(params, self.diagonal)
+        layout = Layout(params, self.diagonal)
         return AutomaticState(0, layout.pack(layout.leaves))
 
     def step(
@@ -197,7 +208,7 @@ class Automatic:
         """
         if self._has_stopped(state.step):
             return params, state._replace(step=state.step + 1)
-        layout = _Layout(params, self.diagonal)
+        layout = Layout(params, self.diagonal)
         given = _tree.flatten_gradients(grads, layout.leaves, params)
         here = Point(layout.pack(layout.leaves), _number(loss), layout.pack(given))
         if not math.isfinite(_largest(here.gradient)):
@@ -212,7 +223,7 @@ class Automatic:
             if not state.vector:
                 is_exact = not state.memory or _agree(here.gradient, state.memory.gradient)
                 if is_exact and (found := _lbfgs.step(evaluate, here, state.memory, is_free)):
-                    x, state = found[0], state._replace(memory=found[1])
+                    x, state = found[0].x, state._replace(memory=found[1])
                 else:
                     state = _noisy_start(layout, evaluate, here, state.step)
             elif layout.is_small and state.vector.is_stale(here.gradient):
@@ -230,7 +241,7 @@ class Automatic:
 
 
 def _noisy_move(
-    layout: _Layout, here: Point, state: AutomaticState, clock: Clock
+    layout: Layout, here: Point, state: AutomaticState, clock: Clock
 ) -> tuple[Array, AutomaticState]:
     assert state.vector is not None
     assert state.matrices is not None
@@ -251,7 +262,7 @@ def _agree(gradient: Array, expected: Array) -> bool:
     return _largest(gradient - expected) <= tolerance * _largest(expected)
 
 
-def _first_sizes(layout: _Layout, objective: Objective, here: Point) -> Array:
+def _first_sizes(layout: Layout, objective: Objective, here: Point) -> Array:
     """The first noisy step sizes. They come from line searches, or are too short to do harm."""
     xp, x = layout.xp, here.x
     if not _agree(objective(x)[1], here.gradient):
@@ -268,15 +279,17 @@ def _first_sizes(layout: _Layout, objective: Objective, here: Point) -> Array:
     return asarray_like(_FIRST_SHARE * lengths, x, x.dtype)
 
 
-def _noisy_start(layout: _Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
+def _noisy_start(layout: Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
     sizes = _first_sizes(layout, objective, here)
-    vector = Vector.start(sizes[layout.vector], here.gradient[layout.vector], layout.is_small)
+    span = layout.vector
+    decorrelates = not (layout.is_diagonal or layout.matrices)
+    vector = Vector.start(sizes[span], here.gradient[span], layout.is_small, decorrelates)
     matrices = {name: Matrix.start(layout.matrix(sizes, name)) for name in layout.matrices}
     return AutomaticState(step, here.x, None, step, vector, matrices)
 
 
 def _checked(
-    layout: _Layout,
+    layout: Layout,
     objective: Objective,
     here: Point,
     move: Array,

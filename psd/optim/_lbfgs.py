@@ -4,18 +4,22 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from .._backend import Array, namespace
+from .._backend import Array, namespace, zeros_like
 from .._kinds import storable
 
 # From a point to its loss and gradient. The loss is infinite outside the function's domain.
 Objective: TypeAlias = Callable[[Array], tuple[float, Array]]
 
-_PAIRS = 10
+# With twice as many pairs as entries, the method does as well as full BFGS. Beyond the fewest, the
+# pairs may hold so many numbers.
+_FEWEST_PAIRS, _ROOM = 10, 2**18
 _MOST_TRIALS = 40
 # Where a search starts when nothing is known. Any length will do, but a short one is safest.
 FIRST_LENGTH = 1e-6
 # The share of the slope that may remain after a step, as usual for quasi-Newton methods.
 _WOLFE = 0.9
+# A step that leaves less than this share is not worth refining.
+_FLAT = 0.1
 # Near a minimum, rounding may raise the loss by this share of itself.
 _ROUNDING = 1e-6
 
@@ -33,9 +37,19 @@ class Memory(NamedTuple):
     """What L-BFGS has learnt of the curvature."""
 
     gradient: Array  # at the point where the last step ended
-    pairs: tuple[tuple[Array, Array], ...]  # steps s and changes y of the gradient, with s @ y = 1
+    steps: Array  # a row s for each pair, the oldest first
+    changes: Array  # and a row y, the change of the gradient, with s @ y = 1
+    inverse: Array  # of the upper triangle of steps @ changes.T
     step_squares: Array  # running sums of s**2 and y**2
     change_squares: Array
+
+    @classmethod
+    def empty(cls, x: Array) -> "Memory":
+        """With pairs of zeros, which have no effect. JAX would compile anew for each new shape."""
+        n = x.shape[0]
+        pairs = max(_FEWEST_PAIRS, min(2 * n, _ROOM // n))
+        zeros, rows = zeros_like(x, (n,)), zeros_like(x, (pairs, n))
+        return cls(zeros, rows, rows, zeros_like(x, (pairs, pairs)), zeros, zeros)
 
 
 def ratio(top: Array, bottom: Array) -> Array:
@@ -72,24 +86,51 @@ def search_by_signs(objective: Objective, start: Point) -> tuple[float, Point] |
     return line_search(objective, start, -signs, FIRST_LENGTH)
 
 
+def _refined(objective: Objective, start: Point, end: Point) -> Point:
+    """The minimum on the line, if the loss is quadratic there; or else ``end``.
+
+    In a narrow valley, only steps to the minimum keep what earlier steps have gained.
+    """
+    way = end.x - start.x
+    before, after = float(start.gradient @ way), float(end.gradient @ way)
+    if not 0 < -_FLAT * before < abs(after) < -before:
+        return end
+    x = start.x + before / (before - after) * way
+    loss, gradient = objective(x)
+    is_better = loss <= end.loss and abs(float(gradient @ way)) < abs(after)
+    return Point(x, loss, gradient) if is_better else end
+
+
 def _newton_direction(memory: Memory, gradient: Array) -> Array:
-    """The two-loop recursion of L-BFGS."""
-    shares, q = [], -gradient
-    for s, y in reversed(memory.pairs):
-        shares.append(s @ q)
-        q = q - shares[-1] * y
+    """The two loops of L-BFGS, each as products of matrices (Byrd, Nocedal and Schnabel, 1994)."""
+    shares = memory.inverse @ (memory.steps @ -gradient)
+    q = -gradient - shares @ memory.changes
     # Two guesses at the inverse Hessian, each scaled to the last pair. The first suits entries
     # in any units, and the second, a multiple of the identity, those that have yet to move.
-    diagonal, y = ratio(memory.step_squares, memory.change_squares) ** 0.5, memory.pairs[-1][1]
+    diagonal, y = ratio(memory.step_squares, memory.change_squares) ** 0.5, memory.changes[-1, :]
     q = q * (diagonal / (y @ (diagonal * y)) + 1 / (y @ y)) / 2
-    for (s, y), share in zip(memory.pairs, reversed(shares), strict=True):
-        q = q + (share - y @ q) * s
-    return q
+    return q + ((shares - memory.changes @ q) @ memory.inverse) @ memory.steps
+
+
+def _with_pair(memory: Memory, gradient: Array, s: Array, y: Array) -> Memory:
+    """With a new pair in place of the oldest."""
+    xp, keep = namespace(s), 1 - 1 / _FEWEST_PAIRS
+    steps, inverse = memory.steps[1:, :], memory.inverse[1:, 1:]
+    column = xp.concat([-(inverse @ (steps @ y)), xp.ones_like(s[:1])])
+    inverse = xp.concat([inverse, xp.zeros_like(inverse[:1, :])])
+    return Memory(
+        gradient,
+        xp.concat([steps, s[None, :]]),
+        xp.concat([memory.changes[1:, :], y[None, :]]),
+        xp.concat([inverse, column[:, None]], axis=1),
+        keep * memory.step_squares + s * s,
+        keep * memory.change_squares + y * y,
+    )
 
 
 def step(
     objective: Objective, start: Point, memory: Memory | None, is_free: Array
-) -> tuple[Array, Memory] | None:
+) -> tuple[Point, Memory] | None:
     """The next point and memory, or None if no step leads further down.
 
     Only the entries that ``is_free`` marks with 1 move.
@@ -98,19 +139,13 @@ def step(
         direction = is_free * _newton_direction(memory, start.gradient)
         found = line_search(objective, start, direction, 1.0)
     else:
-        found, zeros = search_by_signs(objective, start), namespace(start.x).zeros_like(start.x)
-        memory = Memory(zeros, (), zeros, zeros)
+        found = search_by_signs(objective, start)
     if found is None:
         return None
-    x, _, gradient = found[1]
-    s, y = x - start.x, gradient - start.gradient
+    # Only a second step shows that there is no noise, which a refinement would fit.
+    end = _refined(objective, start, found[1]) if memory else found[1]
+    s, y = end.x - start.x, end.gradient - start.gradient
     if not 0 < (curvature := float(s @ y)) < math.inf:
         return None
     s, y = s / math.sqrt(curvature), y / math.sqrt(curvature)
-    keep = 1 - 1 / _PAIRS
-    return x, Memory(
-        gradient,
-        (*memory.pairs, (s, y))[-_PAIRS:],
-        keep * memory.step_squares + s * s,
-        keep * memory.change_squares + y * y,
-    )
+    return end, _with_pair(memory or Memory.empty(s), end.gradient, s, y)

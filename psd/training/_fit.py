@@ -170,7 +170,7 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
         # One from another rank comes without a run.
         error.run = error.run or progress.snapshot()
         raise
-    warn_if_unsettled(plain_loop, progress)
+    warn_if_unsettled(plain_loop, progress, run.optimizer)
     return progress.snapshot()
 
 

@@ -1,14 +1,20 @@
 """A user's gradient function, as a model."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
+from .. import _tree
 from .._backend import Array
 from .._tree import Tree
 from ..models import Model
+from ._call import Call
+
+# A pass over the data is cheap up to so many rows, and so many rows times unknowns or columns.
+_FEW_ROWS, _LITTLE_WORK = 5000, 2**21
 
 
 @dataclass(frozen=True)
@@ -40,3 +46,18 @@ def as_model(model: Any) -> Model:
             f"model must be a function or an instance of psd.models.Model, not {model!r}"
         )
     return FunctionModel(model)
+
+
+def takes_all_rows(call: Call, data: tuple[Array, ...]) -> bool:
+    """Whether a function that is given no batch size does without batches, and so without noise.
+
+    A caller who chooses the optimizer, the epochs or the sampling counts on batches.
+    """
+    has_choices = (
+        call.optimizer is not None or call.epochs is not None or call.sampling != "shuffle"
+    )
+    if isinstance(call.model, Model) or has_choices or not data:
+        return False
+    unknowns = sum(math.prod(getattr(x, "shape", ())) for _, x in _tree.leaves_of(call.params))
+    rows, entries = data[0].shape[0], sum(math.prod(x.shape) for x in data)
+    return rows <= _FEW_ROWS and max(rows * unknowns, entries) <= _LITTLE_WORK

@@ -11,7 +11,7 @@ from ._batches import Batches
 from ._call import Call
 from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
-from ._function import as_model
+from ._function import as_model, takes_all_rows
 from ._loop import Loop
 from ._run import Origin, Run, RunState
 from ._validation import Validation
@@ -101,6 +101,8 @@ class Setup:
         if "batch_size" in self.call.defaults:
             saved = self._saved_choice("batch_size")
             size = saved.batch_size if saved else self.model.default_batch_size(data)
+            if not saved and takes_all_rows(self.call, data):
+                size = None
         return Batches(data, size, self.call.sampling, _keys.derive(self.key, _BATCHES))
 
     def _saved_choice(self, name: str) -> Origin | None:

@@ -5,7 +5,14 @@ import pytest
 
 import psd
 from psd.optim import LinearDecay, adam, sgd
-from tests.training.test_default_optimizer import WEIGHTS, bowl_at, least_squares
+from tests.training.test_default_optimizer import (
+    WEIGHTS,
+    bowl_at,
+    excess,
+    least_squares,
+    spectra,
+    with_intercept,
+)
 
 
 def unsettled():
@@ -52,14 +59,19 @@ def test_a_slow_direction_is_seen_behind_a_fast_one():
         psd.fit(valley, params=np.zeros(2), optimizer=sgd(0.5))
 
 
-def test_a_problem_that_is_too_ill_conditioned_for_the_default_is_reported(rng):
-    def valley(w, batch, rng):
-        errors = matrix @ (w - 1)
-        return errors @ errors / 2, errors @ matrix
-
-    matrix = np.logspace(0, -7, 100)[:, None] * np.linalg.qr(rng.standard_normal((100, 100)))[0]
+def test_a_narrow_valley_is_seen_from_its_floor(rng):
+    x = with_intercept(100 + rng.standard_normal((1000, 10)))
+    y = x @ rng.standard_normal(11) + 0.1 * rng.standard_normal(1000)
     with unsettled():
-        psd.fit(valley, params=np.zeros(100))
+        run = psd.fit(least_squares, x, y, params=np.zeros(11), optimizer=sgd(1e-6))
+    assert excess(run.params, x, y) > 1
+
+
+def test_collinear_columns_that_an_optimizer_cannot_resolve_are_reported(rng):
+    x, y = spectra(rng, 40)
+    with unsettled():
+        run = psd.fit(least_squares, x, y, params=np.zeros(41), optimizer=adam(0.01))
+    assert excess(run.params, x, y) > 1
 
 
 @pytest.mark.parametrize(
@@ -80,6 +92,14 @@ def test_a_loss_with_no_minimum_is_reported(function):
 def test_a_settled_run_is_silent(data, optimizer):
     run = psd.fit(least_squares, *data, params=np.zeros(3), optimizer=optimizer)
     np.testing.assert_allclose(run.params, WEIGHTS, atol=0.2)
+
+
+def test_a_parameter_that_the_optimizer_freezes_is_not_held_against_it():
+    def function(p, batch, rng):
+        return (p["a"] - 1) ** 2 + (p["b"] - 1) ** 2, {name: 2 * (p[name] - 1) for name in p}
+
+    optimizer = sgd({"a": 0.1, "b": 0.0})
+    assert psd.fit(function, params={"a": 0.0, "b": 0.0}, optimizer=optimizer).params["b"] == 0
 
 
 def test_a_run_that_weight_decay_holds_on_a_slope_is_silent():

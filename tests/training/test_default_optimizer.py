@@ -38,8 +38,27 @@ def bowl_at(target):
     return lambda w, batch, rng: (np.sum((w - target) ** 2) / 2, w - target)
 
 
-def solved(function, *data, params, steps=500, **options):
-    return psd.fit(function, *data, params=params, steps=steps, **options).params
+def solved(function, *data, params, steps=500, batch_size=100, **options):
+    options |= {"steps": steps, "batch_size": batch_size}
+    return psd.fit(function, *data, params=params, **options).params
+
+
+def with_intercept(x):
+    return np.c_[x, np.ones(len(x))]
+
+
+def spectra(rng, columns):
+    """Smooth curves, whose columns are nearly collinear. The target depends on their details."""
+    waves = np.cos(np.outer(np.arange(columns), np.linspace(0, np.pi, columns)))
+    parts = rng.standard_normal((200, columns))
+    x = 3 + parts * np.logspace(0, -5, columns) @ waves / 10
+    return with_intercept(x), parts.sum(axis=1) + rng.standard_normal(200)
+
+
+def excess(w, x, y):
+    """The share by which a loss exceeds that of the exact solution."""
+    exact = np.linalg.lstsq(x.astype(float), y.astype(float))[0].T
+    return least_squares(w, (x, y), None)[0] / least_squares(exact, (x, y), None)[0] - 1
 
 
 def assert_within_1_percent(actual, expected):
@@ -54,6 +73,66 @@ def x(rng):
 def test_a_call_with_no_settings_solves_least_squares(x):
     run = psd.fit(least_squares, x, x @ WEIGHTS, params=np.zeros(3))
     np.testing.assert_allclose(run.params, WEIGHTS, rtol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [63, 100])
+def test_nearly_collinear_columns_need_no_settings(rng, columns):
+    x, y = spectra(rng, columns)
+    assert excess(psd.fit(least_squares, x, y, params=np.zeros(columns + 1)).params, x, y) < 1e-6
+
+
+@either_batch
+@pytest.mark.parametrize(
+    ("shape", "offset"),
+    [((64,), 5), ((65,), 5), ((65,), 100), ((200,), 100), ((4, 30), 5)],
+    ids=str,
+)
+def test_any_number_of_columns_may_have_offsets(rng, shape, offset, batch_size):
+    x = with_intercept(offset + rng.standard_normal((2000, shape[-1] - 1)))
+    y = x @ rng.standard_normal(shape).T * 10 + rng.standard_normal((2000, *shape[:-1]))
+    steps = 1000 if batch_size else 100
+    found = solved(least_squares, x, y, params=np.zeros(shape), steps=steps, batch_size=batch_size)
+    assert excess(found, x, y) < 0.01
+
+
+def test_many_correlations_are_corrected_in_batches(rng, dtype):
+    x = np.cumsum(rng.standard_normal((2000, 100)), axis=1).astype(dtype)
+    y = (x @ rng.standard_normal(100) + rng.standard_normal(2000)).astype(dtype)
+    found = solved(least_squares, x, y, params=np.zeros(100, dtype), steps=1000)
+    assert found.dtype == dtype
+    assert excess(found, x, y) < 0.01
+
+
+def test_a_valley_of_condition_1e14_is_followed_to_its_end(rng):
+    def valley(w, batch, rng):
+        errors = matrix @ (w - 1)
+        return errors @ errors / 2, errors @ matrix
+
+    matrix = np.logspace(0, -7, 100)[:, None] * np.linalg.qr(rng.standard_normal((100, 100)))[0]
+    np.testing.assert_allclose(psd.fit(valley, params=np.zeros(100)).params, 1.0, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "unknowns", "options", "expected"),
+    [
+        (500, 3, {"steps": 1}, 500),
+        (6000, 3, {"steps": 1}, 100),
+        (500, 5000, {"steps": 1}, 100),
+        (500, 3, {"epochs": 1}, 100),
+        (500, 3, {"steps": 1, "optimizer": psd.optim.sgd(0.1)}, 100),
+        (500, 3, {"steps": 1, "sampling": "sequential"}, 100),
+    ],
+)
+def test_a_batch_has_all_rows_if_that_is_cheap_and_nothing_counts_on_batches(
+    rows, unknowns, options, expected
+):
+    def function(w, batch, rng):
+        seen.add(len(batch[0]))
+        return bowl_at(1.0)(w, batch, rng)
+
+    seen = set()
+    psd.fit(function, np.zeros(rows), params=np.zeros(unknowns), **options)
+    assert seen == {expected}
 
 
 @either_batch
@@ -118,7 +197,7 @@ def test_shuffled_batches_do_not_freeze_the_steps(x, rng):
     y = rng.random(500) < 1 / (1 + np.exp(-x @ [1, -0.1, 5, 0]))
     exact = solved(logistic, x, y, params=np.zeros(4), steps=50, batch_size=None)
     assert np.abs(logistic(exact, (x, y), None)[1]).max() < 1e-8
-    assert_close(psd.fit(logistic, x, y, params=np.zeros(4)).params, exact, 3e-3)
+    assert_close(solved(logistic, x, y, params=np.zeros(4), steps=2000), exact, 3e-3)
 
 
 def test_the_steep_slopes_of_a_far_start_are_forgotten(x):
@@ -192,7 +271,8 @@ def test_a_start_on_a_kink_is_left():
 
 
 def test_a_start_near_the_minimum_is_not_thrown_away(x):
-    run = psd.fit(least_squares, x, x @ (100 * WEIGHTS), params=100 * WEIGHTS + 0.01, steps=100)
+    y, start = x @ (100 * WEIGHTS), 100 * WEIGHTS + 0.01
+    run = psd.fit(least_squares, x, y, params=start, steps=100, batch_size=100)
     assert max(run.history["loss"]) == run.history["loss"][0]
 
 
@@ -269,13 +349,18 @@ def regression(shape, rng):
     return (x, x @ weights.T, np.zeros(shape)), weights
 
 
-every_method = pytest.mark.parametrize(
-    ("shape", "batch_size"), [((2, 3), None), ((2, 3), 100), ((8, 10), 100)]
-)
+@pytest.fixture(params=["exact", "few", "many", "spectral"])
+def method(request, monkeypatch):
+    """The shape of the parameters and the batch size that lead to each of the methods."""
+    if request.param == "spectral":
+        monkeypatch.setattr(psd.optim._automatic, "_SEVERAL", 0)
+    shape = (2, 3) if request.param in ("exact", "few") else (8, 10)
+    return shape, None if request.param == "exact" else 100
 
 
-@every_method
-def test_it_runs_on_every_back_end(xp, rng, shape, batch_size):
+def test_it_runs_on_every_back_end(xp, rng, method):
+    shape, batch_size = method
+
     def portable(w, batch, rng):
         errors = batch[0] @ w.T - batch[1]
         return xp.sum(errors**2) / 2, errors.T @ batch[0]
@@ -287,8 +372,9 @@ def test_it_runs_on_every_back_end(xp, rng, shape, batch_size):
     )
 
 
-@every_method
-def test_it_runs_on_tensors_whose_graphs_add_up_gradients(torch, rng, shape, batch_size):
+def test_it_runs_on_tensors_whose_graphs_add_up_gradients(torch, rng, method):
+    shape, batch_size = method
+
     def function(w, batch, rng):
         assert w.grad is None
         loss = ((batch[0] @ w.requires_grad_().T - batch[1]) ** 2).mean()
@@ -301,31 +387,31 @@ def test_it_runs_on_tensors_whose_graphs_add_up_gradients(torch, rng, shape, bat
     assert_close(found.numpy(), weights, 0.01)
 
 
-@pytest.mark.parametrize("shape", [(2, 3), (8, 10)])
-def test_it_runs_on_jax(jax, rng, shape):
+def test_it_runs_on_jax(jax, rng, method):
+    shape, batch_size = method
     arrays, weights = regression(shape, rng)
     x, y, start = map(jax.numpy.asarray, arrays)
-    found = solved(least_squares, x, y, params=start, steps=120)
+    found = solved(least_squares, x, y, params=start, steps=120, batch_size=batch_size)
     assert_close(np.asarray(found), weights, 0.01)
 
 
-@every_method
-def test_a_run_resumes_bit_for_bit(path, rng, shape, batch_size):
+def test_a_run_resumes_bit_for_bit(path, rng, method):
+    shape, batch_size = method
     (x, y, start), _ = regression(shape, rng)
     call, options = (least_squares, x, y), {"batch_size": batch_size, "report_every": 1}
-    whole = psd.fit(*call, params=start, steps=20, **options)
+    whole = psd.fit(*call, params=start, steps=30, **options)
     with pytest.raises(KeyboardInterrupt):
         psd.fit(
-            *call, params=start, steps=20, checkpoint=path, callbacks=[interrupt_at(4)], **options
+            *call, params=start, steps=30, checkpoint=path, callbacks=[interrupt_at(20)], **options
         )
     for part in psd.load(path), pickle.loads(pickle.dumps(psd.load(path))):
-        rest = solved(*call, params=part.params, state=part.state, steps=16, **options)
+        rest = solved(*call, params=part.params, state=part.state, steps=10, **options)
         assert_identical(rest, whole.params)
-    assert_same_run(psd.fit(*call, params=start, steps=20, checkpoint=path, **options), whole)
+    assert_same_run(psd.fit(*call, params=start, steps=30, checkpoint=path, **options), whole)
 
 
-@every_method
-def test_a_finished_run_goes_on_with_a_new_default_only(rng, shape, batch_size):
+def test_a_finished_run_goes_on_with_a_new_default_only(rng, method):
+    shape, batch_size = method
     (x, y, start), weights = regression(shape, rng)
     short = psd.fit(least_squares, x, y, params=start, steps=3, batch_size=batch_size)
     options = {"params": short.params, "state": short.state, "batch_size": batch_size}
