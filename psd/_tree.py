@@ -115,9 +115,18 @@ def leaves_of(tree: Tree) -> list[tuple[str, Any]]:
     return found
 
 
+def _is_flat(tree: Tree) -> bool:
+    """Whether it is a dict of NumPy arrays by name already, as a built-in model's are."""
+    if type(tree) is not dict or not tree:
+        return False
+    return {*map(type, tree.values())} == {np.ndarray} and {*map(type, tree)} == {str}
+
+
 def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]:
     """The leaves of a user's argument as they are, by name. As in JAX, None is an empty place."""
-    if type(tree) is not dict and (hasattr(tree, "__next__") or hasattr(tree, "named_parameters")):
+    if _is_flat(tree):
+        return dict(tree)
+    if hasattr(tree, "__next__") or hasattr(tree, "named_parameters"):
         raise TypeError(
             f"{argument} must be an array, or a dict, list or tuple of them, not a "
             f"{type(tree).__name__}; for a PyTorch module, use dict(module.named_parameters())"
@@ -197,8 +206,11 @@ def _with_none_spread(grads: dict[str, Any], like: Tree) -> dict[str, Any]:
 
 def _checked_gradient(name: str, gradient: Any, param: Array) -> Array:
     is_alike = type(gradient) is type(param) and gradient.dtype == param.dtype
-    if is_alike and gradient.shape == param.shape and same_place(param, gradient):
-        return detached(gradient)
+    if is_alike and gradient.shape == param.shape:
+        if type(param) is np.ndarray:
+            return gradient
+        if same_place(param, gradient):
+            return detached(gradient)
     gradient = _checks.floats(f"grads[{name!r}]", gradient)
     require_shapes("grads", {name: gradient}, {name: param.shape})
     require_same_place({f"params[{name!r}]": param, "its gradient": gradient})
