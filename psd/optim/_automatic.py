@@ -225,7 +225,8 @@ class Automatic:
                 if is_exact and (found := _lbfgs.step(evaluate, here, state.memory, is_free)):
                     x, state = found[0].x, state._replace(memory=found[1])
                 else:
-                    state = _noisy_start(layout, evaluate, here, state.step)
+                    has_noise = not (is_exact and state.memory)
+                    state = _noisy_start(layout, evaluate, here, state.step, has_noise)
             elif layout.is_small and state.vector.is_stale(here.gradient):
                 state = _noisy_start(layout, evaluate, here, state.step)
             if state.vector:
@@ -279,10 +280,13 @@ def _first_sizes(layout: Layout, objective: Objective, here: Point) -> Array:
     return asarray_like(_FIRST_SHARE * lengths, x, x.dtype)
 
 
-def _noisy_start(layout: Layout, objective: Objective, here: Point, step: int) -> AutomaticState:
+def _noisy_start(
+    layout: Layout, objective: Objective, here: Point, step: int, has_noise: bool = True
+) -> AutomaticState:
     sizes = _first_sizes(layout, objective, here)
     span = layout.vector
-    decorrelates = not (layout.is_diagonal or layout.matrices)
+    # Where L-BFGS has finished, the gradient's changes are rounding, which must not be followed.
+    decorrelates = has_noise and not (layout.is_diagonal or layout.matrices)
     vector = Vector.start(sizes[span], here.gradient[span], layout.is_small, decorrelates)
     matrices = {name: Matrix.start(layout.matrix(sizes, name)) for name in layout.matrices}
     return AutomaticState(step, here.x, None, step, vector, matrices)

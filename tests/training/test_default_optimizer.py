@@ -75,7 +75,7 @@ def test_a_call_with_no_settings_solves_least_squares(x):
     np.testing.assert_allclose(run.params, WEIGHTS, rtol=1e-6)
 
 
-@pytest.mark.parametrize("columns", [63, 100])
+@pytest.mark.parametrize("columns", [63, 64, 100])
 def test_nearly_collinear_columns_need_no_settings(rng, columns):
     x, y = spectra(rng, columns)
     assert excess(psd.fit(least_squares, x, y, params=np.zeros(columns + 1)).params, x, y) < 1e-6
