@@ -130,7 +130,8 @@ class Training:
 SETTINGS = {
     ("width 192", "Muon"): (0.012, ()),
     ("width 192", "kronspectral"): (0.011, (270, 300)),
-    ("width 192", "AdamW"): (0.004, (600, 750)),
+    ("width 192", "AdamW"): (0.0025, (600, 750)),
+    ("width 192", "adamspectral"): (0.008, ()),
     ("width 192", "SOAP"): (0.007, ()),
     ("width 192", "KL-Shampoo"): (0.01, ()),
     ("width 384", "Muon"): (0.008, ()),
