@@ -185,8 +185,8 @@ def precondition(
     if history.relative_damping:
         zeros = np.empty(ceil_div(gradient.size, CHUNK))
         roots = _over_chunks(_sum_roots, gradient, square, history, zeros)
-        means = (float(np.add.reduce(sums)) / gradient.size for sums in (roots, zeros))
-        floor = formulas.least_root(*means, history)
+        mean_root, idle = (float(np.add.reduce(sums)) / gradient.size for sums in (roots, zeros))
+        floor = formulas.least_root(mean_root, idle, history)
     old, new = _present(gradient, momentum, square), _present(gradient, new_momentum, new_square)
     arguments = old, history, floor, *_present(gradient, scaled, scale), new
     return largest(_over_chunks(_precondition, gradient, *arguments))
