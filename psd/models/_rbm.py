@@ -222,7 +222,7 @@ class RBM(Model):
             anneals. Annealing gives a `RuntimeWarning` if its chains have not converged. Plain
             Gibbs chains are fastest, but they stay in the modes that they first fall into.
         burn_in : int
-            Sweeps to discard. Annealing takes up to 7.5 times as many.
+            Sweeps to discard. Annealing takes up to about eight times as many.
         thin : int
             Sweeps from one sample of a chain to its next.
         n_chains : int or None

@@ -52,10 +52,10 @@ def annealed_chains(
             log_weights, ends = path.anneal(starts, positions, _keys.key_of(rng), bar)
         weights = np.exp(log_weights - log_weights.max())
         worth = weights.sum() ** 2 / (weights**2).sum()
+        has_converged = worth >= max(_WANTED * count, 2 * _NEEDED * chains)
         if run == 0:
-            targets = xp.concat([*known, ends.visible])
-            path = Path.around(machine, targets, _COMPONENTS, rng)
-        elif run > 1 and worth >= max(_WANTED * count, 2 * _NEEDED * chains):
+            path = Path.around(machine, xp.concat([*known, ends.visible]), _COMPONENTS, rng)
+        elif run > 1 and has_converged:
             break
         else:
             excesses, targets = log_weights - np.median(log_weights), ends.visible
@@ -67,10 +67,10 @@ def annealed_chains(
             RuntimeWarning,
             stacklevel=4,
         )
-    # Resampling makes copies, which these moves tell apart again.
-    jumps = Jumps(machine, targets[: min(MAX_TARGETS, targets.shape[0]), :])
-    visible = pick(ends.visible, draw_evenly(weights, count, rng))
-    for _ in range(temperatures // 5):
+    # Sweeps tell apart the copies that resampling makes, and jumps mend the modes' shares further.
+    visible, size = pick(ends.visible, draw_evenly(weights, count, rng)), min(MAX_TARGETS, chains)
+    for _ in range(temperatures // 5 if has_converged else temperatures):
+        jumps = Jumps(machine, pick(targets, rng.permutation(chains)[:size]))
         hidden = jumps.move(machine.hidden.given(visible, _keys.key_of(rng)), _keys.key_of(rng))
         visible = machine.visible.given(hidden, _keys.key_of(rng))
     return visible

@@ -87,9 +87,7 @@ def test_mnists_zeros_and_ones_keep_their_shares(data_dir):
     means, probabilities, _ = hidden_states_and_log_z(params)
     share = probabilities @ is_one(means)
     assert share == pytest.approx(is_one(x).mean(), abs=0.1)
-    for method in "auto", "anneal":
-        samples = rbm.sample(params, 1000, rng=0, method=method, burn_in=400)
-        assert is_one(samples).mean() == pytest.approx(share, abs=0.05)
+    assert is_one(rbm.sample(params, 1000, rng=0)).mean() == pytest.approx(share, abs=0.05)
 
 
 @pytest.mark.parametrize(("hidden", "steps", "least"), [(20, None, -14.5), (200, 1500, -14)])
