@@ -52,8 +52,23 @@ def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10
 def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
     """The layers' own start, which suits standardised data, changed to suit this data."""
     units = _channel_units(model, data[0])
-    params = Defaults.of(model, data, is_standardized=bool(units)).start(params)
+    params = Defaults.of(model, _with_images(data), is_standardized=bool(units)).start(params)
     return params | {name: x.astype(next(iter(params.values())).dtype) for name, x in units.items()}
+
+
+def _with_images(data: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The data, with flat rows of pixels marked as images by one more axis.
+
+    Many rows of many grey values from 0 to 1 need neither a unit for each column nor a penalty, and
+    train faster without them.
+    """
+    x = data[0]
+    if x.ndim != 2 or is_sparse(x) or x.shape[1] < 256 or x.shape[0] < 20 * x.shape[1]:
+        return data
+    sample = host_sample(x)
+    is_grey = np.any((sample > 0) & (sample < 1), axis=0)
+    are_pixels = sample.min() >= 0 and sample.max() <= 1 and is_grey.mean() > 0.5
+    return (x[..., None], *data[1:]) if are_pixels else data
 
 
 def _channel_units(model: Any, x: Array) -> Leaves:
@@ -94,7 +109,8 @@ def optimizer(
     model: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
 ) -> Any:
     """AdamSpectral in standardised coordinates, with a schedule that ends after ``steps``."""
-    defaults, rows = Defaults.of(model, data, INPUT_UNITS[0] in params), data[0].shape[0]
+    defaults = Defaults.of(model, _with_images(data), INPUT_UNITS[0] in params)
+    rows = data[0].shape[0]
     sizes = defaults.step_sizes(steps, effective_batch(batch_size, rows))
     sizes = dict.fromkeys(params, 0.0) | sizes
     inner = optim.adamspectral({k: optim.LinearDecay(x, steps, HOLD) for k, x in sizes.items()})

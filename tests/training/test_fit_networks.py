@@ -248,3 +248,11 @@ def test_an_own_first_layer_may_change_the_unit():
     net = psd.models.Network(64, [FromBytes(), *psd.models.MLP([64, 30, 10]).layers])
     params = psd.fit(net, 255 * x, y, steps=200).params
     assert net.evaluate(params, 255 * x_test, y_test)["accuracy"] > 0.94
+
+
+def test_many_flat_rows_of_pixels_train_as_images_do():
+    x, y = np.random.default_rng(0).random((6000, 16, 16), np.float32), np.arange(6000) % 3
+    runs = [
+        psd.fit(psd.models.MLP([256, 8, 3]), rows, y, steps=3) for rows in (x, x.reshape(-1, 256))
+    ]
+    assert_identical(runs[0].params, runs[1].params)
