@@ -428,7 +428,7 @@ def test_sparse_rows_give_the_dense_result():
 
 
 def test_a_large_sparse_matrix_stays_sparse(rng):
-    x = sparse.random_array((3000, 20_000), density=1e-3, format="csr", rng=rng)
+    x = sparse.random_array((3000, 20_000), density=1e-3, format="csr", random_state=rng)
     model = quick(hidden_layer_sizes=2, max_iter=1).fit(x[:10], np.arange(10) % 2)
     tracemalloc.start()
     model.fit(x, np.arange(3000) % 2).predict(x)

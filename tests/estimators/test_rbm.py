@@ -81,7 +81,7 @@ def test_every_form_of_the_data_gives_one_result(x):
 
 
 def test_a_large_sparse_matrix_is_dense_a_batch_at_a_time(rng):
-    x = sparse.random_array((4000, 2000), density=1e-3, format="csr", rng=rng)
+    x = sparse.random_array((4000, 2000), density=1e-3, format="csr", random_state=rng)
     model = quick(n_components=2).fit(x[:100])
     tracemalloc.start()
     model.fit_transform(x)
