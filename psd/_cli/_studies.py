@@ -87,7 +87,7 @@ STUDIES = {
         ),
         short=Protocol(
             _plain(500, 5),
-            {"default": (500, 700, 1000)} | dict.fromkeys(_EUCLIDEAN, (1800, 4500)),
+            {"default": (700, 1500, 3000)} | dict.fromkeys(_EUCLIDEAN, (1800, 4500)),
             batch_size=250,
             sweeps={"sgd": (2, 4, 8), "adagrad": (1, 2, 4), "rmsprop": (5, 10, 20)},
             target=-92.0,
