@@ -155,6 +155,7 @@ def test_memory_for_patches_does_not_grow_with_the_batch(xp, path, pooling):
         finally:
             tracemalloc.stop()
 
-    _, small, large = peak(1), peak(12), peak(24)
+    # The first call loads kernels and starts threads.
+    _, small, large = peak(24), peak(12), peak(24)
     # Patches are 49 times as large as their image.
     assert large - small < 5 * 12 * 16**3 * 8
