@@ -1,14 +1,8 @@
-"""Whole runs: through ``fit``, the estimators and the command line."""
-
-import functools
-import warnings
+"""Whole runs: through ``fit`` and the command line."""
 
 import torch
-from sklearn import neural_network
-from sklearn.exceptions import ConvergenceWarning
 
 import psd
-from psd import estimators
 
 from .. import peers
 from ..floors import Work, rbm_flops
@@ -73,50 +67,6 @@ class RbmFitting(Survey):
                 chains = peers.pcd_step(tensors, data.index_select(0, batch), chains, 1, rate=0.01)
 
         return lambda: psd.fit(rbm, x, params=params, progress=False, **options), peer
-
-
-_HIDDEN, _EPOCHS = 100, 2
-# Both sides get the same solver and budget. The races on MNIST compare the defaults.
-_MLP = {"solver": "adam", "max_iter": _EPOCHS, "batch_size": 50, "learning_rate_init": 1e-3}
-_RBM = {"n_components": _HIDDEN, "n_iter": _EPOCHS, "batch_size": 50, "learning_rate": 0.1}
-# Each method's products with the first layer's weights, for one row.
-_PRODUCTS = {
-    "MLPClassifier.fit": 2 * _EPOCHS,
-    "MLPClassifier.predict_proba": 1,
-    "MLPRegressor.fit": 2 * _EPOCHS,
-    "MLPRegressor.predict": 1,
-    "BernoulliRBM.fit": 5 * _EPOCHS,
-    "BernoulliRBM.transform": 1,
-    "BernoulliRBM.score_samples": 1,
-}
-
-
-class Estimators(Survey):
-    params = (list(_PRODUCTS), [Case((50, 10), "float64"), Case((3001, 131))])
-    against = "scikit-learn"
-
-    def work(self, function, case):
-        rows, columns = case.size
-        flops = rbm_flops(columns, _HIDDEN, rows, _PRODUCTS[function])
-        return Work(flops, columns * (rows + _HIDDEN), case.dtype)
-
-    def contestants(self, function, case):
-        name, method = function.split(".")
-        x, _ = self.placed(self.generator.random(case.size) < 0.5)
-        y, settings = x[:, :4].sum(axis=1), _RBM if name == "BernoulliRBM" else _MLP
-
-        def contestant(module):
-            model = getattr(module, name)(random_state=0, **settings)
-            if method == "fit":
-                return functools.partial(_fit_quietly, model, x, y)
-            return functools.partial(getattr(_fit_quietly(model, x, y), method), x)
-
-        return contestant(estimators), contestant(neural_network)
-
-
-def _fit_quietly(model, x, y):
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return model.fit(x, y)
 
 
 _FLAGS = "--model mlp --optimizers adam=1e-3 --epochs 50 --batch-size 100 --output run.png"
