@@ -321,13 +321,16 @@ def test_a_small_random_start_leaves_its_saddle(rng, batch_size):
     assert_close(u @ v.T, target, 0.01)
 
 
-def test_a_network_written_as_a_function_trains(rng):
+@either_batch
+def test_a_network_written_as_a_function_trains(rng, batch_size):
     x, y, x_test, y_test = psd.datasets.load_digits()
     net = psd.models.MLP([64, 32, 10])
     start = {name: 0.01 * rng.standard_normal(shape) for name, shape in net.param_shapes().items()}
-    found = solved(lambda p, batch, rng: net.loss_and_grad(p, *batch), x, y, params=start)
+    options = {"params": start, "batch_size": batch_size}
+    found = solved(lambda p, batch, rng: net.loss_and_grad(p, *batch), x, y, **options)
     assert net.evaluate(found, x_test, y_test)["accuracy"] > 0.95
-    assert max(np.abs(p).max() for p in found.values()) < 30
+    # The classes are separable, so the weights have no right size, but the loss goes to 0.
+    assert net.evaluate(found, x, y)["loss"] < 1e-3
 
 
 def test_a_models_bounds_lead_to_the_constrained_minimum(x):
