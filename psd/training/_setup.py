@@ -65,17 +65,19 @@ class Setup:
         taken = int(getattr(state.optimizer, "step", state.step))
         if optimizer is None:
             optimizer = self._default_optimizer(params, taken + steps)
-            if not _fits(state.optimizer, call.init(optimizer, tree)):
-                # Another optimizer, or another release's default, made that state.
-                optimizer = self._default_optimizer(params, steps)
-                state = state._replace(optimizer=call.init(optimizer, tree))
         elif not origin.has_extras and has_stopped(optimizer, tree, taken, taken + steps - 1):
             raise ValueError(
                 f"the optimizer's step size has fallen to 0 by step {taken}, so nothing would "
                 "move; give one with a longer schedule, or none"
             )
-        own_types = _tree.retyped(state.optimizer, call.init(optimizer, tree))
-        return Run(tree, state._replace(optimizer=own_types), optimizer, {}, origin)
+        fresh = call.init(optimizer, tree)
+        if call.optimizer is None and not _fits(state.optimizer, fresh):
+            # Another optimizer, or another release's default, made that state.
+            optimizer = self._default_optimizer(params, steps)
+            own = call.init(optimizer, tree)
+        else:
+            own = _tree.retyped(state.optimizer, fresh)
+        return Run(tree, state._replace(optimizer=own), optimizer, {}, origin)
 
     def loop(self, run: Run) -> Loop:
         """The loop that goes on from a run."""
