@@ -86,6 +86,11 @@ def cast(array: Array, dtype: Any) -> Array:
     return array.astype(dtype) if xp is np else xp.astype(array, dtype)
 
 
+def reshaped(x: Array | None, shape: tuple[int, ...]) -> Array:
+    """``reshape``, which costs next to nothing if the shape is right or there is no array."""
+    return x if x is None or x.shape == shape else namespace(x).reshape(x, shape)
+
+
 def zeros_like(array: Array, shape: tuple[int, ...]) -> Array:
     """Zeros of the given shape, with the dtype and device of ``array``."""
     return namespace(array).zeros(shape, dtype=array.dtype, device=device_of(array))

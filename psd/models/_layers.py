@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import Array, is_sparse, namespace, zeros_like
+from .._backend import Array, is_sparse, namespace, reshaped, zeros_like
 from .._kinds import storable
 from .._tree import Leaves
-from ._rows import reshaped
 from ._shares import position
 
 Shape: TypeAlias = tuple[int, ...]

@@ -3,9 +3,9 @@
 import math
 
 from .. import _kernels
-from .._backend import Array, cast, holds_floats, namespace
+from .._backend import Array, cast, holds_floats, namespace, reshaped
 from ._layers import logistic
-from ._rows import chunks, finite_range, reshaped
+from ._rows import chunks, finite_range
 
 
 class Loss:

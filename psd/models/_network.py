@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _checks, _kernels, _keys, _tree
-from .._backend import Array, cast, is_sparse, namespace, require_same_place, zeros_like
+from .._backend import Array, cast, is_sparse, namespace, require_same_place, reshaped, zeros_like
 from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
@@ -19,7 +19,7 @@ from ._layers import Dense, Layer, Shape
 from ._losses import LOSSES
 from ._model import Model, with_shapes
 from ._network_defaults import INPUT_UNITS
-from ._rows import as_input, finite_range, require_finite_rows, reshaped, row_slices
+from ._rows import as_input, finite_range, require_finite_rows, row_slices
 from ._sequential import Sequential, Stage, is_pair, without_caches
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]

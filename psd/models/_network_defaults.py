@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 
 from .. import _checks, optim
-from .._backend import Array, is_sparse
+from .._backend import Array, is_sparse, reshaped
 from .._tree import Leaves
 from ..optim._standardized import Coordinates, inverse
 from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
 from ._layers import Dense, Dropout, Logistic
-from ._rows import host_sample, reshaped
+from ._rows import host_sample
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _RATE = 0.17

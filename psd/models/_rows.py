@@ -4,7 +4,16 @@ import math
 from collections.abc import Iterable, Iterator
 
 from .. import _checks, _kernels
-from .._backend import Array, cast, holds_floats, is_numpy, namespace, require_same_place, to_numpy
+from .._backend import (
+    Array,
+    cast,
+    holds_floats,
+    is_numpy,
+    namespace,
+    require_same_place,
+    reshaped,
+    to_numpy,
+)
 
 # A pass takes this many entries at a time.
 _CHUNK_ENTRIES = 2**20
@@ -54,11 +63,6 @@ def require_finite_rows(name: str, x: Array) -> None:
     if holds_floats(x):
         for chunk in chunks(x):
             _checks.require_finite(name, _kernels.largest_magnitude(chunk))
-
-
-def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
-    """The same entries in another shape, and ``x`` itself if it has that one."""
-    return x if x.shape == shape else namespace(x).reshape(x, shape)
 
 
 def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, cast, namespace, require_same_place
+from .._backend import Array, cast, namespace, require_same_place, reshaped
 from .._kernels import Direction
 from .._kinds import storable
 from .._tree import Leaves
@@ -196,11 +196,6 @@ def matrix_shape(shape: tuple[int, ...], out_axis: int = 0) -> tuple[int, ...]:
     if not -len(shape) <= out_axis < len(shape):
         raise ValueError(f"out_axis={out_axis} is no axis of a parameter of shape {tuple(shape)}")
     return shape[out_axis], math.prod(shape[:out_axis]) * math.prod(shape[out_axis:][1:])
-
-
-def reshaped(x: Array | None, shape: tuple[int, ...]) -> Array:
-    """``reshape``, which costs next to nothing if the shape is right or there is no array."""
-    return x if x is None or x.shape == shape else namespace(x).reshape(x, shape)
 
 
 def as_matrix(x: Array, out_axis: int = 0) -> Array:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace, zeros_like
+from .._backend import Array, namespace, reshaped, zeros_like
 from .._kernels import Direction, matmul
 from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._randomized import power_step
-from ._geometries import reshaped
 from ._parts import Part, checked
 from ._state import Shapes
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace, on_host, zeros_like
+from .._backend import Array, namespace, on_host, reshaped, zeros_like
 from .._foreign import Bridge
 from .._kernels import Direction, History, Moments
 from .._kinds import storable
@@ -28,7 +28,6 @@ from ._geometries import (
     factored_along,
     from_matrix,
     matrix_shape,
-    reshaped,
 )
 from ._history import Momentum, Preconditioner, as_slots, history_at
 from ._kronecker import Kronecker
