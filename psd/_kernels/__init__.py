@@ -19,6 +19,14 @@ from .factorizations import (
 )
 from .formulas import History, propagate_nan, reciprocal
 from .layers import cross_entropy, gate, sigmoid_backward
+from .normalization import (
+    activation,
+    activation_backward,
+    centered_sum,
+    moments,
+    normalize,
+    normalize_backward,
+)
 from .products import Factor, column_sums, combine, contiguous, factor, gram, gram_matvec, matmul
 from .spectrum import above_noise, drop_noise, low_rank_term
 from .stacks import (

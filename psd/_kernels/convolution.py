@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._backend import Array, namespace, on_host
+from .._backend import Array, namespace, on_host, zeros_like
 from .dispatch import cpu_kernels, empty_like
 from .layers import gate
 from .products import column_sums, matmul
@@ -67,12 +67,13 @@ def _strips(images: Array, window: Window) -> tuple[Array, Window, Window]:
 def convolve(
     images: Array,
     weight: Array,
-    bias: Array,
+    bias: Array | None,
     window: Window,
     pooling: Window | None,
     rectifies: bool = False,
 ) -> tuple[Array, Array | None]:
     """Filter with ``weight`` (out, kh, kw, in) and add the bias; then `pool` and ReLU, if asked."""
+    bias = zeros_like(weight, weight.shape[:1]) if bias is None else bias
     if (cpu := cpu_kernels(images)) is None:
         out = _by_patches(images, weight, bias, window)
     elif _needs_strips(images, window):

@@ -9,6 +9,10 @@ from .._backend import Array, Namespace
 
 _ODD_RANGE = 2.0**31
 _STALE = 0.06
+# The activations that `activated` knows.
+IDENTITY, RELU, GELU, SILU = range(4)
+# The normal distribution's tail is a series in 1 / (1 + TAIL_SCALE * x), times its density.
+TAIL_SCALE = 0.3
 
 
 class History(NamedTuple):
@@ -86,6 +90,27 @@ def moved(param: Array, direction: Array, keep: float, rate: float) -> Array:
 def gated(xp: Namespace, value: Array, gate: Array) -> Array:
     """``value``, or 0 where ``gate`` is not positive. A gate of NaN is open, to hide nothing."""
     return xp.where(gate <= 0.0, 0.0, value)
+
+
+def activated(xp: Namespace, x: Array, kind: int, series: tuple[float, ...]) -> tuple[Array, Array]:
+    """An activation and its slope. GELU and SiLU are ``x`` times a distribution function."""
+    if kind == IDENTITY:
+        return x, 0.0 * x + 1.0
+    if kind == RELU:
+        return gated(xp, x, x), gated(xp, 0.0 * x + 1.0, x)
+    if kind == GELU:
+        density = xp.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+        t = 1.0 / (1.0 + TAIL_SCALE * xp.abs(x))
+        ratio = series[0] * t
+        for power in range(1, len(series)):
+            ratio = (ratio + series[power]) * t
+        tail = ratio * density
+    else:
+        odds = xp.exp(0.0 - xp.abs(x))
+        tail = odds / (1.0 + odds)
+        density = tail * (1.0 - tail)
+    below = xp.where(x > 0.0, 1.0 - tail, tail)
+    return x * below, below + x * density
 
 
 def sigmoid_slope(output: Array, low: float) -> Array:

@@ -1,0 +1,126 @@
+"""Batch normalisation's passes, with the activation that follows it.
+
+Channels are on the last axis of ``x``, and each vector has one entry for each. Sums are float64,
+and end a pass, so that MPI ranks can add theirs before the next.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from .._backend import Array, cast, namespace, reshaped, zeros_like
+from . import formulas
+from .dispatch import as_flat, cpu_kernels, empty_like
+from .products import column_sums
+
+_KINDS = {
+    None: formulas.IDENTITY,
+    "relu": formulas.RELU,
+    "gelu": formulas.GELU,
+    "silu": formulas.SILU,
+}
+_SAMPLE_ROWS = 64
+
+
+@functools.cache
+def _tail_series(bits: int) -> tuple[float, ...]:
+    """For `formulas.activated`, highest power first. The array API has no ``erf``."""
+    # Beyond the reach, the tail is below the rounding of 1.
+    degree, reach = (7, 5.5) if bits == 32 else (18, 8.5)
+
+    def ratio(t: float) -> float:
+        x = (1 / t - 1) / formulas.TAIL_SCALE
+        return math.sqrt(math.pi / 2) * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / t
+
+    domain = 1 / (1 + formulas.TAIL_SCALE * reach), 1
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(ratio), degree, domain)
+    return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
+
+
+def _formula(x: Array, name: str | None) -> tuple[int, tuple[float, ...]]:
+    return _KINDS[name], _tail_series(32 if x.dtype == namespace(x).float32 else 64)
+
+
+def _about(x: Array, mean: Array, factor: Array, offset: Array) -> tuple[Array, Array, Array]:
+    """The vectors in the dtype of ``x``. What rounding takes from the mean goes to the offset."""
+    if not mean.shape == factor.shape == offset.shape == x.shape[-1:]:
+        raise ValueError(f"expected vectors of shape {x.shape[-1:]}, not {mean.shape}")
+    center = cast(mean, x.dtype)
+    return center, cast(factor, x.dtype), cast(offset + (center - mean) * factor, x.dtype)
+
+
+def _sums(weights: Array, deviations: Array) -> Array:
+    xp, shape = namespace(weights), (-1, weights.shape[-1])
+    terms = (cast(xp.reshape(each, shape), xp.float64) for each in (weights, weights * deviations))
+    return xp.stack([column_sums(each) for each in terms])
+
+
+def moments(x: Array) -> tuple[Array, Array]:
+    """Each channel's mean and variance, in float64. Those of a constant channel are exact."""
+    xp = namespace(x)
+    rows = xp.reshape(x, (-1, x.shape[-1]))
+    # Squares are taken about a rough mean, so that an offset cannot swamp them.
+    first, sample = rows[0, :], rows[:: rows.shape[0] // _SAMPLE_ROWS | 1, :]
+    center = first + xp.mean(sample - first, axis=0)
+    if cpu := cpu_kernels(x):
+        sums = cpu.deviation_sums(x.ravel(), center)
+    else:
+        deviations = rows - center
+        sums = _sums(deviations, deviations)
+    excess, square = xp.unstack(sums / rows.shape[0])
+    return center + excess, xp.abs(square - excess * excess)
+
+
+def normalize(x: Array, mean: Array, scale: Array, shift: Array, name: str | None) -> Array:
+    """``(x - mean) * scale + shift``, and then the activation of that name, if any."""
+    center, scale, shift = vectors = _about(x, mean, scale, shift)
+    if cpu := cpu_kernels(x):
+        out = empty_like(x, x.shape)
+        cpu.normalize(x.ravel(), vectors, *_formula(x, name), out)
+        return out
+    return formulas.activated(namespace(x), (x - center) * scale + shift, *_formula(x, name))[0]
+
+
+def normalize_backward(
+    x: Array, mean: Array, scale: Array, shift: Array, name: str | None, gradient: Array
+) -> tuple[Array, Array]:
+    """The gradient before the activation, and the sums of it and of it times ``x - mean``."""
+    center, scale, shift = vectors = _about(x, mean, scale, shift)
+    if cpu := cpu_kernels(x):
+        inner = empty_like(x, x.shape)
+        sums = cpu.normalize_backward(*as_flat(x, x, gradient), vectors, *_formula(x, name), inner)
+    else:
+        deviations = x - center
+        _, slope = formulas.activated(namespace(x), deviations * scale + shift, *_formula(x, name))
+        inner = gradient * slope
+        sums = _sums(inner, deviations)
+    sums[1, :] += (center - mean) * sums[0, :]
+    return inner, sums
+
+
+def centered_sum(inner: Array, a: Array, x: Array, mean: Array, b: Array, c: Array) -> Array:
+    """``a * inner + b * (x - mean) + c``. It may overwrite ``inner``."""
+    (center, b, c), a = _about(x, mean, b, c), cast(a, x.dtype)
+    if cpu := cpu_kernels(x):
+        flat, out = as_flat(x, x, inner)
+        cpu.centered_sum(flat, (center, b, c, a), out)
+        return reshaped(out, x.shape)
+    return a * inner + b * (x - center) + c
+
+
+def activation(x: Array, name: str) -> Array:
+    """The activation of that name: "relu", "gelu" or "silu"."""
+    if cpu_kernels(x) is None:
+        return formulas.activated(namespace(x), x, *_formula(x, name))[0]
+    zero = zeros_like(x, (1,))
+    return normalize(x[..., None], zero, zero + 1, zero, name)[..., 0]
+
+
+def activation_backward(x: Array, name: str, gradient: Array) -> Array:
+    """The gradient for the input of `activation`."""
+    if cpu_kernels(x) is None:
+        return gradient * formulas.activated(namespace(x), x, *_formula(x, name))[1]
+    zero = zeros_like(x, (1,))
+    inner, _ = normalize_backward(x[..., None], zero, zero + 1, zero, name, gradient[..., None])
+    return inner[..., 0]

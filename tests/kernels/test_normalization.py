@@ -1,0 +1,74 @@
+"""Batch normalisation's passes and the activations, against float64 and SciPy."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from psd import _kernels
+from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
+from tests.kernels.teams import team_of
+
+# Each gives the value and the slope.
+ACTIVATIONS = {
+    None: lambda x: (x, np.ones_like(x)),
+    "relu": lambda x: (np.maximum(x, 0), 1.0 * (x > 0)),
+    "gelu": lambda x: (x * special.ndtr(x), special.ndtr(x) + x * stats.norm.pdf(x)),
+    "silu": lambda x: (x * special.expit(x), special.expit(x) + x * stats.logistic.pdf(x)),
+}
+# One row, one channel, a ragged line, several tasks, and more channels than a line.
+SHAPES = [(1, 5), (700, 1), (3, 7, 5, 24), (900, 67), (9, 1000)]
+
+
+@pytest.mark.parametrize("name", ["relu", "gelu", "silu"])
+def test_activations_are_right_to_rounding(xp, dtype, name):
+    x = np.r_[np.linspace(-15, 15, 3001), -1e15, -100, -1e-20, 1e-20, 100, 1e15].astype(dtype)
+    value, slope = ACTIVATIONS[name](x.astype(float))
+    given, ones = to_xp(xp, [x, np.ones_like(x)])
+    found = to_numpy(
+        [_kernels.activation(given, name), _kernels.activation_backward(given, name, ones)]
+    )
+    tolerance = (3 if dtype is np.float32 else 20) * np.finfo(dtype).eps
+    assert found[0].dtype == found[1].dtype == dtype
+    assert np.all(np.abs(found[0] - value) <= tolerance * np.abs(x))
+    assert np.all(np.abs(found[1] - slope) <= tolerance)
+    assert np.isnan(to_numpy(_kernels.activation(given * np.nan, name))).all()
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_the_passes_lose_nothing_to_an_offset(xp, dtype, rng, shape, name, offset):
+    x, gradient = rng.normal(offset, 1, shape).astype(dtype), rng.normal(size=shape).astype(dtype)
+    scale, shift, slant = rng.normal(size=(3, shape[-1]))
+    exact, axes, tolerance = x.astype(float), tuple(range(x.ndim - 1)), 30 * np.finfo(dtype).eps
+    mean = offset + (exact - offset).mean(axes)
+    value, slope = ACTIVATIONS[name]((exact - mean) * scale + shift)
+    inner = gradient * slope
+    x, gradient, *vectors = to_xp(xp, [x, gradient, mean, scale, shift, slant])
+
+    found_mean, variance = to_numpy(_kernels.moments(x))
+    np.testing.assert_allclose(found_mean, mean, rtol=1e-15, atol=tolerance)
+    assert_close(variance, (exact - offset).var(axes), tolerance)
+    assert_close(_kernels.normalize(x, *vectors[:3], name), value, tolerance)
+    found, sums = _kernels.normalize_backward(x, *vectors[:3], name, gradient)
+    assert_close(found, inner, tolerance)
+    expected = [inner.sum(axes), (inner * (exact - mean)).sum(axes)]
+    np.testing.assert_allclose(to_numpy(sums), expected, atol=tolerance * np.sqrt(inner.size))
+    total = _kernels.centered_sum(found, vectors[1], x, vectors[0], vectors[3], vectors[2])
+    assert_close(total, scale * inner + slant * (exact - mean) + shift, tolerance)
+    assert total.dtype == found.dtype == x.dtype
+
+
+def test_constant_channels_have_exact_moments(xp, dtype):
+    row = np.array([0, 0.1, -12345.678, 1e30], dtype)
+    mean, variance = to_numpy(_kernels.moments(to_xp(xp, np.tile(row, (1001, 1)))))
+    assert_identical((mean, variance), (row.astype(float), np.zeros(4)))
+
+
+def test_the_same_bits_for_any_number_of_threads(dtype, rng):
+    x, results = rng.standard_normal((5000, 24)).astype(dtype), []
+    for threads in 1, 2:
+        with team_of(threads):
+            mean, variance = _kernels.moments(x)
+            results.append(_kernels.normalize_backward(x, mean, variance, mean, "gelu", x))
+    assert_identical(*results)
