@@ -74,6 +74,20 @@ class Model:
         """
         return params
 
+    def calibrated(self, params: Tree, data: tuple[Array, ...], batch_size: int) -> Tree:
+        """The parameters with their statistics measured anew, as running means lag behind.
+
+        `psd.fit` calls it before validation and callbacks, and at the end. It may change only what
+        `batch_gradient` does not read.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        data : tuple of arrays of shape (rows, ...)
+        batch_size : int
+        """
+        return params
+
     def scores(self, params: Tree, data: tuple[Array, ...]) -> dict[str, float]:
         """How well the parameters fit some rows. ``"loss"`` is better when it is lower.
 

@@ -11,6 +11,7 @@ from .._foreign import Bridge, bridge_among
 from .._keys import Rng
 from .._tree import Leaves, Tree, map_arrays
 from ..optim._stepping import Stepper, is_optimizer, stepper
+from ._batches import Augment
 from ._run import Run, RunState
 
 
@@ -25,10 +26,12 @@ class Call:
     steps: int | None
     batch_size: int | str | None
     sampling: str
+    augment: Augment | None
     params: Tree
     state: RunState | None
     extras: Callable[[Tree, tuple[Any, ...]], Mapping[str, Any]] | None
     validation: Any
+    patience: int | None
     callbacks: Sequence[Callable[[Run], bool | None]]
     report_every: int | None
     progress: bool | None
@@ -42,6 +45,12 @@ class Call:
     def __post_init__(self) -> None:
         _check_resumption(self.params, self.state, self.optimizer)
         _check_functions(self.extras, self.optimizer, self.callbacks)
+        if self.augment is not None and not (callable(self.augment) and self.data):
+            raise TypeError(f"augment needs data, and must be a function, not {self.augment!r}")
+        if isinstance(self.augment, type):
+            raise TypeError(f"augment must be an instance, such as {self.augment.__name__}()")
+        if self.patience is not None:
+            _checks.count("patience", self.patience)
         if self.epochs is not None and self.steps is not None:
             raise TypeError("give epochs or steps, not both")
         if self.checkpoint is None and self.checkpoint_every is not None:
@@ -83,6 +92,10 @@ class Call:
     def init(self, optimizer: Any, params: Tree) -> Tree:
         """The optimizer's first state. It sees the caller's kind of array."""
         return _with_callers_arrays(self.bridge, optimizer.init)(params)
+
+    def augmentation(self) -> Augment | None:
+        """``augment``, likewise."""
+        return self.augment and _with_callers_arrays(self.bridge, self.augment)
 
     def stepper(self, run: Run) -> Stepper:
         """The step of a run's optimizer, likewise."""

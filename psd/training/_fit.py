@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
 from .. import _keys
 from .._keys import Rng
 from .._tree import Tree
@@ -28,10 +30,12 @@ def fit(
     batch_size: int | Literal["auto"] | None = "auto",
     sampling: str = "shuffle",
     sample_weight: Any = None,
+    augment: Callable[[tuple[Any, ...], np.random.Generator], tuple[Any, ...]] | None = None,
     params: Tree = None,
     state: RunState | None = None,
     extras: Callable[[Tree, tuple[Any, ...]], Mapping[str, Any]] | None = None,
     validation: Any = None,
+    patience: int | None = None,
     callbacks: Sequence[Callable[[Run], bool | None]] = (),
     report_every: int | None = None,
     progress: bool | None = None,
@@ -64,6 +68,9 @@ def fit(
         rows in their own order.
     sample_weight : array of shape (rows,), or None
         How much each row counts. It joins ``data`` as the last array.
+    augment : function or None
+        Called as ``augment(batch, rng)`` on a copy of each batch, a tuple of arrays, and returns
+        the tuple to train on. See `psd.datasets.FlipAndShift`. Validation rows are not changed.
     params : arrays, or None
         Where to start. A function needs them; a model makes its own from ``rng`` and the data.
     state : RunState or None
@@ -73,6 +80,10 @@ def fit(
         ``step`` as keywords, such as ``hessian`` or ``learning_rate``. It needs ``optimizer``.
     validation : array, tuple of arrays, function or None
         Data to score at each report, or a function from parameters to a number or a dict of them.
+    patience : int or None
+        Stop after so many reports in a row without a new least validation loss. The run then has
+        the ``params`` and ``state`` of its best report. Without ``validation``, a random tenth of
+        the rows, and at most 10,000, is held out for this.
     callbacks : sequence of functions
         Each is called with the `Run` so far at each report. One that returns True ends the run.
     report_every : int or None
@@ -154,7 +165,9 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
     run = setup.start(params)
     ranks.from_first(lambda: file.require_same_call(run, setup.loop) if file else None)
     if saved:
-        run, saved = _checkpoints.resumed(saved, run), None
+        run, saved = _checkpoints.resumed(saved, run, call.patience), None
+        if run.has_gone_back:
+            return run
     loop = plain_loop = setup.loop(run)
     if ranks.count > 1:
         shown = loop if ranks.number == 0 else replace(loop, shows_bar=False)
@@ -170,6 +183,8 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
         # One from another rank comes without a run.
         error.run = error.run or progress.snapshot()
         raise
+    # After a callback's stop the file keeps the last step, from which to go on.
+    progress.go_back_to_best()
     warn_if_unsettled(plain_loop, progress, run.optimizer)
     return progress.snapshot()
 

@@ -17,6 +17,7 @@ from ..models._progress import Bar, progress_bar
 from ..optim._stepping import Stepper
 from ._batches import Batches
 from ._divergence import DivergenceError, Fault
+from ._patience import require_loss
 from ._progress import Progress
 from ._run import Run, RunState
 from ._validation import Validation, scores_within
@@ -45,13 +46,14 @@ class Loop:
     noise_key: int
     extras: Callable[[Tree, tuple[Array, ...]], Mapping[str, Any]] | None
     validation: Validation
+    patience: int | None
     callbacks: Sequence[Callable[[Run], bool | None]]
     report_every: int
     last_step: int
     shows_bar: bool | None
 
     def steps(self, progress: Progress) -> Generator[None, None, None]:
-        """Train to the last step, or until a callback asks to stop, and yield after each step."""
+        """Train to the last step, or until a callback or patience stops it. Yield after each."""
         total, done = self.last_step - progress.first_step, progress.step - progress.first_step
         with progress_bar(self.shows_bar, total=total, initial=done, unit="step") as bar:
             # A resumed run may have stopped before its report, or in the middle of it.
@@ -62,6 +64,9 @@ class Loop:
                 bar.update()
                 stops = self._reports_at(progress.step) and self._report(progress, bar)
                 yield
+        if self.patience and not progress.awaits_callbacks:
+            self._check_patience(progress)
+            progress.go_back_to_best()
 
     def step(self, params: Leaves, state: RunState) -> Step:
         """One step from any point. It changes nothing."""
@@ -143,9 +148,16 @@ class Loop:
         return step % self.report_every == 0 or step == self.last_step
 
     def _report(self, progress: Progress, bar: Bar) -> bool:
-        """Add an entry to the history, and say whether a callback wants to stop."""
+        """Add an entry to the history, and say whether to stop."""
         if not progress.has_reported:
+            is_seen = self.validation.is_given or self.callbacks or progress.step == self.last_step
+            if type(self.model).calibrated is not Model.calibrated:
+                progress.adopt(
+                    self._calibrated(progress.sound[0], bool(is_seen)), progress.sound[1]
+                )
             scores = self._scores(progress)
+            if self.patience:
+                progress.keep_if_best(scores)
             progress.report({"epoch": progress.step / self.batches.per_epoch} | scores)
             if not bar.disable:
                 bar.set_postfix(scores, refresh=False)
@@ -154,7 +166,19 @@ class Loop:
                 return True
             progress.answered = progress.step
         progress.restart_clock()
-        return False
+        return self.patience is not None and progress.reports_since_best >= self.patience
+
+    def _calibrated(self, params: Leaves, is_seen: bool) -> Leaves:
+        if not is_seen:
+            return params
+        tree, size = (
+            _tree.unflatten(self.model_tree, params),
+            min(self.batches.size, self.batches.rows),
+        )
+        return _tree.flatten("calibrated", self.model.calibrated(tree, self.batches.data, size))
+
+    def _check_patience(self, progress: Progress) -> None:
+        require_loss(self.validation, progress.start, progress.snapshot().history)
 
     def _wants_to_stop(self, progress: Progress) -> bool:
         wishes = [progress.show(callback) for callback in self.callbacks]
@@ -168,4 +192,6 @@ class Loop:
             tree, batch = _tree.unflatten(self.model_tree, params), self.batches.at(state.step - 1)
             scores = scores_within(self.model, tree, batch, seconds=0.0)
             loss = float(scores.get("loss", next(iter(scores.values()), math.nan)))
-        return {"loss": loss} | self.validation(params, state.seconds, state.step == self.last_step)
+        # A stop must not depend on the clock, so with patience no score is left out.
+        is_thorough = self.patience or state.step == self.last_step
+        return {"loss": loss} | self.validation(params, math.inf if is_thorough else state.seconds)

@@ -10,7 +10,8 @@ from typing import Any
 from .. import _kernels, _tree
 from .._tree import Leaves
 from ._divergence import Watch
-from ._run import LoopState, Run, RunState
+from ._patience import reported_loss, reports_since
+from ._run import Best, LoopState, Run, RunState
 
 _COLUMNS = "step", "epoch", "seconds", "loss"
 # Copying a longer one at every report would make a run's time grow as the square of its length.
@@ -35,6 +36,8 @@ class Progress:
         After the last step, and after the last one that the watch has passed.
     answered : int or None
         The step at which the callbacks last let the run go on.
+    best : Best or None
+        Kept only for a run with patience.
     waypoints : list of parameters
         After a quarter and a half of a run of the default length, to judge whether it settles.
     """
@@ -48,6 +51,7 @@ class Progress:
         self.watch = Watch(peaks, divergence_factor, run)
         self.latest = self.sound = _tree.flatten("params", run.params), run.state
         self.answered = None if run.loop_state.awaits_callbacks else run.state.step
+        self.best = run.loop_state.best
         self.waypoints: list[Leaves] = []
         length = run.origin.last_step - self.first_step
         marks = [self.first_step + length // share for share in (4, 2)]
@@ -85,7 +89,7 @@ class Progress:
         self.waypoints += [params for at in self._marks[len(self.waypoints) :] if at <= state.step]
 
     def adopt(self, params: Leaves, state: RunState) -> None:
-        """Take another rank's version of the last sound step."""
+        """Take another version of the last sound step, such as another rank's."""
         self.sound = self.latest = params, state
 
     def losses(self) -> list[float]:
@@ -106,6 +110,21 @@ class Progress:
         if state.step % self._report_every == 0:
             self.watch.losses = {}
 
+    def keep_if_best(self, scores: dict[str, float]) -> None:
+        """Compare the last sound step, which has these scores, with the best so far."""
+        if (loss := reported_loss(scores)) < (self.best.loss if self.best else math.inf):
+            self.best = Best(loss, *self.sound)
+
+    @property
+    def reports_since_best(self) -> int:
+        """How long the run has gone without a better validation loss."""
+        return reports_since(self.best, self._history)
+
+    def go_back_to_best(self) -> None:
+        """Make it the run's last step, but keep the history."""
+        if self.best and self.best.state.step < self.step:
+            self.sound = self.latest = self.best.params, self.best.state
+
     def show(self, callback: Callable[[Run], Any]) -> Any:
         """Call it with the run so far. A long history is copied only if the callback keeps it."""
         if self._entries <= _SHORT_HISTORY:
@@ -124,11 +143,11 @@ class Progress:
         return self._with_history({name: column[: self._entries] for name, column in columns})
 
     def _with_history(self, history: dict[str, list[float]]) -> Run:
-        params, state = self.sound
+        (params, state), first_loss = self.sound, self.watch.first_loss
         return replace(
             self._run,
             params=_tree.unflatten(self._run.params, params),
             state=state,
             history=history,
-            loop_state=LoopState(self.watch.first_loss, self.losses(), self.awaits_callbacks),
+            loop_state=LoopState(first_loss, self.losses(), self.awaits_callbacks, best=self.best),
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._backend import Array
-from .._tree import Tree
+from .._tree import Leaves, Tree
 from ..models import Model
 from ._encoding import decode, has_code
 from ._fingerprints import Fingerprint
@@ -55,6 +55,15 @@ class Origin(NamedTuple):
     has_extras: bool
     library: str  # of the arrays
     ranks: int  # that took the first step
+    augment: Any = None  # its description
+
+
+class Best(NamedTuple):
+    """The report with the least validation loss so far."""
+
+    loss: float
+    params: Leaves
+    state: RunState
 
 
 class LoopState(NamedTuple):
@@ -64,6 +73,7 @@ class LoopState(NamedTuple):
     losses: Sequence[float] = ()  # since the last regular report
     awaits_callbacks: bool = False  # they were interrupted, or one of them ended the run
     trial: list[float | None] | None = None  # what a user's code gave in a trial step
+    best: Best | None = None  # only with patience
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,11 @@ class Run:
         if self.origin is None or has_code(self.origin.model):
             return None
         return decode(self.origin.model)
+
+    @property
+    def has_gone_back(self) -> bool:
+        """Whether ``patience`` has returned an earlier step than the history's last."""
+        return any(step > self.state.step for step in self.history.get("step", [])[-1:])
 
     def __repr__(self) -> str:
         latest = ", ".join(

@@ -2,22 +2,24 @@
 
 from typing import Any
 
+import numpy as np
+
 from .. import _checks, _keys, _tree
 from .._backend import Array, asarray_like, foreign_library, is_numpy, namespace, require_same_place
 from .._tree import Leaves, Tree
 from ..models import Model
 from ..optim._stepping import has_stopped, named_keywords
-from ._batches import Batches
+from ._batches import AugmentedBatches, Batches, hold_out
 from ._call import Call
 from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
 from ._function import as_model, takes_all_rows
 from ._loop import Loop
 from ._run import Origin, Run, RunState
-from ._validation import Validation
+from ._validation import Validation, checked_validation
 
 # Independent streams of a run's random numbers.
-_PARAMS, _BATCHES, _NOISE = range(3)
+_PARAMS, _BATCHES, _NOISE, _AUGMENT, _HELD_OUT = range(5)
 # What the loop gives to an optimizer whose step names them.
 _OFFERED = "loss", "carry", "objective"
 
@@ -41,15 +43,19 @@ class Setup:
         self.call, self.key, self.model = call, key, as_model(call.model)
         self._saved = saved.origin if saved else None
         data = self.model.check_data(call.data)
-        self.batches = self._batches(data)
+        validation, pool = checked_validation(self.model, call.validation), None
+        if call.patience is not None and validation is None:
+            pool, validation = hold_out(data, _keys.derive(key, _HELD_OUT))
+        self.batches = self._batches(data, pool)
         self._user_tree = starting_params(self.model, call.params, data, key)
         self._model_tree = self.model.check_params(self._user_tree)
         self.params = _tree.flatten("params", self._model_tree)
         arrays = {f"data[{i}]": x for i, x in enumerate(data)}
         require_same_place({"params": next(iter(self.params.values()))} | arrays)
-        self._validation = Validation(
-            self.model, call.validation, self._model_tree, self._user_tree
-        )
+        tree = self._user_tree if callable(validation) else self._model_tree
+        self._validation = Validation(self.model, validation, tree)
+        # With patience, the validation rows decide the result as much as the others do.
+        self._data = data + validation if call.patience and isinstance(validation, tuple) else data
         self.origin = self._origin(ranks, is_thorough=call.checkpoint is not None or ranks > 1)
 
     def start(self, params: Leaves) -> Run:
@@ -92,20 +98,25 @@ class Setup:
             noise_key=_keys.derive(self.key, _NOISE),
             extras=call.extras,
             validation=self._validation,
+            patience=call.patience,
             callbacks=call.callbacks,
             report_every=self.origin.report_every,
             last_step=self.origin.last_step,
             shows_bar=call.progress,
         )
 
-    def _batches(self, data: tuple[Array, ...]) -> Batches:
+    def _batches(self, data: tuple[Array, ...], pool: np.ndarray | None) -> Batches:
         size: Any = self.call.batch_size
         if "batch_size" in self.call.defaults:
             saved = self._saved_choice("batch_size")
             size = saved.batch_size if saved else self.model.default_batch_size(data)
             if not saved and takes_all_rows(self.call, data):
                 size = None
-        return Batches(data, size, self.call.sampling, _keys.derive(self.key, _BATCHES))
+        batches = Batches(data, size, self.call.sampling, _keys.derive(self.key, _BATCHES), pool)
+        if (augment := self.call.augmentation()) is None:
+            return batches
+        key = _keys.derive(self.key, _AUGMENT)
+        return AugmentedBatches(batches, augment, key, self.model.check_data)
 
     def _saved_choice(self, name: str) -> Origin | None:
         first_step = self.call.state.step if self.call.state else 0
@@ -136,7 +147,7 @@ class Setup:
         report_every = batches.per_epoch if call.report_every is None else call.report_every
         return Origin(
             model=encode(call.model),
-            data=fingerprint(batches.data, is_thorough),
+            data=fingerprint(self._data, is_thorough),
             start=None if call.params is None else fingerprint(params, is_thorough),
             first_step=first_step,
             last_step=first_step + self._length(),
@@ -147,6 +158,7 @@ class Setup:
             has_extras=call.extras is not None,
             library=namespace(params[0]).__name__.rpartition(".")[2],
             ranks=ranks,
+            augment=encode(call.augment),
         )
 
 

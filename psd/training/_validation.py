@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -34,20 +33,25 @@ def scores_within(
     return scores
 
 
+def checked_validation(model: Model, given: Any) -> Any:
+    """A function or None as it is, and data as a tuple that the model has checked."""
+    if given is None or callable(given):
+        return given
+    try:
+        return model.check_data(given if isinstance(given, tuple) else (given,))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"validation: {error}") from None
+
+
 class Validation:
-    """Scores parameters on held-out data, or by a user's function, at each report."""
+    """Scores parameters, in the structure of ``tree``, on held-out data or by a user's function."""
 
-    def __init__(self, model: Model, given: Any, model_tree: Tree, user_tree: Tree) -> None:
-        self._model, self._given, self._spent = model, given, 0.0
-        self._tree = user_tree if callable(given) else model_tree
-        if given is not None and not callable(given):
-            try:
-                self._given = model.check_data(given if isinstance(given, tuple) else (given,))
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"validation: {error}") from None
+    def __init__(self, model: Model, given: Any, tree: Tree) -> None:
+        self._model, self._given, self._tree, self._spent = model, given, tree, 0.0
+        self.is_given = given is not None
 
-    def __call__(self, params: Leaves, training_seconds: float, is_last: bool) -> dict[str, float]:
-        """The history's entries. The last report has all the time that it needs."""
+    def __call__(self, params: Leaves, training_seconds: float) -> dict[str, float]:
+        """The history's entries. Slow scores are left out while they have had their time."""
         if self._given is None:
             return {}
         tree, began = _tree.unflatten(self._tree, params), time.perf_counter()
@@ -55,8 +59,7 @@ class Validation:
             result = self._given(tree)
             scores = result if isinstance(result, Mapping) else {"score": result}
         else:
-            left = max(_TIME_SHARE * training_seconds - self._spent, _LEAST_SECONDS)
-            seconds = math.inf if is_last else left
+            seconds = max(_TIME_SHARE * training_seconds - self._spent, _LEAST_SECONDS)
             scores = scores_within(self._model, tree, self._given, seconds)
         self._spent += time.perf_counter() - began
         return {f"validation_{name}": float(score) for name, score in scores.items()}

@@ -65,6 +65,18 @@ def failing(error, rank, call, function=noisy):
     return wrapped
 
 
+def check_augment_and_patience_as_in_one_process(path):
+    def jitter(batch, rng):
+        return batch[0] + rng.normal(0, 0.1, batch[0].shape), *batch[1:]
+
+    options = {"augment": jitter, "patience": 2, "steps": 300}
+    run = fit(*MODELS["weighted"], checkpoint=path, **options)
+    assert run.state.step < run.history["step"][-1] < 300
+    assert_close_runs(run, fit(*MODELS["weighted"], comm=None, **options))
+    assert_same_everywhere(run)
+    assert_same_run(fit(*MODELS["weighted"], checkpoint=path, **options), run)
+
+
 def check_models_train_as_in_one_process(path):
     for call in MODELS.values():
         for options in {}, {"batch_size": None}, {"batch_size": 2, "sampling": "replacement"}:

@@ -1,5 +1,6 @@
 """Whether a call of `psd.fit` is the one that a saved run began, and where it then goes on."""
 
+import bisect
 import copy
 import math
 from collections.abc import Callable, Iterator
@@ -10,10 +11,12 @@ from array_api_compat import is_array_api_obj
 
 from ... import _tree
 from ..._backend import Array, asarray_like, detached, namespace, to_numpy
-from .._encoding import encode, has_code
+from ..._tree import Leaves, Tree
+from .._encoding import differences, encode, has_code
 from .._fingerprints import Fingerprint, fingerprint, in_order
 from .._loop import Loop
-from .._run import Origin, Run
+from .._patience import reports_since
+from .._run import Best, Origin, Run, RunState
 from ._storage import changes_of_method
 
 MakeLoop = Callable[[Run], Loop]
@@ -69,6 +72,8 @@ def _changes_of_input(then: Origin, now: Origin) -> Iterator[str]:
             yield f"{name}={getattr(then, name)!r}, not {getattr(now, name)!r}"
     if then.has_extras != now.has_extras:
         yield "extras, which this call lacks" if then.has_extras else "no extras"
+    for change in differences("augment", then.augment, now.augment, by_name=False):
+        yield f"other augmentation: {change}"
 
 
 def _match(one: Fingerprint | None, other: Fingerprint | None) -> bool:
@@ -85,7 +90,9 @@ def _is_sequel(saved: Run, start: Run) -> bool:
 
 def _runs_code(run: Run) -> bool:
     assert run.origin is not None
-    return run.origin.has_extras or has_code([run.origin.model, encode(run.optimizer)])
+    return run.origin.has_extras or has_code(
+        [run.origin.model, run.origin.augment, encode(run.optimizer)]
+    )
 
 
 def needs_trial(run: Run) -> bool:
@@ -147,33 +154,46 @@ def _computes_alike(make_loop: MakeLoop, saved: Run, run: Run, start: Run) -> bo
     )
 
 
-def resumed(saved: Run, start: Run) -> Run:
+def resumed(saved: Run, start: Run, patience: int | None = None) -> Run:
     """The saved run in the structure and on the device of ``start``, ready for its call."""
     assert saved.origin is not None
     assert start.origin is not None
-    goes_on = saved.state.step < start.origin.last_step
-    run = _without_last_report(saved, saved.origin) if goes_on else saved
-    if _is_sequel(saved, start):
-        loop_state = run.loop_state._replace(first_loss=None, awaits_callbacks=False)
-        return replace(start, history=run.history, loop_state=loop_state)
+    is_sequel, best = _is_sequel(saved, start), saved.loop_state.best if patience else None
+    reached = max([saved.state.step, *saved.history.get("step", [])[-1:]])
+    is_over = reached >= start.origin.last_step and (best is not None or not saved.has_gone_back)
+    if patience and best:
+        is_over |= reports_since(best, saved.history) >= patience
+    run = saved if is_over and not is_sequel else _ready_to_go_on(saved, saved.origin)
     like = next(iter(_tree.flatten("params", start.params).values()))
-    arrays = _tree.flatten("params", run.params), run.state
-    params, state = _tree.map_arrays(lambda x: asarray_like(x, like), arrays)
+
+    def placed(params: Tree, state: RunState) -> tuple[Leaves, RunState]:
+        arrays = _tree.flatten("params", params), state
+        params, state = _tree.map_arrays(lambda x: asarray_like(x, like), arrays)
+        own = _tree.retyped(state.optimizer, start.state.optimizer)
+        return params, state._replace(optimizer=own)
+
+    loop_state = run.loop_state._replace(best=best and Best(best.loss, *placed(*best[1:])))
+    if is_sequel:
+        loop_state = loop_state._replace(first_loss=None, awaits_callbacks=False)
+        return replace(start, history=run.history, loop_state=loop_state)
+    params, state = placed(run.params, run.state)
     # The default goes on as the file has it, since another release may have chosen it.
     is_files = "optimizer" in start.origin.defaults and not has_code(encode(run.optimizer))
     return replace(
         run,
         params=_tree.unflatten(start.params, params),
-        state=state._replace(optimizer=_tree.retyped(state.optimizer, start.state.optimizer)),
+        state=state,
         optimizer=run.optimizer if is_files else start.optimizer,
         origin=start.origin._replace(ranks=saved.origin.ranks),
+        loop_state=loop_state,
     )
 
 
-def _without_last_report(run: Run, then: Origin) -> Run:
-    """A report that was made only because the run ended there is not one of a longer run's."""
-    ends_there = run.history.get("step", [])[-1:] == [then.last_step]
-    if not ends_there or then.last_step % then.report_every == 0:
+def _ready_to_go_on(run: Run, then: Origin) -> Run:
+    """Without the reports past its step, and one that it made only because it ended there."""
+    steps, step = run.history.get("step", []), run.state.step
+    is_extra = step == then.last_step and step % then.report_every != 0
+    if (kept := bisect.bisect(steps, step - is_extra)) == len(steps):
         return run
-    history = {name: column[:-1] for name, column in run.history.items()}
+    history = {name: column[:kept] for name, column in run.history.items()}
     return replace(run, history=history, loop_state=run.loop_state._replace(awaits_callbacks=False))

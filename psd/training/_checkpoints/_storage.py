@@ -12,10 +12,11 @@ import numpy as np
 from ... import _checks, _tree
 from ..._backend import namespace
 from ..._device import DEVICES, to_device
+from ..._tree import Tree
 from ...optim._stepping import is_optimizer, stepper
 from .._encoding import UnknownError, decode, differences, encode, encode_data, has_code
 from .._fingerprints import Fingerprint
-from .._run import LoopState, Origin, Run, RunState
+from .._run import Best, LoopState, Origin, Run, RunState
 from . import _archive
 from ._files import CheckpointError, checked_path, locked
 
@@ -121,21 +122,31 @@ def refuse(path: Path, changes: Iterator[str]) -> None:
 
 def write(path: Path, run: Run) -> None:
     """Replace whatever is there."""
-    state, params = run.state, _tree.unflatten(run.params, _tree.flatten("params", run.params))
-    loop_state = run.loop_state._replace(losses=np.array(run.loop_state.losses, float))  # type: ignore[arg-type]
-    manifest = {
-        "params": encode_data("params", params),
+    params, loop_state = (
+        _tree.unflatten(run.params, _tree.flatten("params", run.params)),
+        run.loop_state,
+    )
+    best = loop_state.best and {"loss": encode(loop_state.best.loss)} | _fields(
+        *loop_state.best[1:]
+    )
+    manifest = _fields(params, run.state) | {
         "optimizer": encode(run.optimizer, _probed_steps(run)),
+        "history": encode({name: _column(name, x) for name, x in run.history.items()}),
+        "origin": run.origin and _origin_fields(run.origin),
+        "loop": loop_state._asdict() | {"losses": np.array(loop_state.losses, float), "best": best},
+    }
+    _archive.write(path, manifest)
+
+
+def _fields(params: Tree, state: RunState) -> dict[str, Any]:
+    return {
+        "params": encode_data("params", params),
         "optimizer_state": encode_data("the optimizer's state", state.optimizer),
         "carry": encode_data("the model's carry", state.carry),
         "step": int(state.step),
         "key": int(state.key),
         "seconds": float(state.seconds),
-        "history": encode({name: _column(name, x) for name, x in run.history.items()}),
-        "origin": run.origin and _origin_fields(run.origin),
-        "loop": loop_state._asdict(),
     }
-    _archive.write(path, manifest)
 
 
 def read(path: Path) -> Run:
@@ -219,11 +230,13 @@ def _loop_state(fields: dict[str, Any]) -> LoopState:
     def number(value: Any) -> float | None:
         return None if value is None else float(value)
 
+    best = fields.get("best")
     return LoopState(
         number(fields["first_loss"]),
         _column("losses", fields["losses"]).tolist(),
         _checks.flag("awaits_callbacks", fields["awaits_callbacks"]),
         None if fields["trial"] is None else [number(x) for x in fields["trial"]],
+        best and Best(float(decode(best["loss"])), decode(best["params"]), _state(best)),
     )
 
 

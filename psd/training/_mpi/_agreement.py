@@ -48,6 +48,8 @@ def require_same_call(ranks: Ranks, call: Call, origin: Origin) -> None:
         "epochs or steps": origin.last_step,
         "report_every": origin.report_every,
         "divergence_factor": float(call.divergence_factor),
+        "augment": json.dumps(origin.augment),
+        "patience": call.patience,
         "extras": origin.has_extras,
         "device or array library": origin.library,
     }

@@ -20,7 +20,7 @@ from ..._tree import Leaves, Tree
 from ...models import Share
 from .._loop import Loop
 from .._progress import Progress
-from ._agreement import differ, from_first_rank
+from ._agreement import common_params, differ, from_first_rank
 from ._ranks import Ranks
 
 
@@ -77,6 +77,14 @@ class SplitLoop(Loop):
 
     def _scores(self, progress: Progress) -> dict[str, float]:
         return self.ranks.from_first(functools.partial(super()._scores, progress))
+
+    def _calibrated(self, params: Leaves, is_seen: bool) -> Leaves:
+        # Only rank 0 need have validation or callbacks.
+        is_seen = self.ranks.gather(is_seen)[0]
+        return common_params(self.ranks, super()._calibrated(params, is_seen))
+
+    def _check_patience(self, progress: Progress) -> None:
+        self.ranks.from_first(functools.partial(super()._check_patience, progress))
 
     def _wants_to_stop(self, progress: Progress) -> bool:
         return self.ranks.from_first(functools.partial(super()._wants_to_stop, progress))
