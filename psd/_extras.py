@@ -10,6 +10,7 @@ from types import ModuleType
 
 # By the name of the import. A test holds these to setup.cfg.
 REQUIREMENTS = {
+    "Bio": "biopython>=1.85",
     "matplotlib": "matplotlib>=3.9",
     "mpi4py": "mpi4py>=4.1",
     "pandas": "pandas>=2.2.2",

@@ -9,7 +9,7 @@ from psd import _extras
 
 def test_the_requirements_are_those_of_the_extras(pytestconfig):
     (setup := configparser.ConfigParser()).read(pytestconfig.rootpath / "setup.cfg")
-    lines = setup["options.extras_require"]["demo"] + setup["options.extras_require"]["mpi"]
+    lines = "".join(setup["options.extras_require"][name] for name in ("bio", "demo", "mpi"))
     declared = {line.partition(";")[0] for line in lines.splitlines() if line}
     assert declared == {*_extras.REQUIREMENTS.values(), *_extras.COMPANIONS.values()}
 

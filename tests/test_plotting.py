@@ -159,3 +159,51 @@ def test_square_images_in_pytorchs_order_give_the_same_picture(rng, draw, channe
     x = rng.random((6, 5, 5, channels))
     ours, theirs = (draw(a, ax=Figure().subplots()) for a in (x, np.moveaxis(x, -1, 1)))
     np.testing.assert_array_equal(theirs.images[0].get_array(), ours.images[0].get_array())
+
+
+def boxes(ax):
+    """Each letter's left, bottom, right and top."""
+    return np.array([path.get_extents().extents for path in ax.collections[0].get_paths()])
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 3), (2, 6)])
+def test_a_logos_letters_are_as_tall_as_their_weights(ax, shape):
+    weight = np.reshape([np.zeros((2, 3)), [[-3, 2, 1], [0, -0.5, -1]]], shape)
+    plotting.logo({"weight": weight}, "ALE", unit=1, ax=ax)
+    spans = [[0, 1], [1, 3], [-3, 0], [-0.5, 0], [-1.5, -0.5]]
+    np.testing.assert_allclose(boxes(ax)[:, 1::2], spans, atol=1e-9)
+    np.testing.assert_allclose(boxes(ax)[:, ::2].mean(axis=1), [1, 1, 1, 2, 2])
+    assert ax.get_ylim()[0] <= -3 < 3 <= ax.get_ylim()[1]
+    # Of these letters, only an A has a hole, and so a second outline.
+    outlines = [sum(path.codes == path.MOVETO) for path in ax.collections[0].get_paths()]
+    assert outlines == [1, 1, 2, 1, 1]
+
+
+def test_a_logo_takes_any_letters_and_a_unit_that_is_zero(ax):
+    assert len(boxes(plotting.logo(np.ones((1, 1, 5)), "$_\\ -", ax=ax))) == 5
+    assert "hidden unit 0" in drawn_texts(plotting.logo(np.zeros((1, 4, 5)), "-ACGU", ax=ax))
+
+
+def test_a_profile_is_a_units_row(ax):
+    weight = np.arange(6).reshape(2, 3)
+    plotting.profile({"0.weight": weight}, 1, x=[400, 450, 600], ax=ax)
+    assert ax.lines[0].get_xydata().tolist() == [[400, 3], [450, 4], [600, 5]]
+    names = ["$a$", "_b", r"$\frac"]
+    plotting.profile(weight, x=names, ax=ax, label="_$1 to $2")
+    assert {*names, "hidden unit 1", "_$1 to $2"} <= drawn_texts(ax)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (plotting.logo, (np.ones((2, 5, 21)), "-ACGT"), "alphabet of 5 letters"),
+        (plotting.logo, (np.ones((2, 7)), "-ACGT"), "alphabet of 5 letters"),
+        (plotting.logo, (np.ones((2, 4, 5)), "-ACGT", 2), "unit must be below 2"),
+        (plotting.logo, (np.full((2, 4, 5), np.nan), "-ACGT"), "must be finite"),
+        (plotting.profile, (np.ones((2, 4, 5)),), "logo or filters"),
+        (plotting.profile, (np.ones(4),), "a row for each unit"),
+    ],
+)
+def test_weights_that_do_not_fit_the_picture(function, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        function(*arguments)

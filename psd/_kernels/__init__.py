@@ -19,6 +19,7 @@ from .factorizations import (
 )
 from .formulas import History, propagate_nan, reciprocal
 from .layers import cross_entropy, gate, sigmoid_backward
+from .neighbours import count_neighbours
 from .normalization import (
     activation,
     activation_backward,

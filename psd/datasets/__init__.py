@@ -1,5 +1,6 @@
-"""The usual image data sets: read from your copy, or downloaded, verified and cached."""
+"""The usual image data sets, alignments of sequences, and ways to prepare them."""
 
+from ._alignments import Alignment, load_fasta, sequence_weights
 from ._augmentation import FlipAndShift
 from ._dataset import Dataset, binarize
 from ._loaders import load_cifar10, load_digits, load_fashion_mnist, load_mnist, load_silhouettes
@@ -7,6 +8,7 @@ from ._whitening import ZCA, fit_zca
 
 __all__ = [
     "ZCA",
+    "Alignment",
     "Dataset",
     "FlipAndShift",
     "binarize",
@@ -14,6 +16,8 @@ __all__ = [
     "load_cifar10",
     "load_digits",
     "load_fashion_mnist",
+    "load_fasta",
     "load_mnist",
     "load_silhouettes",
+    "sequence_weights",
 ]

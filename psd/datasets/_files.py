@@ -1,6 +1,7 @@
 """Finding a data set's files, and downloading them into the cache if need be."""
 
 import contextlib
+import gzip
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -69,6 +70,7 @@ SOURCES = {
 }
 # Seconds of silence, while connecting or in a transfer, after which a mirror is given up.
 TIMEOUT = 20.0
+_GZIP_MAGIC = b"\x1f\x8b"
 _PURPOSE = "downloading a data set"
 
 
@@ -123,6 +125,13 @@ def reading(source: object, kind: str) -> Iterator[None]:
     # gzip, tarfile, zipfile and SciPy raise many unrelated types, depending on where the damage is.
     except Exception as error:
         raise ValueError(f"{source} cannot be read as {kind}: {error}") from None
+
+
+def unzipped(path: Path) -> bytes:
+    """The contents of a plain or gzipped file."""
+    content = path.read_bytes()
+    with reading(path, "a gzip file"):
+        return gzip.decompress(content) if content.startswith(_GZIP_MAGIC) else content
 
 
 def cache_folder(name: str) -> Path:

@@ -1,6 +1,5 @@
 """The loaders of the five data sets."""
 
-import gzip
 import io
 import math
 import tarfile
@@ -13,7 +12,7 @@ import numpy as np
 from .. import _checks
 from .._extras import import_extra
 from ._dataset import Dataset, hold_out_fifth
-from ._files import PathLike, as_path, find_files, locate, reading
+from ._files import PathLike, as_path, find_files, locate, reading, unzipped
 
 # Each file's usual spellings.
 _MNIST_FILES = [
@@ -27,7 +26,6 @@ _CIFAR_FOLDERS = ("cifar-10-batches-bin", "cifar10/cifar-10-batches-bin", "cifar
 _CIFAR_RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, 32, 32))])
 _CIFAR_ADVICE = f"use the binary version, {_CIFAR_ARCHIVES[0]}, not the pickled Python version"
 _SILHOUETTES_FILE = "caltech101_silhouettes_28_split1.mat"
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def load_digits() -> Dataset:
@@ -110,7 +108,7 @@ def _idx_part(image_file: Path, label_file: Path) -> tuple[np.ndarray, np.ndarra
 
 def _read_idx(path: Path, ndim: int) -> np.ndarray:
     """The IDX format: four bytes for the type, a big-endian size for each axis, the entries."""
-    content, start = _unzipped(path), 4 + 4 * ndim
+    content, start = unzipped(path), 4 + 4 * ndim
     if len(content) <= start:
         raise ValueError(f"{path} is empty or truncated: it has only {len(content)} bytes")
     if not content.startswith(bytes([0, 0, 8, ndim])):
@@ -177,7 +175,7 @@ def _find_cifar(path: PathLike) -> list[Path]:
 def _read_cifar_archive(path: Path) -> dict[str, bytes]:
     """Each batch's bytes, under the name that messages give it. Nothing is written to disk."""
     # tarfile alone would stop short of gzip's checksum.
-    content, found = io.BytesIO(_unzipped(path)), {}
+    content, found = io.BytesIO(unzipped(path)), {}
     with reading(path, "a tar archive"), tarfile.open(fileobj=content, mode="r:") as archive:
         for member in archive:
             if member.isfile() and (file := archive.extractfile(member)):
@@ -250,13 +248,6 @@ def _matlab_part(file: Path, variables: dict[str, Any], part: str) -> tuple[np.n
     # MATLAB lists an image column by column.
     upright = is_object.reshape(-1, 28, 28, 1).swapaxes(1, 2)
     return _images(upright, 1), _labels(file, labels[:, 0], range(1, 102))
-
-
-def _unzipped(path: Path) -> bytes:
-    """The contents of a plain or gzipped file."""
-    content = path.read_bytes()
-    with reading(path, "a gzip file"):
-        return gzip.decompress(content) if content.startswith(_GZIP_MAGIC) else content
 
 
 def _images(pixels: np.ndarray, white: int, out: np.ndarray | None = None) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Pictures of training. Each function takes a matplotlib Axes, or makes one, and returns it."""
+"""Pictures of runs and weights. Each function draws on a matplotlib Axes, and returns it."""
 
 from ._graphs import learning_curves, spectrum
 from ._grids import filters, samples
+from ._units import logo, profile
 
-__all__ = ["filters", "learning_curves", "samples", "spectrum"]
+__all__ = ["filters", "learning_curves", "logo", "profile", "samples", "spectrum"]

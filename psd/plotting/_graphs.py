@@ -151,10 +151,11 @@ def _singular_values(matrix: np.ndarray) -> np.ndarray:
     return values[shares > np.finfo(values.dtype).eps * np.linalg.norm(shares)]
 
 
-def axes_or_new(ax: Axes | None) -> Axes:
+def axes_or_new(ax: Axes | None, **figure: Any) -> Axes:
     """The given Axes, or that of a new pyplot figure."""
     if ax is None:
-        return import_extra("matplotlib.pyplot", "plotting").subplots(layout="constrained")[1]
+        pyplot = import_extra("matplotlib.pyplot", "plotting")
+        return pyplot.subplots(layout="constrained", **figure)[1]
     if not isinstance(ax, import_extra("matplotlib.axes", "plotting").Axes):
         raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}")
     return ax

@@ -50,9 +50,7 @@ def filters(
     >>> psd.plotting.filters(psd.models.RBM(784, 500).init(rng=0)).get_title()
     '64 of 500 filters'
     """
-    if isinstance(weight, Mapping):
-        weight = first_weight(weight)
-    images, count = _first_images("weight", weight, shape, limit)
+    images, count = _first_images("weight", first_weight(weight), shape, limit)
     peaks = np.abs(images).max(axis=(1, 2, 3), keepdims=True)
     return _show((1 + images / np.where(peaks, peaks, 1)) / 2, count, "filter", columns, ax)
 
@@ -89,8 +87,10 @@ def samples(
     return _show((images - black) / (white - black), count, "sample", columns, ax)
 
 
-def first_weight(params: Mapping[str, Any]) -> Any:
-    """The weight of an RBM, or of the first layer of a network that has one."""
+def first_weight(params: Any) -> Any:
+    """An array itself, an RBM's weight, or that of the first layer of a network that has one."""
+    if not isinstance(params, Mapping):
+        return params
     if names := [name for name in params if re.fullmatch(r"(\d+\.)*weight", str(name))]:
         return params[min(names)]
     raise ValueError(f"weight must be an array: give one of the entries {list(params)}")

@@ -8,6 +8,7 @@ from .descent import descend
 from .factorizations import cholesky_qr, gram_svd, invert_cholesky
 from .layers import cross_entropy, gate, sigmoid_backward
 from .matvec import gram_matvec, residual_norm
+from .neighbours import count_neighbours
 from .normalization import centered_sum, deviation_sums, normalize, normalize_backward
 from .products import contiguous, is_thin, multiply, pack, thin_product
 from .sparse import is_sparse, sparse_product

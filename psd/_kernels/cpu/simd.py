@@ -166,6 +166,7 @@ def _emit_exp(builder: Any, x: Any) -> Any:
 
 sqrt = _unary(_lanewise("sqrt"))
 abs = _unary(_lanewise("fabs"))
+bitwise_count = _unary(_lanewise("ctpop"))
 exp = _unary(_emit_exp)
 
 
