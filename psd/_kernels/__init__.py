@@ -5,6 +5,7 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 """
 
 from .allocation import aligned_empty
+from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
 from .convolution import convolve, convolve_backward
 from .dispatch import compile_seconds, cpu_kernels
 from .factorizations import (
@@ -48,5 +49,5 @@ from .steps import (
     smallest_normal,
     zero_if_negligible,
 )
-from .units import activate, add_noise, softplus_sums, weighted_signs
+from .units import activate, add_noise, add_normal, softplus_sums, weighted_signs
 from .windows import Axis, Window, col2im, im2col, pool, unpool

@@ -3,9 +3,12 @@
 A draw depends on its key, row and column alone, so every back end draws the same bits.
 """
 
+import math
+
 import numpy as np
 
-from .._backend import Array, asarray_like, cast, namespace
+from .._backend import Array, asarray_like, cast, device_of, namespace
+from .._keys import derive
 from . import formulas
 from .dispatch import cpu_kernels, empty_like, kernels_for
 
@@ -28,14 +31,28 @@ def _checked(field: Array, bias: Array) -> tuple[Array, Array]:
     return namespace(field).ascontiguousarray(field), bias.ravel()
 
 
-def add_noise(matrix: Array, amplitude: float, key: int) -> Array:
+def add_noise(matrix: Array, amplitude: float, key: int, first_row: int = 0) -> Array:
     """``matrix`` plus noise that is uniform between ``-amplitude`` and ``amplitude``."""
     if kernels := kernels_for(matrix):
         out = empty_like(matrix, matrix.shape)
         out[...] = matrix
-        kernels.add_noise(out, amplitude, *_words(key))
+        kernels.add_noise(out, amplitude, *_words(key), first_row)
         return out
-    return matrix + formulas.centred(_random_odds(matrix, key), amplitude)
+    return matrix + formulas.centred(_random_odds(matrix, key, first_row), amplitude)
+
+
+def add_normal(matrix: Array, key: int, first_row: int = 0) -> Array:
+    """``matrix`` plus standard normal noise, by Box and Muller's transform."""
+    xp, (rows, columns) = namespace(matrix), matrix.shape
+    # Single precision resolves the noise well enough, and its cosine is many times faster.
+    zeros = xp.zeros((rows, (columns + 1) // 2), dtype=xp.float32, device=device_of(matrix))
+    uniform = xp.maximum(add_noise(zeros, 0.5, key, first_row) + 0.5, 2.0**-26)
+    radii, angles = (
+        xp.sqrt(-2 * xp.log(uniform)),
+        add_noise(zeros, math.pi, derive(key, 0), first_row),
+    )
+    noise = xp.concat([radii * xp.cos(angles), radii * xp.sin(angles)], axis=1)
+    return matrix + noise[:, :columns]
 
 
 def activate(

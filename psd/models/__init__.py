@@ -9,7 +9,7 @@ from ._partition import Estimate
 from ._rbm import RBM
 from ._sequential import Sequential
 from ._shares import Share
-from ._units import Binary, Spin
+from ._units import Binary, Gaussian, Potts, Spin
 
 __all__ = [
     "CNN",
@@ -21,11 +21,13 @@ __all__ = [
     "Dense",
     "Dropout",
     "Estimate",
+    "Gaussian",
     "Layer",
     "Logistic",
     "MaxPool",
     "Model",
     "Network",
+    "Potts",
     "ReLU",
     "Sequential",
     "Share",

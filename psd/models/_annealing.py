@@ -23,11 +23,10 @@ from .._backend import (
 )
 from ._gibbs import Layer, Machine
 from ._progress import Bar
-from ._rows import as_input
 
 _NOISE_CHAINS_PER_LAYER = 100
 _NOISE_SWEEPS, _MEAN_FIELD_SWEEPS = 100, 10
-_CLUSTERING_ROWS, _CLUSTERING_ROUNDS = 2000, 5
+_CLUSTERING_ROWS, _CLUSTERING_ENTRIES, _CLUSTERING_ROUNDS = 2000, 2**24, 5
 # Part of the chains is spread evenly over the components, in case their weights are misjudged.
 _EVEN_AT_FIRST, _EVEN_LATER = 0.5, 0.1
 
@@ -45,10 +44,10 @@ def pick(rows: Array, numbers: np.ndarray) -> Array:
     return take_rows(rows, asarray_like(numbers, rows))
 
 
-def some_rows(name: str, x: Array, like: Array, rng: np.random.Generator) -> Array:
-    """Enough rows of a data set to show its clusters, with the dtype and columns of ``like``."""
-    numbers = rng.choice(x.shape[0], min(x.shape[0], _CLUSTERING_ROWS), replace=False)
-    return as_input(name, pick(x, numbers), like, like.shape[-1:])
+def some_rows(name: str, x: Array, layer: Layer, rng: np.random.Generator) -> Array:
+    """The states of enough rows of a data set to show its clusters."""
+    count = min(x.shape[0], _CLUSTERING_ROWS, _CLUSTERING_ENTRIES // layer.size + 100)
+    return layer.read(name, pick(x, rng.choice(x.shape[0], count, replace=False)))
 
 
 def draw_evenly(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -87,7 +86,8 @@ class Path:
 
     @classmethod
     def around(cls, machine: Machine, rows: Array, count: int, rng: np.random.Generator) -> "Path":
-        """From a mixture of at most ``count`` components that is fitted to visible rows."""
+        """From a mixture of at most ``count`` components that is fitted to visible states."""
+        rows = machine.visible.features(rows)
         states = to_numpy(rows), to_numpy(machine.hidden.given(rows))
         labels = _clusters(np.concatenate(states, axis=1), count, rng)
         sizes, inputs = np.bincount(labels), []
@@ -135,11 +135,11 @@ class Path:
         self, chains: Chains, positions: np.ndarray, key: int, bar: Bar
     ) -> tuple[np.ndarray, Chains]:
         """Move chains along the path. Return their log importance weights and their last states."""
-        (visible, hidden), (v, h, k), xp = self.machine, chains, namespace(chains.visible)
+        (visible, hidden), (v, h, k), xp = self.machine, chains, namespace(chains.hidden)
         # A last column holds the model's bias, so one product serves the mixture and the model.
         pairs = list(zip(self.machine, self.inputs, strict=True))
         for_v, for_h = (
-            _kernels.factor(xp.concat([inputs.T, layer.bias[:, None]], axis=1))
+            layer.units._factor(xp.concat([inputs.T, layer.bias[:, None]], axis=1))
             for layer, inputs in pairs
         )
         log_sums = sum(layer.without_bias().log_sum(inputs) for layer, inputs in pairs)
@@ -147,12 +147,12 @@ class Path:
         numbers = xp.arange(len(self.shares), device=device_of(v))
         betas, field, total = (1 - (1 - positions) ** 2).tolist(), hidden.field(v), 0.0
         for step, (old, beta) in enumerate(itertools.pairwise(betas)):
-            terms = cast(_kernels.matmul(v, for_v) + _kernels.matmul(h, for_h), xp.float64)
+            terms = cast(visible.times(v, for_v) + hidden.times(h, for_h), xp.float64)
             log_q, log_p = terms[:, :-1] + offsets, terms[:, -1] + xp.vecdot(field, h)
             own_log_q = xp.sum(xp.where(k[:, None] == numbers, log_q, 0.0), axis=1)
             total += (beta - old) * (log_p - own_log_q)
             if beta > 0:
-                k = _draw_columns((1 - beta) * log_q, _keys.derive(key, step, 0))
+                k = draw_columns((1 - beta) * log_q, _keys.derive(key, step, 0))
                 field = visible.field(h) + take_rows((1 / beta - 1) * self.inputs[0], k)
                 v = visible.activate(field, _keys.derive(key, step, 1), beta)
                 field = hidden.field(v)
@@ -166,7 +166,7 @@ def _evened(weights: np.ndarray, part: float) -> np.ndarray:
     return (1 - part) * weights / weights.sum() + part / len(weights)
 
 
-def _draw_columns(logits: Array, key: int) -> Array:
+def draw_columns(logits: Array, key: int) -> Array:
     """A column for each row, with the probabilities ``softmax(logits)``, by Gumbel's trick."""
     xp = namespace(logits)
     uniform = _kernels.add_noise(xp.zeros_like(logits) + 0.5, 0.5, key)
@@ -188,7 +188,7 @@ def modes_from_noise(machine: Machine, key: int) -> Array:
 
 
 def heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:
-    """The visible means of the states' modes, and their mean-field bounds: log Z is above each."""
+    """The centres of the states' modes, and their mean-field bounds: log Z is above each."""
     xp, visible = namespace(states), machine.visible
     for _ in range(_MEAN_FIELD_SWEEPS):
         field = visible.field(machine.hidden.given(states))
@@ -197,4 +197,4 @@ def heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:
     # The log weight is convex, so at the means it is below its average over independent units.
     bounds = to_numpy(machine.log_weight(states) + entropies)
     order = np.argsort(-bounds)
-    return pick(states, order), bounds[order]
+    return pick(visible.units._nearest(states), order), bounds[order]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .. import _kernels, _keys
-from .._backend import Array, device_of, namespace, zeros_like
+from .._backend import Array, cast, device_of, namespace, zeros_like
 from .._tree import Leaves
-from ._gibbs import MAX_TARGETS, Jumps, Machine
-from ._rows import as_input
+from ._gibbs import Machine, unflattened
+from ._jumps import MAX_TARGETS, Jumps
 from ._shares import Share, rows_in
 
 # Streams of random numbers beside the sweeps', which count up from 0.
@@ -32,25 +32,30 @@ def contrast(
     """The gradient of a whole batch, and the next carry: the states of all the chains.
 
     Under MPI the rows and the chains are split apart from each other, and a share may lack either.
+    The carry's ``"visible"`` holds dense features.
     """
-    weight, chains = params["weight"], chains_in(carry)
+    chains = chains_in(carry)
     count = (rbm.n_chains or share.rows) if chains is None else chains.shape[0]
     own, sweeps = share.of(count), rbm.gibbs_steps
     balances = (
         rbm.balance_modes and rbm.persistent and isinstance(carry, dict) and "chains" in carry
     )
 
-    def take(span: range) -> Array:
-        return as_input("x", share.take(span)[0], weight, (rbm.n_visible,))
+    machine = rbm._machine(params, own.start)
 
-    machine, data = rbm._machine(params, own.start), take(share.of(share.rows))
+    def take(span: range) -> Array:
+        return machine.visible.read("x", share.take(span)[0])
+
+    batch = share.take(share.of(share.rows))
+    data = machine.visible.read("x", batch[0])
+    masses = _masses(share, batch, count, rbm.persistent, machine.visible.bias)
     if chains is None or sweeps > 1 or balances:
         machine = machine.prepared()
     if chains is None:
         starts = data if count == share.rows else take(own)
         hidden = machine.hidden.given(starts, _keys.derive(key, _START))
     else:
-        chains = as_input("chains", chains, weight, (rbm.n_hidden,))
+        chains = machine.hidden.read("chains", chains)
         hidden = rows_in(chains, own)
     jumps = 0
     if balances:
@@ -64,12 +69,28 @@ def contrast(
         visible = machine.visible.activate(field, _keys.derive(key, stream))
         if number < sweeps - 1:
             hidden = machine.hidden.given(visible, _keys.derive(key, 2 * number + 2))
-    grads, hidden = _statistics(machine, data, visible, key, (share.rows, count))
+    grads, hidden = _statistics(machine, data, visible, key, masses)
     if balances:
-        _use_visible_means(grads, machine.visible.activate(field) - visible, chains)
+        excess = machine.visible.activate(field) - machine.visible.features(visible)
+        _use_visible_means(grads, masses[1] * _kernels.column_sums(excess), chains)
     if share.parts > 1:
         grads, visible, hidden = _gather(machine, share, count, grads, visible, hidden)
-    return grads, {"visible": visible, "chains" if rbm.persistent else "hidden": hidden}
+    carry = {"visible": machine.visible.features(visible)}
+    return unflattened(grads, params), carry | {"chains" if rbm.persistent else "hidden": hidden}
+
+
+def _masses(
+    share: Share, batch: tuple[Array, ...], count: int, is_persistent: bool, like: Array
+) -> tuple[Array | float, Array | float]:
+    """How much each of this share's rows counts in the gradient, and each of its chains."""
+    if len(batch) == 1:
+        return 1 / share.rows, 1 / count
+    # The phases must weigh the same, or a batch's total weight would add noise of its own.
+    weights = cast(share.take(range(share.rows))[1], like.dtype)
+    of_chains = (
+        namespace(like).mean(weights) if is_persistent else rows_in(weights, share.of(count))
+    )
+    return cast(batch[1], like.dtype) / share.rows, of_chains / count
 
 
 def _count_jumps(rbm: Any) -> int:
@@ -92,41 +113,32 @@ def _jumper(
     return lambda hidden, key: xp.where(is_guide, hidden, jumps.move(hidden, key))
 
 
-def _weighted_sum(weights: Array, rows: Array) -> Array:
-    # For a large batch, `@` would leave BLAS's threads spinning on the cores that the kernels need.
-    return _kernels.matmul(weights[None, :], rows)[0, :]
-
-
 def _statistics(
-    machine: Machine, data: Array, chains: Array, key: int, totals: tuple[int, int]
+    machine: Machine, data: Array, chains: Array, key: int, masses: tuple[Any, Any]
 ) -> tuple[Leaves, Array]:
-    """The chains' mean statistics minus the data's, and the chains' next hidden states.
-
-    The means are over ``totals`` of rows and of chains, of which these may be a part.
-    """
+    """The chains' statistics minus the data's, by their masses, and the next hidden states."""
     xp, rows = namespace(data), data.shape[0]
     # Both phases go through each product together, as the rows of one matrix.
     visible = xp.concat([data, chains])
     field = machine.hidden.field(visible)
     states = machine.hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN))
-    hidden, weights = machine.hidden.activate(field), zeros_like(data, (visible.shape[0],))
-    weights[:rows], weights[rows:] = -1 / totals[0], 1 / totals[1]
-    visible_bias, hidden_bias = _weighted_sum(weights, visible), _weighted_sum(weights, hidden)
+    hidden, weights = machine.hidden.activate(field), zeros_like(field, (visible.shape[0],))
+    weights[:rows], weights[rows:] = -masses[0], masses[1]
+    visible_bias = machine.visible.sums(weights[:, None], visible)[0, :]
+    hidden_bias = machine.hidden.sums(weights[:, None], hidden)[0, :]
     hidden *= weights[:, None]
-    weight = _kernels.matmul(hidden.T, visible, sparse="right")
+    weight = machine.visible.sums(hidden, visible)
     return {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}, states
 
 
-def _use_visible_means(grads: Leaves, means_minus_draws: Array, earlier: Array) -> None:
+def _use_visible_means(grads: Leaves, change: Array, earlier: Array) -> None:
     """Count the chains' visible means in place of their draws. The expected gradient is the same.
 
     A unit that is seldom on is off in every chain at most steps, but its mean in grey data is above
     0. An optimizer that follows signs would raise its inputs until a mode far from the data forms.
     """
-    count = earlier.shape[0]
-    change = _kernels.column_sums(means_minus_draws) / count
     grads["visible_bias"] += change
-    grads["weight"] += (_kernels.column_sums(earlier) / count)[:, None] * change
+    grads["weight"] += (_kernels.column_sums(earlier) / earlier.shape[0])[:, None] * change
 
 
 def _gather(
@@ -136,7 +148,7 @@ def _gather(
     own, message = share.of(count), list(grads.values())
     for layer, rows in zip(machine, states, strict=True):
         packed = layer.units._pack(rows)
-        message.append(np.zeros((count, packed.shape[1]), np.float32))
+        message.append(np.zeros((count, packed.shape[1]), packed.dtype))
         message[-1][own.start : own.stop] = packed
     *sums, visible, hidden = share.sum(message, message)
     return (

@@ -21,9 +21,12 @@ class Model:
     ----------
     takes_views : bool
         Whether `psd.fit` hands the model PyTorch's and JAX's arrays as NumPy's or CuPy's views.
+    takes_labels : bool
+        If not, `psd.fit` refuses a second array of data, which would pass for ``sample_weight``.
     """
 
     takes_views: ClassVar[bool] = False
+    takes_labels: ClassVar[bool] = True
 
     @property
     def state_names(self) -> tuple[str, ...]:

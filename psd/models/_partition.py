@@ -14,7 +14,7 @@ import numpy as np
 from .. import _keys
 from .._backend import Array, namespace, to_numpy
 from ._annealing import Chains, Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
-from ._gibbs import Machine, log_sum_exp
+from ._gibbs import Layer, Machine, log_sum_exp
 from ._progress import Bar, progress_bar
 
 MAX_EXACT_UNITS = 25
@@ -55,38 +55,45 @@ class Estimate(NamedTuple):
         return self.value
 
 
-def exact_terms(*sizes: int) -> float:
-    """How many terms the exact sum has for layers of these sizes; infinity if it is refused."""
-    return 2 ** min(sizes) * max(sizes) if min(sizes) <= MAX_EXACT_UNITS else math.inf
+def _bits(layer: Layer) -> float:
+    """As many binary units have as many states."""
+    return layer.n_units * math.log2(layer.units._n_states)
+
+
+def exact_terms(machine: Machine) -> float:
+    """How many terms the exact sum has; infinity if it is refused."""
+    listed, summed = sorted(machine, key=_bits)
+    return 2 ** _bits(listed) * summed.size if _bits(listed) <= MAX_EXACT_UNITS else math.inf
 
 
 class Enumeration:
-    """Every state of a machine's smaller layer, in blocks that share their last units."""
+    """Every state of the layer that has fewer, in blocks that share their last units."""
 
     def __init__(self, machine: Machine) -> None:
-        machine, self.lists_hidden = (
-            machine.in_float64(),
-            machine.visible.size > machine.hidden.size,
-        )
-        listed, self._summed = machine.swapped() if self.lists_hidden else machine
-        if listed.size > MAX_EXACT_UNITS:
+        if exact_terms(machine) == math.inf:
             raise ValueError(
-                f'method="exact" needs a layer of at most {MAX_EXACT_UNITS} units, '
-                f"and this RBM has {machine.visible.size} and {machine.hidden.size}"
+                f'method="exact" needs a layer of at most {MAX_EXACT_UNITS} binary units, or of as '
+                f"few states, and this RBM has {machine.visible.n_units} and {machine.hidden.size}"
             )
-        first = min(listed.size, max(int(math.log2(_TABLE_ENTRIES / self._summed.size)), 1))
-        self._bias, self._first = listed.bias, first
+        machine, self.lists_hidden = machine.in_float64(), _bits(machine[0]) > _bits(machine[1])
+        self._listed, self._summed = listed, summed = (
+            machine.swapped() if self.lists_hidden else machine
+        )
+        fitting = int(math.log(_TABLE_ENTRIES / summed.size, listed.units._n_states))
+        first = min(listed.n_units, max(fitting, 1))
         self.heads = listed.units._all_states(first, listed.bias)
-        self.tails = listed.units._all_states(listed.size - first, listed.bias)
-        self._fields = self.heads @ self._summed.weight[:first, :]
-        self._own = self.heads @ listed.bias[:first]
+        self.tails = listed.units._all_states(listed.n_units - first, listed.bias)
+        self._cut = cut = first * listed.units._span
+        self._fields = listed.times(self.heads, summed.weight[:cut, :])
+        self._own = listed.times(self.heads, listed.bias[:cut, None])[:, 0]
 
     def log_weights(self, block: int) -> Array:
         """Of the states that join each head to this tail."""
-        summed, own, tail = self._summed, self._own, self.tails[block, :]
-        if tail.shape[0]:
-            summed = summed._replace(bias=summed.bias + tail @ summed.weight[self._first :, :])
-            own = own + tail @ self._bias[self._first :]
+        listed, summed, own = self._listed, self._summed, self._own
+        if self.tails.shape[1]:
+            tail = listed.features(self.tails[block : block + 1, :])[0, :]
+            summed = summed._replace(bias=summed.bias + tail @ summed.weight[self._cut :, :])
+            own = own + tail @ listed.bias[self._cut :]
         return summed.log_sum(self._fields) + own
 
     def block_totals(self, progress: bool | None) -> np.ndarray:
@@ -154,16 +161,16 @@ def _likely_rows(
     machine: Machine, data: Array | None, far_modes: bool, rng: np.random.Generator
 ) -> tuple[Array, float]:
     """Rows in all the modes that could matter, and a number that log Z is certainly above."""
-    bias, parts, floor = machine.visible.bias, [], -math.inf
+    parts, floor = [], -math.inf
     if far_modes or data is None:
         states = modes_from_noise(machine, _keys.key_of(rng))
     if far_modes:
-        means, bounds = heaviest_first(machine, states)
+        modes, bounds = heaviest_first(machine, states)
         # The first row starts a cluster, and its copies keep that from being smoothed away.
-        parts, floor = [pick(means, np.r_[[0] * 20, 1:20])], float(bounds[0])
+        parts, floor = [pick(modes, np.r_[[0] * 20, 1:20])], float(bounds[0])
     if data is not None:
-        states = some_rows("data", data, bias, rng)
-    return namespace(bias).concat([*parts, states]), floor
+        states = some_rows("data", data, machine.visible, rng)
+    return namespace(states).concat([*parts, states]), floor
 
 
 def _refinements(
@@ -224,7 +231,7 @@ def annealed_log_partition(
 def log_partition_within(seconds: float, machine: Machine, data: Array) -> float | None:
     """The best value for a monitor that has this much time, or None if that is too little."""
     sizes, is_last = (machine.visible.size, machine.hidden.size), seconds == math.inf
-    terms, to_anneal = exact_terms(*sizes), _PER_RUN + _PER_WEIGHT * math.prod(sizes)
+    terms, to_anneal = exact_terms(machine), _PER_RUN + _PER_WEIGHT * math.prod(sizes)
     if seconds < min(terms * _PER_TERM, to_anneal):
         return None
     if terms * _PER_TERM <= to_anneal or (is_last and terms <= QUICK_TERMS):

@@ -2,27 +2,25 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _checks, _keys
-from .._backend import Array, cast, namespace, to_numpy, zeros_like
+from .._backend import Array, asarray_like, cast, namespace, to_numpy
 from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
 from .._tree import Leaves
-from . import _partition, _rbm_defaults
+from . import _partition, _rbm_defaults, _sampling
 from ._contrastive import chains_in, contrast
-from ._gibbs import Layer, Machine
+from ._gibbs import Machine
 from ._model import Model
+from ._network import relative_weights
 from ._partition import Budget, Estimate, annealed_log_partition, exact_log_partition, exact_terms
-from ._rows import as_input, chunks, row_slices
-from ._sampling import annealed_chains, exact_samples
 from ._shares import Share, rows_in
-from ._units import BY_NAME, Units, checked_units
+from ._units import BY_NAME, Binary, Spin, Units, checked_units
 
 _METHODS = "auto", "exact", "anneal"
 
@@ -43,8 +41,9 @@ class RBM(Model):
         The k of CD-k and PCD-k: the sweeps in each training step.
     persistent : bool
         Whether the chains go on from step to step (PCD) or restart at each batch (CD).
-    units : {"binary", "spin"}, Binary or Spin
-        0 and 1, or -1 and 1, in both layers.
+    units : {"binary", "spin", "gaussian"}, or Binary, Spin, Gaussian or Potts
+        The visible units hold 0 and 1, -1 and 1, real numbers, or class numbers. Hidden units are
+        spins beside spins, and otherwise binary. `Gaussian` and `Potts` give their parameters.
     n_chains : int or None
         How many chains; by default as many as the first batch has rows.
     balance_modes : bool
@@ -71,6 +70,7 @@ class RBM(Model):
     n_chains: int | None = None
     balance_modes: bool = True
     takes_views = True
+    takes_labels = False
 
     def __post_init__(self) -> None:
         _checks.store(
@@ -92,11 +92,11 @@ class RBM(Model):
     @property
     def hidden_units(self) -> Units:
         """The kind of unit in the hidden layer."""
-        return self.visible_units
+        return Spin() if self.units == "spin" else Binary()
 
     @across_bridge
     def init(self, rng: Rng = 0, data: Any = None) -> Leaves:
-        """Small random weights in float32.
+        """Small random weights in float32, or for Gaussian units in the precision of the data.
 
         Parameters
         ----------
@@ -119,10 +119,12 @@ class RBM(Model):
         params, v, h = self.check_params(params), self._visible("v", v), self._hidden("h", h)
         if v.shape[0] != h.shape[0]:
             raise ValueError(f"v has {v.shape[0]} rows, but h has {h.shape[0]}")
-        weight, xp = params["weight"], namespace(params["weight"])
-        v = as_input("v", v, weight, (self.n_visible,))
-        h = as_input("h", h, weight, (self.n_hidden,))
-        return -xp.vecdot(v @ weight.T + params["hidden_bias"], h) - v @ params["visible_bias"]
+        visible, hidden = self._machine(params)
+        v, h = visible.read("v", v), hidden.read("h", h)
+        own = visible.times(v, visible.bias[:, None])[:, 0] + visible.units._log_base(
+            v, visible.own
+        )
+        return -namespace(h).vecdot(hidden.field(v) + hidden.bias, h) - cast(own, h.dtype)
 
     @across_bridge
     def free_energy(self, params: Leaves, v: Any) -> Array:
@@ -134,7 +136,7 @@ class RBM(Model):
         v : array of shape (rows, n_visible)
         """
         machine, v = self._machine(self.check_params(params)), self._visible("v", v)
-        return _by_chunks(machine, "v", v, lambda v: cast(-machine.log_weight(v), v.dtype))
+        return cast(machine.by_chunks("v", v, machine.free_energy), machine.visible.bias.dtype)
 
     @across_bridge
     def hidden_means(self, params: Leaves, v: Any) -> Array:
@@ -146,11 +148,11 @@ class RBM(Model):
         v : array of shape (rows, n_visible)
         """
         machine = self._machine(self.check_params(params))
-        return _by_chunks(machine, "v", self._visible("v", v), machine.hidden.given)
+        return machine.by_chunks("v", self._visible("v", v), machine.hidden.given)
 
     @across_bridge
     def visible_means(self, params: Leaves, h: Any) -> Array:
-        """``E[v | h]``, of shape (rows, n_visible).
+        """``E[v | h]``, of shape (rows, n_visible), or for Potts units (rows, n_visible, q).
 
         Parameters
         ----------
@@ -158,7 +160,8 @@ class RBM(Model):
         h : array of shape (rows, n_hidden)
         """
         machine = self._machine(self.check_params(params))
-        return _by_chunks(machine.swapped(), "h", self._hidden("h", h), machine.visible.given)
+        means = machine.swapped().by_chunks("h", self._hidden("h", h), machine.visible.given)
+        return machine.visible.write(means)
 
     @across_bridge
     def reconstruction_error(self, params: Leaves, v: Any) -> float:
@@ -169,9 +172,8 @@ class RBM(Model):
         params : dict
         v : array of shape (rows, n_visible)
         """
-        return _reconstruction_error(
-            self._machine(self.check_params(params)), self._visible("v", v)
-        )
+        machine, v = self._machine(self.check_params(params)), self._visible("v", v)
+        return _mean(machine.by_chunks("v", v, machine.squared_errors))
 
     @across_bridge
     def gibbs(
@@ -190,8 +192,8 @@ class RBM(Model):
             The inverse temperature: a state's weight is ``exp(-beta * energy)``.
         """
         machine = self._machine(self._at(beta, params)).prepared()
-        v = as_input("v", self._visible("v", v), machine.visible.bias, (self.n_visible,))
-        return machine.sweep(v, _keys.key_of(rng), 0, _checks.count("steps", steps))
+        v, steps = machine.visible.read("v", self._visible("v", v)), _checks.count("steps", steps)
+        return machine.visible.write(machine.sweep(v, _keys.key_of(rng), 0, steps))
 
     @across_bridge
     def sample(
@@ -235,38 +237,26 @@ class RBM(Model):
         -------
         array of shape (n_samples, n_visible)
         """
-        params, n_samples = self._at(beta, params), _checks.count("n_samples", n_samples)
-        burn_in, thin = _checks.count("burn_in", burn_in, minimum=0), _checks.count("thin", thin)
-        n_chains = min(n_samples, 1000 if n_chains is None else _checks.count("n_chains", n_chains))
-        method = _checks.choice("method", method, (*_METHODS, "gibbs"))
-        start = None if start is None else self._visible("start", start)
-        machine, key = self._machine(params).prepared(), _keys.key_of(rng)
-        bias, generator = machine.visible.bias, np.random.default_rng(key)
-        # First, so that a request that no memory could hold costs no work.
-        draws = zeros_like(bias, (n_samples, self.n_visible))
-        if method == "exact" or (method == "auto" and self._exact_terms <= _partition.QUICK_TERMS):
-            states, are_hidden = exact_samples(machine, n_samples, generator)
-            for rows in row_slices(n_samples, 4 * self.n_visible):
-                part, own_key = cast(states[rows, :], bias.dtype), _keys.derive(key, rows.start)
-                draws[rows, :] = machine.visible.given(part, own_key) if are_hidden else part
-            return draws
-        if method != "gibbs":
-            visible = annealed_chains(machine, start, n_chains, burn_in, generator)
-        elif start is None:
-            visible = machine.visible.activate(zeros_like(bias, (n_chains, self.n_visible)), key)
-        else:
-            visible = as_input("start", rows_in(start, range(n_chains)), bias, bias.shape)
-        done = 0
-        for row in range(0, n_samples, n_chains):
-            last = (burn_in if method == "gibbs" else 0) + (row // n_chains + 1) * thin
-            visible, done = machine.sweep(visible, key, done, last), last
-            count = min(n_chains, n_samples - row)
-            draws[row : row + count, :] = visible[:count, :]
-        return draws
+        machine = self._machine(self._at(beta, params))
+        count, key = _checks.count("n_samples", n_samples), _keys.key_of(rng)
+        options = _sampling.Options(
+            None if start is None else self._visible("start", start),
+            _checks.choice("method", method, (*_METHODS, "gibbs")),
+            _checks.count("burn_in", burn_in, minimum=0),
+            _checks.count("thin", thin),
+            1000 if n_chains is None else _checks.count("n_chains", n_chains),
+        )
+        return machine.visible.write(_sampling.samples(machine, count, key, options))
 
     @across_bridge
     def gradient(
-        self, params: Leaves, v: Any, chains: Any = None, rng: Rng = None
+        self,
+        params: Leaves,
+        v: Any,
+        chains: Any = None,
+        rng: Rng = None,
+        *,
+        sample_weight: Any = None,
     ) -> tuple[Leaves, Array | None]:
         """Estimate the gradient of the mean negative log-likelihood, by plain CD-k or PCD-k.
 
@@ -277,15 +267,19 @@ class RBM(Model):
         chains : array of shape (n_chains, n_hidden), or None
             The chains' hidden states, from the last call. With None they start from ``v``.
         rng : int, numpy.random.Generator or None
+        sample_weight : array of shape (rows,), or None
+            How much each row counts in the mean.
 
         Returns
         -------
         grads : dict
+            With None for the ``center`` and ``scale`` of Gaussian units, which are not trained.
         chains : array, or None if the model is not persistent
         """
         params, v = self.check_params(params), self._visible("v", v)
         chains = None if chains is None else self._hidden("chains", chains)
-        _, grads, carry = self.batch_gradient(params, (v,), chains, _keys.key_of(rng))
+        batch = _weighted(v, sample_weight)
+        _, grads, carry = self.batch_gradient(params, batch, chains, _keys.key_of(rng))
         return grads, chains_in(carry)
 
     @across_bridge
@@ -332,7 +326,7 @@ class RBM(Model):
             still more than ``tolerance`` apart, there is a `RuntimeWarning`, and ``value`` is the
             higher direction's, which gives the worse likelihood.
         """
-        params, key = self.check_params(params), _keys.key_of(rng)
+        machine, key = self._machine(self.check_params(params)), _keys.key_of(rng)
         data = None if data is None else self._visible("data", data)
         budget = Budget(
             _checks.number("tolerance", tolerance, minimum=1e-3),
@@ -342,9 +336,11 @@ class RBM(Model):
             None if progress is None else _checks.flag("progress", progress),
         )
         method = _checks.choice("method", method, _METHODS)
-        if method == "exact" or (method == "auto" and self._exact_terms <= _partition.MOST_TERMS):
-            return exact_log_partition(self._machine(params), budget.progress)
-        found = annealed_log_partition(self._machine(params), data, key, budget)
+        if method == "exact" or (
+            method == "auto" and exact_terms(machine) <= _partition.MOST_TERMS
+        ):
+            return exact_log_partition(machine, budget.progress)
+        found = annealed_log_partition(machine, data, key, budget)
         if found.upper - found.lower > budget.tolerance:
             warnings.warn(
                 f"the bounds on log Z are {found.lower:.2f} and {found.upper:.2f}, further apart "
@@ -362,7 +358,8 @@ class RBM(Model):
         ----------
         params : dict
         x : array of shape (rows, n_visible)
-            Only states have a probability, so a grey value stands for one draw.
+            Only states have a probability, so a grey value stands for one draw. With Gaussian
+            units the result is a density, in the units of ``x``.
         rng : int, numpy.random.Generator or None
         **options
             Those of `log_partition`, whose ``data`` is ``x`` unless it is given.
@@ -372,7 +369,9 @@ class RBM(Model):
         return log_weights - self.log_partition(params, rng=rng, **{"data": x} | options).value
 
     @across_bridge
-    def log_likelihood(self, params: Leaves, x: Any, rng: Rng = 0, **options: Any) -> Estimate:
+    def log_likelihood(
+        self, params: Leaves, x: Any, rng: Rng = 0, *, sample_weight: Any = None, **options: Any
+    ) -> Estimate:
         """The mean of `log_prob`, with its bounds.
 
         Parameters
@@ -380,11 +379,13 @@ class RBM(Model):
         params : dict
         x : array of shape (rows, n_visible)
         rng : int, numpy.random.Generator or None
+        sample_weight : array of shape (rows,), or None
+            How much each row counts in the mean.
         **options
             As for `log_prob`.
         """
         params, x = self.check_params(params), self._visible("x", x)
-        mean = float(namespace(x).mean(self._log_weights(params, x, rng)))
+        mean = _mean(self._log_weights(params, x, rng), *_weighted(x, sample_weight)[1:2])
         value, lower, upper = self.log_partition(params, rng=rng, **{"data": x} | options)
         return Estimate(mean - value, mean - upper, mean - lower)
 
@@ -396,41 +397,37 @@ class RBM(Model):
         Parameters
         ----------
         params : dict
-        data : tuple of one array of shape (rows, n_visible)
+        data : tuple of an array of shape (rows, n_visible), and perhaps its rows' weights
         seconds : float
             The loss is left out if it would take longer. Unless a layer is small, it is from a
             short annealing run, and good to about a nat.
         """
-        machine, (x,) = self._machine(params), data
-        scores = {"reconstruction_error": _reconstruction_error(machine, x)}
-        log_z = _partition.log_partition_within(seconds, machine, x)
-        if log_z is None:
+        machine, x, weights = self._machine(params), data[0], data[1:2]
+        errors = machine.by_chunks("x", x, machine.squared_errors)
+        scores = {"reconstruction_error": _mean(errors, *weights)}
+        if (log_z := _partition.log_partition_within(seconds, machine, x)) is None:
             return scores
-        return {"loss": log_z - float(namespace(x).mean(self._log_weights(params, x, 0)))} | scores
+        return {"loss": log_z - _mean(self._log_weights(params, x, 0), *weights)} | scores
 
     def param_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            "weight": (self.n_hidden, self.n_visible),
-            "visible_bias": (self.n_visible,),
-            "hidden_bias": (self.n_hidden,),
-        }
+        shapes = self.visible_units._shapes(self.n_visible)
+        weight = self.n_hidden, *shapes["visible_bias"]
+        return {"weight": weight} | shapes | {"hidden_bias": (self.n_hidden,)}
 
     def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
-        if len(data) != 1:
+        if len(data) not in (1, 2):
             raise TypeError(f"an RBM takes one array of data and no labels, not {len(data)} arrays")
-        return (self._visible("x", data[0]),)
+        x = self.visible_units._checked("x", data[0], self.n_visible, is_data_set=True)
+        return _weighted(x, *data[1:])
 
     def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
-        params = {name: np.zeros(shape, np.float32) for name, shape in self.param_shapes().items()}
-        generator = np.random.default_rng(_keys.key_of(key))
-        params["weight"] = 0.01 * generator.standard_normal(params["weight"].shape, np.float32)
-        for x in data:
-            xp, sums = namespace(x), np.zeros(self.n_visible)
-            for chunk in chunks(x):
-                sums += to_numpy(xp.sum(cast(chunk, xp.float32), axis=0)).ravel()
-            means = self.visible_units._smoothed_means(sums, x.shape[0])
-            params["visible_bias"][:] = self.visible_units._inputs_for(means)
-        return params
+        x, counts = (data[0], _counts(data)) if data else (None, None)
+        params = self.visible_units._initial_params(self.n_visible, x, counts)
+        generator, shapes = np.random.default_rng(_keys.key_of(key)), self.param_shapes()
+        params["weight"] = 0.01 * generator.standard_normal(shapes["weight"], np.float32)
+        params["hidden_bias"] = np.zeros(self.n_hidden)
+        params = {name: params[name].astype(params["visible_bias"].dtype) for name in shapes}
+        return self.visible_units._constrained(params, is_sparse=False)
 
     def default_batch_size(self, data: tuple[Array, ...]) -> int:
         return _rbm_defaults.BATCH_SIZE
@@ -441,72 +438,82 @@ class RBM(Model):
     def default_optimizer(
         self, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
     ) -> Any:
-        return _rbm_defaults.optimizer(self, data[0].shape[0], steps, batch_size)
+        rows = data[0].shape[0] if len(data) == 1 else float(to_numpy(_counts(data)).sum())
+        return _rbm_defaults.optimizer(self, rows, steps, batch_size)
 
     def batch_gradient(
         self, params: Leaves, batch: tuple[Array, ...], carry: Any, key: int
     ) -> tuple[None, Leaves, dict[str, Array]]:
-        whole = Share(0, 1, batch[0].shape[0], lambda span: (rows_in(batch[0], span),), list)
-        return None, *contrast(self, params, whole, carry, key)
+        return self.split_gradient(params, _whole(batch), carry, key)
 
     def split_gradient(
         self, params: Leaves, share: Share, carry: Any, key: int
     ) -> tuple[None, Leaves, dict[str, Array]]:
-        return None, *contrast(self, params, share, carry, key)
+        grads, next_carry = contrast(self, params, share, carry, key)
+        if len(grads) < len(params):
+            machine, (x, *weights) = self._machine(params), share.take(share.of(share.rows))
+            states = machine.visible.read("x", x)
+            masses = weights[0] if weights else namespace(x).ones_like(states[:, 0])
+            own = self.visible_units._own_gradient(
+                machine, states, cast(masses, states.dtype) / share.rows
+            )
+            sums = share.sum([*own.values()], [*own.values()])
+            grads = dict.fromkeys(params) | grads | dict(zip(own, sums, strict=True))
+        return None, grads, next_carry
 
-    @property
-    def _exact_terms(self) -> float:
-        return exact_terms(self.n_visible, self.n_hidden)
+    def after_step(self, params: Leaves, carry: Any) -> Leaves:
+        return self.visible_units._constrained(params, is_sparse=False)
 
     def _machine(self, params: Leaves, first_chain: int = 0) -> Machine:
-        weight, visible, hidden = params["weight"], self.visible_units, self.hidden_units
-        return Machine(
-            Layer(visible, weight, params["visible_bias"], hidden.low == 0, first_chain),
-            Layer(hidden, weight.T, params["hidden_bias"], visible.low == 0, first_chain),
-        )
+        return Machine.of(self.visible_units, self.hidden_units, params, first_chain)
 
     def _at(self, beta: float, params: Leaves) -> Leaves:
         """Checked parameters that give the distribution at this inverse temperature."""
         params, beta = self.check_params(params), _checks.number("beta", beta)
-        return params if beta == 1 else {name: beta * p for name, p in params.items()}
+        return params if beta == 1 else self.visible_units._tempered(params, beta)
 
     def _log_weights(self, params: Leaves, x: Array, rng: Rng) -> Array:
         """Minus the free energy of one draw from each row, in float64."""
         machine, key = self._machine(params).in_float64(), _keys.key_of(rng)
-        keys = (_keys.derive(key, -1, number) for number in range(x.shape[0]))
-        return _by_chunks(
-            machine, "x", x, lambda v: machine.log_weight(self.visible_units._draw(v, next(keys)))
-        )
+        keys, draw = (_keys.derive(key, -1, i) for i in range(x.shape[0])), self.visible_units._draw
+        return -machine.by_chunks("x", x, lambda v: machine.free_energy(draw(v, next(keys))))
 
     def _visible(self, name: str, states: Any) -> Array:
-        return _checked_states(name, states, self.visible_units, self.n_visible)
+        return self.visible_units._checked(name, states, self.n_visible)
 
     def _hidden(self, name: str, states: Any) -> Array:
-        return _checked_states(name, states, self.hidden_units, self.n_hidden)
+        return self.hidden_units._checked(name, states, self.n_hidden)
 
 
-def _checked_states(name: str, states: Any, units: Units, size: int) -> Array:
-    """Rows of one layer's units, checked but not copied."""
-    states = _checks.numeric(name, states)
-    if states.ndim < 2 or math.prod(states.shape[1:]) != size:
-        raise ValueError(f"{name} must have shape (rows, {size}), not {states.shape}")
-    units._check(name, states)
-    return states
+def _whole(batch: tuple[Array, ...]) -> Share:
+    """The one share of a batch without MPI."""
+
+    def take(span: range) -> tuple[Array, ...]:
+        return tuple(rows_in(array, span) for array in batch)
+
+    return Share(0, 1, batch[0].shape[0], take, lambda values, like: values)
 
 
-def _by_chunks(machine: Machine, name: str, v: Array, function: Callable[[Array], Array]) -> Array:
-    """Apply a function of visible rows to a data set of any size and dtype."""
-    bias = machine.visible.bias
-    slices = row_slices(v.shape[0], max(machine.hidden.weight.shape))
-    results = [function(as_input(name, v[rows, ...], bias, bias.shape)) for rows in slices]
-    return results[0] if len(results) == 1 else namespace(bias).concat(results)
+def _weighted(x: Array, weights: Any = None) -> tuple[Array, ...]:
+    """The rows and, if they have weights, those with a mean of 1 and those as counts of rows.
+
+    Counts are the weights themselves, but scaled up if they sum to less than Kish's effective size.
+    """
+    if weights is None:
+        return (x,)
+    xp, relative = namespace(x), relative_weights(weights, x)
+    given = xp.mean(cast(_checks.numeric("sample_weight", weights), xp.float64))
+    return x, relative, relative * max(float(given), 1 / float(xp.mean(relative**2)))
 
 
-def _reconstruction_error(machine: Machine, x: Array) -> float:
-    xp = namespace(x)
+def _counts(data: tuple[Array, ...]) -> Array:
+    """How many rows each row stands for."""
+    return data[-1] if len(data) > 1 else asarray_like(np.ones(data[0].shape[0], "f"), data[0])
 
-    def squared_errors(v: Array) -> Array:
-        difference = machine.visible.given(machine.hidden.given(v)) - v
-        return cast(xp.vecdot(difference, difference), xp.float64)
 
-    return float(xp.mean(_by_chunks(machine, "x", x, squared_errors)))
+def _mean(values: Array, weights: Array = None) -> float:
+    """Of weights with a mean of 1. A weight of 0 also removes a value that has overflowed."""
+    xp = namespace(values)
+    return float(
+        xp.mean(values if weights is None else xp.where(weights > 0, values, 0.0) * weights)
+    )

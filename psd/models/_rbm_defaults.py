@@ -11,6 +11,7 @@ from .._foreign import across_bridge
 from .._kinds import storable
 from .._tree import Leaves
 from ..optim._stepping import is_optimizer, stepper
+from ._gibbs import COMMON, flattened, unflattened
 
 BATCH_SIZE = 250
 # Jumps between some modes are rare, and the modes' weights settle only after hundreds of them.
@@ -32,7 +33,7 @@ def steps(rows: int, batch_size: int) -> int:
     return max(10 * math.ceil(rows / batch_size), _FEWEST_STEPS)
 
 
-def optimizer(rbm: Any, rows: int, steps: int, batch_size: int) -> "TrustRegion":
+def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> "TrustRegion":
     """RMSspectral in a trust region. Momentum helps networks, but it outruns persistent chains."""
     # A smaller batch has more noise. A weight between spins acts as four between binary units.
     pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
@@ -89,6 +90,7 @@ class TrustRegion:
 
     def init(self, params: Leaves) -> TrustRegionState:
         """The state before the first step."""
+        params = flattened(params)
         biases = params["visible_bias"], params["hidden_bias"]
         means = [zeros_like(bias, bias.shape) for bias in biases]
         return TrustRegionState(0, self.optimizer.init(params), means, None)
@@ -98,7 +100,8 @@ class TrustRegion:
         self, params: Leaves, grads: Leaves, state: TrustRegionState, carry: dict[str, Array]
     ) -> tuple[Leaves, TrustRegionState]:
         """One step, with the carry from the same call of `RBM.batch_gradient` as ``grads``."""
-        xp = namespace(params["weight"])
+        xp, given, params = namespace(params["weight"]), params, flattened(params)
+        grads = flattened({name: x for name, x in grads.items() if x is not None})
         v, h = chains = [carry["visible"], carry["chains" if "chains" in carry else "hidden"]]
         newest = 1 / min(state.step + 1, _MEANS_MEMORY)
         mu, nu = means = [
@@ -111,19 +114,21 @@ class TrustRegion:
         centred = grads | {"weight": grads["weight"] - offsets}
         inner_step = stepper(self.optimizer, params, state.inner)
         moved, inner, _ = inner_step(params, centred, state.inner, {})
-        dw, da, db = (moved[k] - params[k] for k in ("weight", "visible_bias", "hidden_bias"))
+        dw, da, db = (moved[k] - params[k] for k in COMMON)
 
         reach, fraction = self._reach(chains, state.chains or chains), self.schedule(state.step)
         fields = _kernels.matmul(h - nu, dw)
         dw *= fraction * _shortening(xp.vecdot(fields, v) - _times(fields, mu), reach)
         da *= fraction * _shortening(_times(v, da), _BIAS_SHARE * reach)
         db *= fraction * _shortening(_times(h, db), _BIAS_SHARE * reach)
-        params = {
+        # The units' own parameters do not move the chains.
+        own = {k: x + fraction * (moved[k] - x) for k, x in params.items() if k not in COMMON}
+        params = own | {
             "weight": params["weight"] + dw,
             "visible_bias": params["visible_bias"] + da - _times(dw.T, nu),
             "hidden_bias": params["hidden_bias"] + db - _times(dw, mu),
         }
-        return params, TrustRegionState(state.step + 1, inner, means, chains)
+        return unflattened(params, given), TrustRegionState(state.step + 1, inner, means, chains)
 
     def _reach(self, chains: list[Array], earlier: list[Array]) -> Array:
         xp = namespace(chains[0])

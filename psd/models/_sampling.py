@@ -1,15 +1,20 @@
 """Draws from an RBM in which every mode has its true weight."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import _keys
-from .._backend import Array, namespace, to_numpy
+from .._backend import Array, cast, namespace, to_numpy, zeros_like
+from . import _partition
 from ._annealing import Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
-from ._gibbs import MAX_TARGETS, Jumps, Machine
-from ._partition import Enumeration
+from ._gibbs import Machine
+from ._jumps import MAX_TARGETS, Jumps
+from ._partition import Enumeration, exact_terms
 from ._progress import progress_bar
+from ._rows import row_slices
+from ._shares import rows_in
 
 _FEWEST_CHAINS = 100
 _COMPONENTS = 16
@@ -17,6 +22,45 @@ _COMPONENTS = 16
 _LENGTHS = 0.1, 0.2, 1, 2, 4
 # How many independent draws the weighted chains should be worth, and must be, for each one asked.
 _WANTED, _NEEDED = 0.25, 0.05
+
+
+class Options(NamedTuple):
+    """The checked arguments of `RBM.sample`."""
+
+    start: Array | None  # rows of data
+    method: str
+    burn_in: int
+    thin: int
+    n_chains: int
+
+
+def samples(machine: Machine, count: int, key: int, options: Options) -> Array:
+    """Visible states, as `RBM.sample` describes them."""
+    (start, method, burn_in, thin, n_chains), rng = options, np.random.default_rng(key)
+    machine, n_chains = machine.prepared(), min(n_chains, count)
+    layer, is_quick = machine.visible, exact_terms(machine) <= _partition.QUICK_TERMS
+    visible = layer.independent(n_chains, key)
+    # First, so that a request that no memory could hold costs no work.
+    draws = zeros_like(visible, (count, layer.n_units))
+    if method == "exact" or (method == "auto" and is_quick):
+        states, are_hidden = exact_samples(machine, count, rng)
+        for rows in row_slices(count, 4 * layer.size):
+            part = cast(states[rows, :], layer.bias.dtype if are_hidden else draws.dtype)
+            draws[rows, :] = (
+                layer.given(part, _keys.derive(key, rows.start)) if are_hidden else part
+            )
+        return draws
+    if method != "gibbs":
+        visible = annealed_chains(machine, start, n_chains, burn_in, rng)
+    elif start is not None:
+        visible = layer.read("start", rows_in(start, range(n_chains)))
+    done = 0
+    for row in range(0, count, n_chains):
+        last = (burn_in if method == "gibbs" else 0) + (row // n_chains + 1) * thin
+        visible, done = machine.sweep(visible, key, done, last), last
+        end = min(row + n_chains, count)
+        draws[row:end, :] = visible[: end - row, :]
+    return draws
 
 
 def _draw(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -41,7 +85,7 @@ def annealed_chains(
     """The visible states of chains that annealing has spread over the modes as the model is."""
     found = modes_from_noise(machine, _keys.key_of(rng))
     known = [pick(heaviest_first(machine, found)[0], np.zeros(20, int)), found]
-    known += [] if start is None else [some_rows("start", start, found, rng)]
+    known += [] if start is None else [some_rows("start", start, machine.visible, rng)]
     xp, chains = namespace(found), max(count, _FEWEST_CHAINS)
     # Cooling from one broad component reaches modes that noise does not fall into.
     path = Path.around(machine, xp.concat(known), 1, rng)
@@ -65,7 +109,7 @@ def annealed_chains(
             f"the samples may give the modes wrong weights: after annealing, {chains} chains are "
             f"worth only {worth:.0f} independent draws. Raise burn_in, or give data rows as start",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     # Sweeps tell apart the copies that resampling makes, and jumps mend the modes' shares further.
     visible, size = pick(ends.visible, draw_evenly(weights, count, rng)), min(MAX_TARGETS, chains)

@@ -141,6 +141,8 @@ def fit(
     >>> run.history["loss"][:3]
     [9.0, 2.25, 0.5625]
     """
+    if len(data) > 1 and isinstance(model, Model) and not model.takes_labels:
+        raise TypeError(f"{type(model).__name__} takes one array and no labels, not {len(data)}")
     data += () if sample_weight is None else (sample_weight,)
     arguments = {name: x for name, x in locals().items() if name not in ("comm", "sample_weight")}
     with _mpi.joined(comm) as ranks, contextlib.ExitStack() as stack:

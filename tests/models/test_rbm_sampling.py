@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from psd.models import RBM
-from psd.models._gibbs import Jumps
+from psd.models._jumps import Jumps
 from tests.helpers import assert_close, assert_identical, relative_error, to_numpy, to_xp
 from tests.models.enumeration import Enumeration, random_params
 

@@ -43,19 +43,25 @@ def _odds(like: Any, column: int, stream: Any) -> Any:
 
 @parallel
 def _add_noise(
-    task: int, height: int, matrix: Array, amplitude: float, key_low: int, key_high: int
+    task: int,
+    height: int,
+    matrix: Array,
+    amplitude: float,
+    key_low: int,
+    key_high: int,
+    first_row: int,
 ) -> None:
     columns, zero = matrix.shape[1], full(matrix, 0)
     for i in rows_of(task, height, matrix):
-        stream = _stream(zero, i, key_low, key_high)
+        stream = _stream(zero, first_row + i, key_low, key_high)
         for j in range(0, columns, lanes(matrix)):
             at, noise = i * columns + j, formulas.centred(_odds(zero, j, stream), amplitude)
             store(matrix, at, columns - j, load(matrix, at, columns - j) + noise)
 
 
-def add_noise(matrix: Array, amplitude: float, key_low: int, key_high: int) -> None:
+def add_noise(matrix: Array, *args: Any) -> None:
     """Add uniform noise in place."""
-    over_rows(_add_noise, matrix, amplitude, key_low, key_high)
+    over_rows(_add_noise, matrix, *args)
 
 
 @parallel

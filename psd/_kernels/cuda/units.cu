@@ -31,10 +31,11 @@ __device__ void map_with_odds(
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS) add_noise(
-    T* matrix, T amplitude, unsigned key_low, unsigned key_high, Index size, Index columns
+    T* matrix, T amplitude, unsigned key_low, unsigned key_high, Index first_row, Index size,
+    Index columns
 ) {
     const auto change = [=](T entry, Index, T odd) { return entry + centred(odd, amplitude); };
-    map_with_odds(matrix, size, columns, key_low, key_high, 0, matrix, change);
+    map_with_odds(matrix, size, columns, key_low, key_high, first_row, matrix, change);
 }
 
 template <typename T>
