@@ -182,9 +182,9 @@ def _noise(layer: Layer, key: int) -> Array:
 
 def modes_from_noise(machine: Machine, key: int) -> Array:
     """Visible states in the modes that noise in either layer falls into."""
-    from_hidden = machine.visible.given(_noise(machine.hidden, _keys.derive(key, -3)))
-    starts = _noise(machine.visible, _keys.derive(key, -2)), from_hidden
-    return machine.sweep(namespace(from_hidden).concat(starts), key, 0, _NOISE_SWEEPS)
+    means = machine.visible.given(_noise(machine.hidden, _keys.derive(key, -3)))
+    starts = _noise(machine.visible, _keys.derive(key, -2)), machine.visible.units._nearest(means)
+    return machine.sweep(namespace(means).concat(starts), key, 0, _NOISE_SWEEPS)
 
 
 def heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:

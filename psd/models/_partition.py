@@ -72,8 +72,9 @@ class Enumeration:
     def __init__(self, machine: Machine) -> None:
         if exact_terms(machine) == math.inf:
             raise ValueError(
-                f'method="exact" needs a layer of at most {MAX_EXACT_UNITS} binary units, or of as '
-                f"few states, and this RBM has {machine.visible.n_units} and {machine.hidden.size}"
+                f'method="exact" needs a layer of at most {MAX_EXACT_UNITS} units of two states, '
+                f"or as few states in all, and this RBM has {machine.visible.n_units} and "
+                f"{machine.hidden.size} units"
             )
         machine, self.lists_hidden = machine.in_float64(), _bits(machine[0]) > _bits(machine[1])
         self._listed, self._summed = listed, summed = (

@@ -32,6 +32,8 @@ def rbm_smoothness(rbm: RBM) -> dict[str, float]:
     """
     if not isinstance(rbm, RBM):
         raise TypeError(f"rbm must be a psd.models.RBM, not {rbm!r}")
+    if rbm.units not in ("binary", "spin"):
+        raise ValueError(f"the bound is for binary units and spins, not {rbm.units!r}")
     largest_variance = rbm.visible_units.width**2 / 4
     return {
         "weight": float(rbm.n_visible * rbm.n_hidden),

@@ -15,6 +15,8 @@ MODELS = {
     "spins": (models.RBM(12, 9, units="spin", n_chains=17), 2 * X - 1),
     "cd": (models.RBM(12, 9, gibbs_steps=1, persistent=False), X),
     "cd_many_chains": (models.RBM(12, 9, persistent=False, n_chains=10), X),
+    "potts": (models.RBM(12, 9, units=models.Potts(300)), (300 * X).astype(int)),
+    "gaussian": (models.RBM(12, 9, units="gaussian"), X),
     "network": (models.Network(12, _LAYERS, penalty=0.1), X, Y),
     "weighted": (models.Network(12, _LAYERS, penalty=0.1), X, Y, np.arange(22.0) % 4 / 1.5),
 }

@@ -84,6 +84,13 @@ def check_models_train_as_in_one_process(path):
             assert_close_runs(run, fit(*call, comm=None, **options))
 
 
+def check_an_rbms_weighted_rows(path):
+    for name in "cd_many_chains", "potts", "gaussian":
+        options = {"sample_weight": np.arange(22.0) % 4, "optimizer": None}
+        assert_same_everywhere(run := fit(*MODELS[name], **options))
+        assert_close_runs(run, fit(*MODELS[name], comm=None, **options), 1e-9)
+
+
 def check_defaults_in_float32_from_a_memory_map(path):
     if RANK == 0:
         np.save(path.with_suffix(".npy"), X)
