@@ -24,6 +24,9 @@ _HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**25
 _SPARSE_SHARE = 0.3
 # The dense kernels take six images at a time. Fewer than these are cut into strips first.
 _FEWEST_IMAGES = 4
+# With fewer channels, Winograd's transforms cost more than they save. With them, a tile costs as
+# much as so many plain products, and transforming the filters as much as so many tiles.
+_WINOGRAD_CHANNELS, _TILE_COST, _FILTER_TILES = 8, 50, 16
 
 
 def _image_slices(images: Array, window: Window) -> Iterator[slice]:
@@ -56,6 +59,23 @@ def _needs_strips(images: Array, window: Window) -> bool:
     return len(images) < _FEWEST_IMAGES and window.rows.positions > 1
 
 
+def _suits_winograd(images: Array, window: Window, pooling: Window | None, cost: float) -> bool:
+    """Whether it beats a way that costs so many products of channels for each image.
+
+    Its errors are a few times larger, so float64 stays with the plain sums.
+    """
+    if images.dtype != np.float32 or images.shape[3] < _WINOGRAD_CHANNELS:
+        return False
+    if any((axis.size, axis.stride) != (3, 1) for axis in window):
+        return False
+    if pooling and any(axis != Axis(axis.length, 2, 2, 0, axis.length // 2) for axis in pooling):
+        return False
+    tiles = math.prod(
+        math.ceil(axis.positions / (2 if pooling else 4)) for axis in pooling or window
+    )
+    return _TILE_COST * (len(images) * tiles + _FILTER_TILES) < len(images) * cost
+
+
 def _strips(images: Array, window: Window) -> tuple[Array, Window, Window]:
     """A low image for each row of positions, the window that cut them, and the one along them."""
     height, width = window.rows.size, window.columns.length
@@ -74,9 +94,13 @@ def convolve(
 ) -> tuple[Array, Array | None]:
     """Filter with ``weight`` (out, kh, kw, in) and add the bias; then `pool` and ReLU, if asked."""
     bias = zeros_like(weight, weight.shape[:1]) if bias is None else bias
+    # The plain kernel leaves out the taps in the padding.
+    cost = math.prod(axis.size * axis.positions - 2 * axis.padding for axis in window)
     if (cpu := cpu_kernels(images)) is None:
         out = _by_patches(images, weight, bias, window)
-    elif _needs_strips(images, window):
+    elif not (tiled := _suits_winograd(images, window, pooling, cost)) and _needs_strips(
+        images, window
+    ):
         strips, _, along = _strips(images, window)
         out, _ = convolve(strips, weight, bias, along, None)
         out = out.reshape(_output_shape(images, weight, window))
@@ -84,7 +108,7 @@ def convolve(
         out = empty_like(images, _output_shape(images, weight, pooling or window))
         winners = np.empty(out.shape, np.uint32) if pooling else None
         arrays = *_checked(images, weight, window), contiguous_as(bias, weight.shape[:1])
-        cpu.convolve(*arrays, window, pooling, rectifies, out, winners)
+        (cpu.winograd if tiled else cpu.convolve)(*arrays, window, pooling, rectifies, out, winners)
         return out, winners
     out, winners = pool(out, pooling, True) if pooling else (out, None)
     return gate(out, out) if rectifies else out, winners
@@ -105,13 +129,16 @@ def convolve_backward(
         return _backward_by_patches(images, weight, gradient, window, wants_images)
     gradient = contiguous_as(gradient, _output_shape(images, weight, pooling or window))
     is_sparse = pooling or np.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size
-    if not is_sparse and _needs_strips(images, window):
+    cost = window.taps * math.prod(gradient.shape[1:3]) * (4 if pooling else 1)
+    tiled = _suits_winograd(images, window, pooling, cost)
+    if not (tiled or is_sparse) and _needs_strips(images, window):
         return _backward_by_strips(images, weight, gradient, window, wants_images)
     arrays = *_checked(images, weight, window), gradient
     out = empty_like(images, images.shape) if wants_images else None
-    if is_sparse:
+    if tiled or is_sparse:
         winners = contiguous_as(winners, gradient.shape) if pooling else None
-        for_weight, for_bias = cpu.sparse_backward(*arrays, window, pooling, winners, out)
+        kernel = cpu.winograd_backward if tiled else cpu.sparse_backward
+        for_weight, for_bias = kernel(*arrays, window, pooling, winners, out)
     else:
         for_weight, for_bias = cpu.dense_backward(*arrays, window, out)
     return out, for_weight, for_bias

@@ -16,6 +16,7 @@ from .stacks import newton_schulz, spectral_norm, truncated_sharp
 from .steps import diagonal_step, largest_magnitude, precondition
 from .units import activate, add_noise, softplus_sums, weighted_signs
 from .windows import col2im, im2col, pool, unpool
+from .winograd import winograd, winograd_backward
 
 # glibc returns freed blocks to the system, and a step then spends a third of its time on page
 # faults, until it has seen a block this large freed. The block's pages are never touched.

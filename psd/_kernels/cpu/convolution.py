@@ -42,7 +42,8 @@ def _filtered(
 
 
 @inline
-def _finished(sums: Any, rectifies: bool) -> Any:
+def finished(sums: Any, rectifies: bool) -> Any:
+    """The sums, after the ReLU if there is one."""
     return formulas.gated(simd, sums, sums) if rectifies else sums
 
 
@@ -75,7 +76,7 @@ def _convolve(
                 to, apart = (task_row * width + x) * channels + channel, height * width * channels
                 for i in range(TILE_ROWS):
                     if first_image + i < count:
-                        pixel = _finished(sums[i], rectifies)
+                        pixel = finished(sums[i], rectifies)
                         store(out, to + i * apart, channels - channel, pixel)
                 continue
             left, first, last = taps_inside(pooling.columns, x)
@@ -106,7 +107,7 @@ def _convolve(
                         store(taps, at, vector, winner)
             for i in range(min(TILE_ROWS, count - first_image)):
                 to = (((first_image + i) * height + y) * width + x) * channels + channel
-                pixel = _finished(load(maxima, i * vector, vector), rectifies)
+                pixel = finished(load(maxima, i * vector, vector), rectifies)
                 store(out, to, channels - channel, pixel)
                 store(winners, to, channels - channel, load_like(taps, i * vector, vector, offsets))
 
