@@ -18,6 +18,7 @@ from . import (
     proteins,
     quality,
     rbm,
+    speedrun,
     startup,
     to_a_loss,
 )
@@ -31,6 +32,7 @@ GROUPS = {
     "startup": [startup],
     "growth": [growth],
     "quality": [quality],
+    "speedrun": [speedrun],
     "calls": [calls],
     "proteins": [proteins],
     "loops": [loops],

@@ -56,9 +56,25 @@ def _sums(weights: Array, deviations: Array) -> Array:
     return xp.stack([column_sums(each) for each in terms])
 
 
-def moments(x: Array) -> tuple[Array, Array]:
-    """Each channel's mean and variance, in float64. Those of a constant channel are exact."""
+def _by_row(weights: Array, x: Array) -> Array:
+    return reshaped(weights, (-1,) + (1,) * (x.ndim - 1))
+
+
+def moments(x: Array, weights: Array | None = None) -> tuple[Array, Array]:
+    """Each channel's mean and variance, in float64. Those of a constant channel are exact.
+
+    ``weights`` has one entry for each row. If all are 0, the results are finite but mean nothing.
+    """
     xp = namespace(x)
+    if weights is not None:
+        heaviest = xp.take(x, xp.argmax(weights, keepdims=True), axis=0)
+        center, total = cast(moments(heaviest)[0], x.dtype), xp.sum(cast(weights, xp.float64))
+        deviations = x - center
+        sums = _sums(_by_row(weights, x) * deviations, deviations)
+        excess, square = xp.unstack(
+            sums / xp.where(total > 0, total * math.prod(x.shape[1:-1]), 1.0)
+        )
+        return center + excess, xp.abs(square - excess * excess)
     rows = xp.reshape(x, (-1, x.shape[-1]))
     # Squares are taken about a rough mean, so that an offset cannot swamp them.
     first, sample = rows[0, :], rows[:: rows.shape[0] // _SAMPLE_ROWS | 1, :]
@@ -99,9 +115,16 @@ def normalize_backward(
     return inner, sums
 
 
-def centered_sum(inner: Array, a: Array, x: Array, mean: Array, b: Array, c: Array) -> Array:
-    """``a * inner + b * (x - mean) + c``. It may overwrite ``inner``."""
+def centered_sum(
+    inner: Array, a: Array, x: Array, mean: Array, b: Array, c: Array, weights: Array | None = None
+) -> Array:
+    """``a * inner + weights * (b * (x - mean) + c)``, with a weight for each row, or 1.
+
+    It may overwrite ``inner``.
+    """
     (center, b, c), a = _about(x, mean, b, c), cast(a, x.dtype)
+    if weights is not None:
+        return a * inner + _by_row(weights, x) * (b * (x - center) + c)
     if cpu := cpu_kernels(x):
         flat, out = as_flat(x, x, inner)
         cpu.centered_sum(flat, (center, b, c, a), out)

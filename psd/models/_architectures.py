@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import _checks
-from ._image_layers import Conv, MaxPool, Pair
-from ._layers import ACTIVATIONS, Dense, Dropout, Layer
+from ._image_layers import Conv, GlobalMaxPool, MaxPool, Pair
+from ._layers import ACTIVATIONS, GELU, Dense, Dropout, Layer
+from ._losses import LossFunction
 from ._network import Network, Penalty
+from ._normalization import BatchNorm
+from ._sequential import Residual
 
 
 def _sizes(name: str, sizes: Sequence[int], least: int) -> list[int]:
@@ -32,8 +35,8 @@ class MLP(Network):
     ----------
     sizes : list of ints
         The number of inputs, of units in each hidden layer, and of outputs.
-    activation : {"relu", "logistic", "tanh"}
-    loss, penalty
+    activation : {"relu", "logistic", "tanh", "gelu", "silu"}
+    loss, penalty, label_smoothing
         As for `Network`.
     dropout : float in [0, 1)
         The rate of `Dropout` after each hidden layer.
@@ -50,13 +53,16 @@ class MLP(Network):
         self,
         sizes: Sequence[int],
         activation: str = "relu",
-        loss: str = "cross_entropy",
+        loss: str | LossFunction = "cross_entropy",
         *,
         dropout: float = 0.0,
         penalty: Penalty = 0.0,
+        label_smoothing: float = 0.0,
     ) -> None:
         inputs, *rest = _sizes("sizes", sizes, least=2)
-        super().__init__(inputs, _dense_layers(rest, activation, dropout), loss, penalty)
+        super().__init__(
+            inputs, _dense_layers(rest, activation, dropout), loss, penalty, label_smoothing
+        )
 
 
 class CNN(Network):
@@ -70,7 +76,7 @@ class CNN(Network):
     dense : list of ints
         The number of units in each hidden dense layer, and then the number of outputs.
     kernel_size : int, or a pair for height and width
-    activation, loss, dropout, penalty
+    activation, loss, dropout, penalty, label_smoothing
         As for `MLP`.
 
     Examples
@@ -87,10 +93,11 @@ class CNN(Network):
         dense: Sequence[int],
         kernel_size: Pair = 5,
         activation: str = "relu",
-        loss: str = "cross_entropy",
+        loss: str | LossFunction = "cross_entropy",
         *,
         dropout: float = 0.0,
         penalty: Penalty = 0.0,
+        label_smoothing: float = 0.0,
     ) -> None:
         blocks = [
             layer
@@ -98,4 +105,48 @@ class CNN(Network):
             for layer in (Conv(count, kernel_size), MaxPool(2), _activation(activation))
         ]
         head = _dense_layers(_sizes("dense", dense, least=1), activation, dropout)
-        super().__init__(input_shape, blocks + head, loss, penalty)
+        super().__init__(input_shape, blocks + head, loss, penalty, label_smoothing)
+
+
+class ResNet(Network):
+    """A small residual network for images, after Jordan's CIFAR-10 speedrun.
+
+    Parameters
+    ----------
+    input_shape : (height, width, channels)
+    channels : list of ints
+        The number of filters in each block. A block halves the height and width, rounding down.
+    classes : int
+        The number of outputs.
+    loss, penalty
+        As for `Network`.
+    label_smoothing : float in [0, 1), or None
+        As for `Network`. The default is 0.2 under the cross-entropy, and else 0.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        channels: Sequence[int],
+        classes: int,
+        loss: str | LossFunction = "cross_entropy",
+        *,
+        penalty: Penalty = 0.0,
+        label_smoothing: float | None = None,
+    ) -> None:
+        if len(shape := _sizes("input_shape", input_shape, least=3)) > 3:
+            raise ValueError(f"input_shape must be (height, width, channels), not {input_shape}")
+        height, width, colours = shape
+        patch = min(height, 2), min(width, 2)
+        filters = 2 * patch[0] * patch[1] * colours
+        layers = [Conv(filters, patch, padding="valid", frozen=True, start="whitening"), GELU()]
+        height, width = height - patch[0] + 1, width - patch[1] + 1
+        for count in _sizes("channels", channels, least=1):
+            conv, after = Conv(count, bias=False, start="identity"), [BatchNorm(False), GELU()]
+            pool = min(height, 2), min(width, 2)
+            layers += [conv, MaxPool(pool), *after, Residual([conv, *after])]
+            height, width = height // pool[0], width // pool[1]
+        layers += [GlobalMaxPool(), Dense(_checks.count("classes", classes))]
+        if label_smoothing is None:
+            label_smoothing = 0.2 if loss == "cross_entropy" else 0.0
+        super().__init__(shape, layers, loss, penalty, label_smoothing)

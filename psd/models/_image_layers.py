@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from .. import _checks, _kernels
-from .._backend import Array
+from .._backend import Array, reshaped
 from .._kernels import Axis, Window
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import Layer, ReLU, Shape
+from ._layers import GELU, Layer, ReLU, Shape, SiLU
+from ._normalization import ActivatedBatchNorm, BatchNorm
 
 Pair: TypeAlias = int | tuple[int, int]
+
+# The activations that batch normalisation's kernels apply.
+_AFTER_NORM: dict[type, str] = {ReLU: "relu", GELU: "gelu", SiLU: "silu"}
 
 
 def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
@@ -36,9 +42,13 @@ def _axis(length: int, size: int, stride: int, padding: int | None) -> Axis:
     )
 
 
-def _window(layer: Any, size: Any, shape: Shape) -> Window:
+def _require_image(layer: Layer, shape: Shape) -> None:
     if len(shape) != 3:
         raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
+
+
+def _window(layer: Any, size: Any, shape: Shape) -> Window:
+    _require_image(layer, shape)
     paddings = (None, None) if layer.padding == "same" else layer.padding
     window = Window(*map(_axis, shape[:2], size, layer.stride, paddings))
     if min(axis.positions for axis in window) < 1:
@@ -110,12 +120,47 @@ class AveragePool(_Pool):
     takes_max = False
 
 
+class _GlobalPool(Layer):
+    takes_max: ClassVar[bool]
+
+    def output_shape(self, shape: Shape) -> Shape:
+        _require_image(self, shape)
+        return shape[2:]
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        window = Window(*(Axis(side, side, side, 0, 1) for side in x.shape[1:3]))
+        output, winners = _kernels.pool(x, window, self.takes_max)
+        return output[:, 0, 0, :], (window, winners)
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        rows, channels = gradient.shape
+        return _kernels.unpool(reshaped(gradient, (rows, 1, 1, channels)), *saved), {}
+
+
+@storable("global_max_pool")
+@dataclass(frozen=True)
+class GlobalMaxPool(_GlobalPool):
+    """Each channel's largest pixel: from images (rows, H, W, C) to rows (rows, C)."""
+
+    takes_max = True
+
+
+@storable("global_average_pool")
+@dataclass(frozen=True)
+class GlobalAveragePool(_GlobalPool):
+    """Each channel's mean: from images (rows, H, W, C) to rows (rows, C)."""
+
+    takes_max = False
+
+
 @storable("conv")
 @dataclass(frozen=True)
 class Conv(Layer):
     """A convolution of images (rows, H, W, C), with ``weight`` of shape (channels, kh, kw, C).
 
-    As in PyTorch, the filters are not flipped. Each filter has a ``bias``.
+    As in PyTorch, the filters are not flipped.
 
     Parameters
     ----------
@@ -125,12 +170,23 @@ class Conv(Layer):
     padding : "same", "valid", int or pair
         The number of zeros added on each side. "valid" adds none. "same" adds enough for
         ``ceil(length / stride)`` positions; if that number is odd, the extra zero comes last.
+    bias : bool
+        Whether each filter has a ``bias``. A `BatchNorm` that follows would cancel it.
+    frozen : bool
+        Whether the filters and the bias are state, which training leaves as it is.
+    start : {"random", "identity", "whitening"}
+        With "identity", the first filters each copy one channel of the input. "whitening" is for a
+        network's first layer: given data, the filters start as the principal components of its
+        patches, scaled to a variance of 1, and each is followed by its negative.
     """
 
     channels: int
     kernel_size: Pair = 3
     stride: Pair = 1
     padding: Pair | str = "same"
+    bias: bool = True
+    frozen: bool = False
+    start: str = "random"
 
     def __post_init__(self) -> None:
         _checks.store(
@@ -139,6 +195,9 @@ class Conv(Layer):
             kernel_size=_pair("kernel_size", self.kernel_size),
             stride=_pair("stride", self.stride),
             padding=_padding(self.padding),
+            bias=_checks.flag("bias", self.bias),
+            frozen=_checks.flag("frozen", self.frozen),
+            start=_checks.choice("start", self.start, ("random", "identity", "whitening")),
         )
 
     def output_shape(self, shape: Shape) -> Shape:
@@ -146,11 +205,26 @@ class Conv(Layer):
 
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
         size = _pair("kernel_size", self.kernel_size)
-        return {"weight": (self.channels, *size, shape[2]), "bias": (self.channels,)}
+        bias = {"bias": (self.channels,)} if self.bias else {}
+        return {} if self.frozen else {"weight": (self.channels, *size, shape[2]), **bias}
+
+    def initial_params(self, shape: Shape, rng: np.random.Generator) -> Leaves:
+        params = super().initial_params(shape, rng)
+        if self.start == "identity" and params:
+            weight = params["weight"][: shape[2]]
+            height, width = weight.shape[1:3]
+            weight[:] = 0
+            weight[:, (height - 1) // 2, (width - 1) // 2] = np.eye(len(weight), shape[2])
+        return params
+
+    def initial_state(self, shape: Shape) -> Leaves:
+        if not self.frozen:
+            return {}
+        return replace(self, frozen=False).initial_params(shape, np.random.default_rng(0))
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         window = _window(self, self.kernel_size, x.shape[1:])
-        output, _ = _kernels.convolve(x, params["weight"], params["bias"], window, None)
+        output, _ = _kernels.convolve(x, params["weight"], params.get("bias"), window, None)
         return output, (x, window, None, None)
 
     def backward(
@@ -160,7 +234,8 @@ class Conv(Layer):
         for_input, weight, bias = _kernels.convolve_backward(
             x, params["weight"], gradient, window, pooling, winners, wants_input
         )
-        return for_input, {"weight": weight, "bias": bias}
+        grads = {"weight": weight, "bias": bias} if self.bias else {"weight": weight}
+        return for_input, {} if self.frozen else grads
 
 
 @dataclass(frozen=True)
@@ -178,7 +253,7 @@ class _FusedConv(Conv):
         window, pooling = _window(self, self.kernel_size, x.shape[1:]), None
         if self.pool:
             pooling = _window(self.pool, self.pool.size, super().output_shape(x.shape[1:]))
-        arguments = x, params["weight"], params["bias"], window, pooling
+        arguments = x, params["weight"], params.get("bias"), window, pooling
         output, winners = _kernels.convolve(*arguments, self.rectifies)
         return output, ((x, window, pooling, winners), output)
 
@@ -191,6 +266,8 @@ class _FusedConv(Conv):
 
 
 def _joined(first: Layer, second: Layer) -> Layer | None:
+    if type(first) is BatchNorm and type(second) in _AFTER_NORM:
+        return ActivatedBatchNorm(**vars(first), activation=_AFTER_NORM[type(second)])
     if type(first) is Conv:
         first = _FusedConv(**vars(first))
     if type(first) is not _FusedConv:
@@ -205,7 +282,7 @@ def _joined(first: Layer, second: Layer) -> Layer | None:
 
 
 def fused(layers: Sequence[Layer]) -> list[Layer]:
-    """Equivalent layers, in which a convolution does the pooling and ReLU that follow it."""
+    """Equivalent layers, in which one pass does the work of several where a kernel can."""
     result: list[Layer] = []
     for layer in layers:
         if result and (joined := _joined(result[-1], layer)):

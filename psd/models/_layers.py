@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -242,6 +242,36 @@ class Tanh(_Elementwise):
         return _kernels.sigmoid_backward(gradient, output, -1.0)
 
 
+class _Gated(Layer):
+    """``x`` times a function of ``x`` that rises from 0 to 1."""
+
+    name: ClassVar[str]
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        return _kernels.activation(x, self.name), x
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        return _kernels.activation_backward(saved, self.name, gradient), {}
+
+
+@storable("gelu")
+@dataclass(frozen=True)
+class GELU(_Gated):
+    """``x * Φ(x)``, where ``Φ`` is the standard normal distribution function."""
+
+    name = "gelu"
+
+
+@storable("silu")
+@dataclass(frozen=True)
+class SiLU(_Gated):
+    """``x / (1 + exp(-x))``."""
+
+    name = "silu"
+
+
 @storable("dropout")
 @dataclass(frozen=True)
 class Dropout(Layer):
@@ -274,4 +304,4 @@ class Dropout(Layer):
         return gradient * saved, {}
 
 
-ACTIVATIONS = {"relu": ReLU, "logistic": Logistic, "tanh": Tanh}
+ACTIVATIONS = {"relu": ReLU, "logistic": Logistic, "tanh": Tanh, "gelu": GELU, "silu": SiLU}

@@ -1,11 +1,20 @@
 """Losses: the targets that they take, their values and gradients, and their predictions."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from .. import _kernels
-from .._backend import Array, cast, holds_floats, namespace, reshaped
-from ._layers import logistic
+from .. import _checks, _kernels
+from .._backend import Array, cast, device_of, holds_floats, namespace, reshaped
+from ._layers import Shape, logistic
 from ._rows import chunks, finite_range
+from ._sequential import is_pair
+
+LossFunction: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+
+# How far a row's probabilities may sum from 1. It admits a table that is rounded to two digits.
+_SUM_TOLERANCE = 0.05
 
 
 class Loss:
@@ -21,9 +30,17 @@ class Loss:
         """A matrix whose rows add up to the rows' losses, and their gradients for the outputs."""
         raise NotImplementedError
 
+    def smoothed(self, y: Array, outputs: Array, share: float) -> Array:
+        """Targets of which this share is spread evenly over the classes."""
+        raise NotImplementedError
+
     def predict(self, outputs: Array) -> Array:
         """What the outputs say the targets are."""
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def of_interest(self, outputs: Array) -> Array:
+        """1 for the outputs that make each row's prediction, and 0 for the others."""
+        return namespace(outputs).ones_like(outputs)
 
     def hits(self, outputs: Array, y: Array) -> Array | None:
         """Which predictions are right, where that has a meaning."""
@@ -34,13 +51,35 @@ def _like_outputs(y: Array, outputs: Array) -> Array:
     return reshaped(cast(y, outputs.dtype), outputs.shape)
 
 
+def _is_soft(y: Array) -> bool:
+    return y.ndim == 2 and y.shape[1] > 1
+
+
+def _require_probabilities(y: Array) -> None:
+    if (low := finite_range("y", y)[0]) < 0:
+        raise ValueError(f"y must hold probabilities, but holds {low:g}")
+    xp = namespace(y)
+    for chunk in chunks(y):
+        low, high = finite_range("y", xp.sum(cast(chunk, xp.float64), axis=1))
+        if abs((worst := low if 1 - low > high - 1 else high) - 1) > _SUM_TOLERANCE:
+            raise ValueError(
+                f"each row of y must hold probabilities that sum to 1, but one sums to {worst:g}; "
+                'for labels that do not exclude each other, use loss="logistic"'
+            )
+
+
 class CrossEntropy(Loss):
-    """Softmax cross-entropy, for class numbers."""
+    """Softmax cross-entropy, for class numbers or for each class's probability."""
 
     def check(self, y: Array, width: int) -> None:
-        """One whole number for each row, below the number of outputs."""
+        """For each row, a whole number below the number of outputs, or as many probabilities."""
+        if y.shape[1:] == (width,) and width > 1:
+            return _require_probabilities(y)
         if y.shape[1:] not in ((), (1,)):
-            raise ValueError(f"y must hold one class number for each row, not have shape {y.shape}")
+            raise ValueError(
+                f"y must hold one class number for each row, or {width} probabilities, "
+                f"not have shape {y.shape}"
+            )
         (low, high), xp = finite_range("y", y), namespace(y)
         if low < 0 or high >= width:
             raise ValueError(f"y must hold classes from 0 to {width - 1}, not {low:g} to {high:g}")
@@ -48,15 +87,33 @@ class CrossEntropy(Loss):
             raise ValueError("y must hold class numbers, but some are not whole")
 
     def _classes(self, y: Array) -> Array:
+        if _is_soft(y):
+            return namespace(y).argmax(cast(y, namespace(y).float64), axis=1)
         return cast(y[:, 0] if y.ndim == 2 else y, namespace(y).int64)
 
     def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        losses, gradient = _kernels.cross_entropy(outputs, self._classes(y))
-        return losses[:, None], gradient
+        if not _is_soft(y):
+            losses, gradient = _kernels.cross_entropy(outputs, self._classes(y))
+            return losses[:, None], gradient
+        xp, y = namespace(outputs), self.smoothed(y, outputs, 0.0)
+        shifted = outputs - xp.max(outputs, axis=1, keepdims=True)
+        odds = xp.exp(shifted)
+        totals = xp.sum(odds, axis=1, keepdims=True)
+        return y * (xp.log(totals) - shifted), odds / totals - y
+
+    def smoothed(self, y: Array, outputs: Array, share: float) -> Array:
+        xp, width = namespace(y), outputs.shape[1]
+        if not _is_soft(y):
+            y = self._classes(y)[:, None] == xp.arange(width, dtype=xp.int64, device=device_of(y))
+        y = cast(y, outputs.dtype)
+        return y * ((1 - share) / xp.sum(y, axis=1, keepdims=True)) + share / width
 
     def predict(self, outputs: Array) -> Array:
         """The class with the largest output."""
         return namespace(outputs).argmax(outputs, axis=1)
+
+    def of_interest(self, outputs: Array) -> Array:
+        return self.smoothed(self.predict(outputs), outputs, 0.0)
 
     def hits(self, outputs: Array, y: Array) -> Array:
         return (self.predict(outputs) == self._classes(y))[:, None]
@@ -75,10 +132,14 @@ class LogisticLoss(Loss):
             )
 
     def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        xp, y = namespace(outputs), _like_outputs(y, outputs)
-        y = xp.where(y < 0, 0.0, y)
+        xp, y = namespace(outputs), self.smoothed(y, outputs, 0.0)
         terms = xp.where(outputs > 0, 1 - y, -y) * outputs + xp.log1p(xp.exp(-xp.abs(outputs)))
         return terms, logistic(outputs) - y
+
+    def smoothed(self, y: Array, outputs: Array, share: float) -> Array:
+        y = _like_outputs(y, outputs)
+        y = namespace(y).where(y < 0, 0.0, y)
+        return (1 - share) * y + share / 2 if share else y
 
     def predict(self, outputs: Array) -> Array:
         """1 where the output is positive, and 0 elsewhere."""
@@ -119,6 +180,34 @@ class PoissonLoss(Loss):
     def predict(self, outputs: Array) -> Array:
         """The mean."""
         return super().predict(namespace(outputs).exp(outputs))
+
+
+@dataclass(frozen=True)
+class UsersLoss(Loss):
+    """A user's function, which takes outputs with rows of ``shape``."""
+
+    function: LossFunction
+    shape: Shape
+
+    def check(self, y: Array, width: int) -> None:
+        """Any targets will do. NaN might mark a missing one."""
+
+    def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
+        rows = outputs.shape[0]
+        shape = rows, *self.shape
+        # Beside outputs of shape (rows, 1), a flat y would be broadcast to (rows, rows).
+        y = y[:, None] if y.ndim == 1 and self.shape == (1,) else y
+        if not is_pair(result := self.function(reshaped(outputs, shape), y)):
+            raise TypeError("loss must return (losses, gradient)")
+        terms = _checks.floats("the losses that loss returned", result[0])
+        gradient = _checks.floats("the gradient that loss returned", result[1])
+        if terms.shape not in ((rows,), (rows, 1), shape) or gradient.shape != shape:
+            raise ValueError(
+                f"loss must return each row's loss, of shape ({rows},), and its gradient, of "
+                f"shape {shape}, but returned shapes {terms.shape} and {gradient.shape}"
+            )
+        terms, gradient = (reshaped(cast(x, outputs.dtype), (rows, -1)) for x in (terms, gradient))
+        return terms, gradient
 
 
 LOSSES = {

@@ -9,20 +9,36 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _checks, _kernels, _keys, _tree
-from .._backend import Array, cast, is_sparse, namespace, require_same_place, reshaped, zeros_like
+from .._backend import (
+    Array,
+    asarray_like,
+    cast,
+    is_sparse,
+    namespace,
+    require_same_place,
+    reshaped,
+    take_rows,
+    to_numpy,
+    zeros_like,
+)
 from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
 from .._tree import Leaves
 from . import _network_defaults
 from ._layers import Dense, Layer, Shape
-from ._losses import LOSSES
+from ._losses import LOSSES, Loss, LossFunction, UsersLoss
 from ._model import Model, with_shapes
 from ._network_defaults import INPUT_UNITS
+from ._normalization import Batch, BatchNorm
 from ._rows import as_input, finite_range, require_finite_rows, row_slices
 from ._sequential import Sequential, Stage, is_pair, without_caches
+from ._shares import Share, key_from_row
 
 Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
+
+# A calibration takes enough rows for this many outputs of the widest layer, and at least so many.
+_CALIBRATION_ENTRIES, _CALIBRATION_ROWS = 2**22, 1000
 
 
 @storable("network")
@@ -38,13 +54,18 @@ class Network(Model):
     input_shape : int or tuple of ints
         The shape of one row. Images are (height, width, channels).
     layers : sequence of Layer
-    loss : {"cross_entropy", "logistic", "squared_error", "poisson"}
-        Softmax cross-entropy takes class numbers. The logistic loss takes, for each output, 0 and
-        1, -1 and 1, or a probability. Squared error is half the squared distance. The Poisson loss
-        takes counts, and the outputs are the logarithms of their means.
+    loss : {"cross_entropy", "logistic", "squared_error", "poisson"} or function
+        Softmax cross-entropy takes class numbers, or each class's probability. The logistic loss
+        takes, for each output, 0 and 1, -1 and 1, or a probability. Squared error is half the
+        squared distance. The Poisson loss takes counts, and the outputs are the logarithms of their
+        means. A function takes ``(outputs, y)``, and returns each row's loss, of shape (rows,),
+        and its gradient, with the shape of the outputs.
     penalty : float or function
         A number ``c`` adds ``c / 2`` times the squares of all weights, but not biases. A function
         takes the parameters and returns its value and a dict of its gradients, for any of them.
+    label_smoothing : float in [0, 1)
+        In training, this share of each label is spread evenly over the classes. It is for the
+        cross-entropy and the logistic loss.
 
     Examples
     --------
@@ -56,8 +77,9 @@ class Network(Model):
 
     input_shape: Any
     layers: Sequence[Layer]
-    loss: str = "cross_entropy"
+    loss: str | LossFunction = "cross_entropy"
     penalty: Penalty = 0.0
+    label_smoothing: float = 0.0
 
     takes_views = True
     __getstate__ = without_caches
@@ -68,11 +90,14 @@ class Network(Model):
             self,
             input_shape=tuple(_checks.count("input_shape", size) for size in shape),
             layers=self._body.layers,
-            loss=_checks.choice("loss", self.loss, LOSSES),
+            loss=self.loss if callable(self.loss) else _checks.choice("loss", self.loss, LOSSES),
+            label_smoothing=_checks.number("label_smoothing", self.label_smoothing, below=1),
             penalty=self.penalty
             if callable(self.penalty)
             else _checks.number("penalty", self.penalty),
         )
+        if self.label_smoothing and self.loss not in ("cross_entropy", "logistic"):
+            raise ValueError('label_smoothing needs loss="cross_entropy" or "logistic"')
         if not self._body.param_shapes(self.input_shape):
             raise ValueError("layers must include one that has parameters")
         if self.loss == "cross_entropy" and self._width < 2:
@@ -94,8 +119,8 @@ class Network(Model):
         Returns
         -------
         dict of arrays
-            With the names and shapes of `param_shapes`. For images far from 0, it also has each
-            channel's ``"input_mean"`` and ``"input_spread"``, which are never trained.
+            With the names and shapes of `param_shapes`. If the network must standardise its
+            input itself, there are also ``"input_mean"`` and ``"input_spread"``, never trained.
         """
         return self.initial_params(() if data is None else self.check_data(data), rng)
 
@@ -161,14 +186,14 @@ class Network(Model):
                     f"the network's outputs for this x are not finite in {outputs.dtype}, which "
                     "is the precision of params"
                 )
-            predictions.append(LOSSES[self.loss].predict(outputs))
+            predictions.append(self._loss.predict(outputs))
         return _joined(predictions)
 
     @across_bridge
     def evaluate(
         self, params: Leaves, x: Any, y: Any, *, sample_weight: Any = None
     ) -> dict[str, float]:
-        """The mean ``"loss"``, without penalty or dropout, and for classes the ``"accuracy"``.
+        """The mean ``"loss"``, as in prediction, and for classes the ``"accuracy"``.
 
         Parameters
         ----------
@@ -180,6 +205,46 @@ class Network(Model):
         """
         data = (x, y) if sample_weight is None else (x, y, sample_weight)
         return self.scores(self.check_params(params), self.check_data(data))
+
+    @across_bridge
+    def input_gradient(self, params: Leaves, x: Any, y: Any = None, *, output: Any = None) -> Array:
+        """How each row's output, or its loss, changes with the row, in prediction.
+
+        Parameters
+        ----------
+        params : dict of arrays
+        x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
+        y : array of shape (rows,) or (rows, outputs), or None
+            With targets, the gradient is that of each row's own loss.
+        output : int or None
+            The number of the output, as `apply` gives it, whose gradient is wanted. The default is
+            that of each row's predicted class under the cross-entropy, and else the outputs' sum.
+
+        Returns
+        -------
+        array with the shape of ``x``
+        """
+        params = self.check_params(params)
+        x, y = (self._checked_rows(x), None) if y is None else self.check_data((x, y))
+        if output is not None:
+            if y is not None:
+                raise TypeError("give y or output, not both")
+            if (output := _checks.count("output", output, minimum=0)) >= self._width:
+                raise ValueError(f"output must be below {self._width}, not {output}")
+        parts = []
+        for rows in row_slices(x.shape[0], max(math.prod(self.input_shape), self._widest)):
+            outputs, saved = self._body.forward(params, self._as_input(params, x[rows, ...]), None)
+            flat = reshaped(outputs, (outputs.shape[0], self._width))
+            if y is not None:
+                gradient = self._loss.terms_and_gradient(flat, y[rows, ...])[1]
+            elif output is not None:
+                gradient = zeros_like(flat, flat.shape)
+                gradient[:, output] = 1
+            else:
+                gradient = self._loss.of_interest(flat)
+            found = self._body.backward(params, saved, reshaped(gradient, outputs.shape), True)[0]
+            parts.append(found / params[INPUT_UNITS[1]] if INPUT_UNITS[1] in params else found)
+        return reshaped(_joined(parts), x.shape)
 
     # The methods that `psd.fit` calls. `Model` describes them.
 
@@ -204,7 +269,7 @@ class Network(Model):
         require_same_place({"x": x, "y": y})
         if y.shape[:1] != x.shape[:1]:
             raise ValueError(f"x has {x.shape[0]} rows, but y has shape {y.shape}")
-        LOSSES[self.loss].check(y, self._width)
+        self._loss.check(y, self._width)
         return (x, y) if len(data) == 2 else (x, y, relative_weights(data[2], y))
 
     def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
@@ -216,13 +281,40 @@ class Network(Model):
     def batch_gradient(
         self, params: Leaves, batch: tuple[Array, ...], carry: Leaves | None, key: int
     ) -> tuple[Array, Leaves, Leaves | None]:
-        outputs, saved = self._body.forward(params, self._as_input(params, batch[0]), key)
+        return self._gradient(params, batch, key, Batch())
+
+    def split_gradient(
+        self, params: Leaves, share: Share, carry: Leaves | None, key: int
+    ) -> tuple[Array | None, Leaves, Leaves | None]:
+        if not self.state_names:
+            return super().split_gradient(params, share, carry, key)
+        if share.rows < share.parts or not self._can_split:
+            return self.batch_gradient(params, share.take(range(share.rows)), carry, key)
+        own = share.of(share.rows)
+
+        def means(*arrays: Array) -> list[Array]:
+            return share.sum(arrays, arrays, weight=len(own) / share.rows)
+
+        batch = Batch(mean_over_ranks=lambda array: means(array)[0])
+        own_key = key_from_row(key, own.start)
+        loss, grads, carry = self._gradient(params, share.take(own), own_key, batch)
+        names = sorted(self._body.param_shapes(self.input_shape))
+        loss, *sums = means(loss, *map(grads.get, names))
+        return loss, grads | dict(zip(names, sums, strict=True)), carry
+
+    def _gradient(
+        self, params: Leaves, data: tuple[Array, ...], key: int, batch: Batch
+    ) -> tuple[Array, Leaves, Leaves | None]:
+        (x, y, *weights), carry = data, None
+        with batch.weighted(weights[0] if weights and self.state_names else None).in_use():
+            outputs, saved = self._body.forward(params, self._as_input(params, x), key)
         rows = outputs.shape[0]
-        terms, gradient = LOSSES[self.loss].terms_and_gradient(
-            reshaped(outputs, (rows, self._width)), batch[1]
-        )
-        if len(batch) == 3:
-            terms, gradient = _weighted(terms, batch[2]), _weighted(gradient, batch[2])
+        flat = reshaped(outputs, (rows, self._width))
+        if self.label_smoothing:
+            y = self._loss.smoothed(y, flat, self.label_smoothing)
+        terms, gradient = self._loss.terms_and_gradient(flat, y)
+        if weights:
+            terms, gradient = _weighted(terms, *weights), _weighted(gradient, *weights)
         # Not over the batch's own total weight: that would bias the mean, and might be 0.
         loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
         _, grads = self._body.backward(params, saved, reshaped(gradient, outputs.shape), False)
@@ -239,8 +331,35 @@ class Network(Model):
     def after_step(self, params: Leaves, carry: Leaves | None) -> Leaves:
         return params | carry if carry else params
 
+    def calibrated(self, params: Leaves, data: tuple[Array, ...], batch_size: int) -> Leaves:
+        """The parameters, with each `BatchNorm`'s statistics measured afresh on some of the rows.
+
+        Parameters
+        ----------
+        params : dict of arrays
+        data : (x, y) or (x, y, sample_weight)
+        batch_size : int
+            The least number of rows in a pass.
+        """
+        if not any(isinstance(stage.layer, BatchNorm) for _, stage in self._stages):
+            return params
+        x, _, *weighted = data
+        weights = to_numpy(weighted[0]) if weighted else np.ones(x.shape[0])
+        # At random, since the rows may be sorted by class, or take the classes in turn.
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
+        rows = rows[: max(_CALIBRATION_ENTRIES // self._widest, _CALIBRATION_ROWS)]
+        size = max(next(row_slices(len(rows), self._widest)).stop, batch_size)
+        params, total = params | {name: params[name] + 0.0 for name in self.state_names}, 0.0
+        for some in np.array_split(rows, max(len(rows) // size, 1)):
+            total += (weight := float(weights[some].sum()))
+            numbers = asarray_like(some, x)
+            batch = Batch(calibration=weight / total)
+            with batch.weighted(take_rows(*weighted, numbers) if weighted else None).in_use():
+                self._body.forward(params, self._as_input(params, take_rows(x, numbers)), None)
+        return params
+
     def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
-        (x, y, *weights), loss, xp = data, LOSSES[self.loss], namespace(data[1])
+        (x, y, *weights), loss, xp = data, self._loss, namespace(data[1])
         sums: dict[str, Any] = {}
         for rows, outputs in self._outputs(params, x):
             terms = {"loss": cast(loss.terms_and_gradient(outputs, y[rows, ...])[0], xp.float64)}
@@ -265,6 +384,18 @@ class Network(Model):
     @functools.cached_property
     def _body(self) -> Sequential:
         return Sequential(self.layers)
+
+    @functools.cached_property
+    def _loss(self) -> Loss:
+        loss = self.loss
+        return UsersLoss(loss, self._output_shape) if callable(loss) else LOSSES[loss]
+
+    @functools.cached_property
+    def _can_split(self) -> bool:
+        """Whether all MPI ranks get the same state from their own rows. A user's might differ."""
+        known = Layer.next_state, BatchNorm.next_state
+        stages = [stage for _, stage in self._stages if type(stage.layer).next_state in known]
+        return sum(len(stage.state) for stage in stages) == len(self.state_names)
 
     @functools.cached_property
     def _stages(self) -> list[tuple[str, Stage]]:
@@ -322,7 +453,7 @@ class Network(Model):
         x = as_input("x", x, like, self.input_shape)
         if INPUT_UNITS[0] in params:
             mean, spread = (params[name] for name in INPUT_UNITS)
-            return (x - mean) / spread
+            return _kernels.normalize(x, mean, 1 / spread, 0 * mean, None)
         return x
 
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:

@@ -139,17 +139,8 @@ class Sequential(Layer):
 
     Examples
     --------
-    A residual block adds its input to its output, and so to the gradient too:
-
     >>> from psd.models import Dense, Network, Sequential, Tanh
-    >>> class Residual(Sequential):
-    ...     def forward(self, params, x, key):
-    ...         output, saved = super().forward(params, x, key)
-    ...         return x + output, saved
-    ...     def backward(self, params, saved, gradient, wants_input):
-    ...         inner, grads = super().backward(params, saved, gradient, True)
-    ...         return gradient + inner, grads
-    >>> list(Network(4, [Residual([Dense(8), Tanh(), Dense(4)]), Dense(2)]).param_shapes())
+    >>> list(Network(4, [Sequential([Dense(8), Tanh(), Dense(4)]), Dense(2)]).param_shapes())
     ['0.0.weight', '0.0.bias', '0.1.weight', '0.1.bias', '1.weight', '1.bias']
     """
 
@@ -221,6 +212,41 @@ class Sequential(Layer):
     def next_state(self, params: Leaves, saved: Any) -> Leaves:
         stateful = ((stage, own, kept) for stage, own, kept in saved if stage.state)
         return _joined((stage, stage.next_state(own, kept)) for stage, own, kept in stateful)
+
+
+@storable("residual")
+@dataclass(frozen=True)
+class Residual(Sequential):
+    """``x`` plus the output of some layers, which must keep its shape.
+
+    Parameters
+    ----------
+    layers : sequence of Layer
+        Their parameters are named as in `Sequential`.
+
+    Examples
+    --------
+    >>> from psd.models import GELU, Dense, LayerNorm, Network, Residual
+    >>> block = Residual([LayerNorm(), Dense(64), GELU(), Dense(16)])
+    >>> net = Network(4, [Dense(16), block, block, Dense(2)])
+    >>> net.param_shapes()["2.1.weight"]
+    (64, 16)
+    """
+
+    def output_shape(self, shape: Shape) -> Shape:
+        if (inner := super().output_shape(shape)) != shape:
+            raise ValueError(f"a Residual's layers must keep the shape {shape}, but give {inner}")
+        return shape
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        output, saved = super().forward(params, x, key)
+        return x + output, saved
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        inner, grads = super().backward(params, saved, gradient, wants_input)
+        return gradient + inner if wants_input else None, grads
 
 
 def _joined(parts: Iterator[tuple[Stage, Mapping[str, Any]]]) -> dict[str, Any]:

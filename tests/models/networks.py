@@ -7,16 +7,24 @@ from array_api_compat import array_namespace
 
 from psd.models import (
     CNN,
+    GELU,
     MLP,
     AveragePool,
+    BatchNorm,
     Conv,
     Dense,
+    GlobalAveragePool,
+    GlobalMaxPool,
     Layer,
+    LayerNorm,
     Logistic,
     MaxPool,
     Network,
     ReLU,
+    Residual,
+    ResNet,
     Sequential,
+    SiLU,
     Tanh,
 )
 
@@ -50,21 +58,15 @@ class Transpose(Layer):
         return self.forward(params, gradient, None)[0], {}
 
 
-class Residual(Sequential):
-    """A user's layer that holds others."""
-
-    def forward(self, params, x, key):
-        output, saved = super().forward(params, x, key)
-        return x + output, saved
-
-    def backward(self, params, saved, gradient, wants_input):
-        inner, grads = super().backward(params, saved, gradient, True)
-        return gradient + inner, grads
-
-
 def quartic(params):
     bias = params["0.bias"]
     return array_namespace(bias).sum(bias**4), {"0.bias": 4 * bias**3}
+
+
+def log_cosh(outputs, y):
+    xp = array_namespace(outputs)
+    error = outputs - xp.astype(y, outputs.dtype)
+    return xp.sum(xp.log(xp.cosh(error)), axis=1), xp.tanh(error)
 
 
 def behind_a_filter(*layers):
@@ -99,7 +101,20 @@ NETWORKS = {
     "own_layer_first": Network(3, [Gain(), Dense(2)]),
     "nested": Network(3, [Sequential([Tanh(), Sequential([Dense(4)]), Sequential([])]), Dense(2)]),
     "residual": behind_a_filter(Residual([Conv(3), ReLU(), Residual([Gain()]), Conv(2)])),
+    "gelu": MLP([3, 6, 2], "gelu", label_smoothing=0.2),
+    "silu": MLP([3, 6, 2], "silu", "logistic", label_smoothing=0.1),
+    "layer_norm": Network(3, [Residual([LayerNorm(), Dense(3)]), LayerNorm(False), Dense(2)]),
+    "pixel_norm": behind_a_filter(Conv(3, bias=False), LayerNorm(), GlobalAveragePool()),
+    "frozen": behind_a_filter(Conv(3, frozen=True), ReLU(), GlobalMaxPool()),
+    "own_loss": MLP([3, 4, 2], "tanh", log_cosh),
 }
+# In these, the rows of a batch act on each other.
+NORMALIZED = {
+    "batch_norm": Network(3, [BatchNorm(), Tanh(), Dense(4), GELU(), BatchNorm(), Dense(2)]),
+    "fused_norms": behind_a_filter(Tanh(), BatchNorm(), ReLU(), BatchNorm(False, 0.1), SiLU()),
+    "resnet": ResNet((6, 5, 1), [3], 3),
+}
+NETWORKS |= NORMALIZED
 
 
 def problem(net, rows=7):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import psd
-from psd.models import MLP, Conv, Dense, Dropout, Layer, Network, ReLU, Sequential, Tanh
+from psd.models import MLP, Conv, Dense, Dropout, Layer, Network, ReLU, Residual, Sequential, Tanh
 from tests.helpers import assert_close, assert_identical
-from tests.models.networks import Residual
 from tests.models.test_gradients import differences
 
 

@@ -66,7 +66,7 @@ def test_logistic_labels_of_either_sign_are_zeros_and_ones(xp, rng):
     [
         ("cross_entropy", [[0, 2, 1], [3, 2, 1]], [1, 2], [1, 0], 0.5),
         ("logistic", [[2], [-1], [0.1], [3]], [1, -1, -1, 1], [1, 0, 1, 1], 0.75),
-        ("logistic", [[2, -1], [1, 1]], [[1, 0], [0, 1]], [[1, 0], [1, 1]], 0.75),
+        ("logistic", [[2, -1], [1, 1]], [[1, 1], [0, 1]], [[1, 0], [1, 1]], 0.75),
         ("squared_error", [[2], [-1]], [0, 0], [2.0, -1.0], None),
         ("poisson", [[0], [-1000]], [0, 0], [1.0, 0.0], None),
     ],
@@ -81,7 +81,7 @@ def test_predictions_and_accuracy(xp, loss, outputs, y, predictions, accuracy):
     ("loss", "y"),
     [
         *(("cross_entropy", [0, bad]) for bad in (-1, 0.5, 2, np.nan, np.inf, 1j)),
-        ("cross_entropy", [[1, 0], [0, 1]]),
+        ("cross_entropy", [[1, 1], [0, 1]]),
         ("cross_entropy", [0, 1, 1]),
         ("cross_entropy", 0),
         *(("logistic", [[1, -1], [1, bad]]) for bad in (2, 0, -0.5, np.nan)),

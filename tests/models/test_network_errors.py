@@ -12,7 +12,7 @@ BAD_NETWORKS = [
     (lambda: MLP(4), "sizes"),
     (lambda: MLP([4, 0, 2]), "sizes"),
     (lambda: MLP([4, 2.0]), "sizes"),
-    (lambda: MLP([4, 2], activation="gelu"), "activation"),
+    (lambda: MLP([4, 2], activation="mish"), "activation"),
     (lambda: MLP([4, 2], loss="mse"), "loss"),
     (lambda: MLP([4, 2], dropout=1), "dropout"),
     (lambda: MLP([4, 2], penalty=-1), "penalty"),
