@@ -20,8 +20,9 @@ from .measuring import peak_bytes
 
 HIDDEN, CLASSES = 50, 21
 RBMS_SECONDS = 300
-# Its batch and chains, Gibbs sweeps and learning rate. The first are its defaults.
-RBMS_SETTINGS = (2000, 100, 0.01), (500, 2, 0.1), (100, 2, 0.1)
+# Its batch and chains, Gibbs sweeps and learning rate. The first are its defaults. The others
+# come from runs of 7 and 35 s on validation rows, with the rate lowered to suit the longer run.
+RBMS_SETTINGS = (2000, 100, 0.01), (200, 3, 0.07), (100, 1, 0.02)
 
 
 class _Alignment:
