@@ -12,7 +12,6 @@ from ..training import CheckpointError
 from . import _report, _reproduce
 from ._arguments import parse
 from ._comparison import Comparison, prepare, train
-from ._data import packages_for
 
 __all__ = ["main"]
 
@@ -55,26 +54,21 @@ def _fail(cause: object, status: int) -> int:
 
 def _prepare(arguments: argparse.Namespace) -> Callable[[], int]:
     """Check all that a comparison needs, and return the work that is left."""
-    lacking = _lacking_packages(arguments)
+    no_plot = missing("matplotlib")
     output = arguments.output and _report.checked_output(arguments.output)
-    comparison = prepare(arguments)
-    if not output and "matplotlib" not in lacking:
+    if output and no_plot:
+        raise ModuleNotFoundError(advice("--output", *no_plot))
+    try:
+        comparison = prepare(arguments)
+    except ModuleNotFoundError as error:
+        # So that the second attempt does not end without its plot.
+        package = str(error.name).partition(".")[0]
+        raise ModuleNotFoundError(advice("this command", package, *no_plot)) from None
+    if not (output or no_plot):
         output = _report.checked_output(f"psd-{comparison.kind}-{Path(arguments.data).stem}.png")
-    wish = "A run on the digits" if arguments.lacks_digits else "A plot"
-    if len(lacking) > 1:
-        wish += " with a plot"
-    return functools.partial(
-        _compare, comparison, output, advice(wish, *lacking) if lacking else ""
-    )
-
-
-def _lacking_packages(arguments: argparse.Namespace) -> list[str]:
-    """The missing packages that the run can do without. If it needs any, name them all at once."""
-    needed = missing(*packages_for(arguments))
-    plotting = missing("matplotlib")
-    if needed or (plotting and arguments.output):
-        raise ModuleNotFoundError(advice("this command", *needed, *plotting))
-    return ["sklearn"] * arguments.lacks_digits + plotting
+    lacking = ["sklearn"] * arguments.lacks_digits + no_plot
+    closing = advice("The full demo" if arguments.lacks_digits else "A plot", *lacking)
+    return functools.partial(_compare, comparison, output, closing if lacking else "")
 
 
 def _compare(comparison: Comparison, output: Path | None, closing: str) -> int:

@@ -72,7 +72,18 @@ def _parser() -> Parser:
     )
     add("--folder", metavar="DIR", help="your copy of the data set; default: download it, once")
     add("--validation", action="store_true", help="score on a fifth of the training rows instead")
-    _add_file_flags(parser.add_argument_group("your own file").add_argument)
+    add = parser.add_argument_group("your own file").add_argument
+    add(
+        "--label",
+        metavar="COLUMN",
+        help="what to predict: a table's column by name or number (-1 is the last), an array of "
+        "a .npz, a second .npy file, or none",
+    )
+    add("--task", choices=("classification", "regression"), help="default: as the labels suggest")
+    add("--image", type=count, nargs="+", metavar="N", help="flat rows are images: H W or H W C")
+    add("--ignore", nargs="+", metavar="COLUMN", help="a table's columns to leave out")
+    add("--header", choices=("yes", "no"), help="whether a table's first row is names")
+    add("--decimal", choices=(".", ","), metavar="SIGN", help="a table's decimal sign, . or ,")
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
@@ -105,20 +116,6 @@ def _parser() -> Parser:
     budget.add_argument("--seconds", type=_positive, metavar="S")
     parser.add_argument("--output", metavar="FILE", help="the plot; default: psd-MODEL-DATA.png")
     return parser
-
-
-def _add_file_flags(add: Callable[..., object]) -> None:
-    add(
-        "--label",
-        metavar="COLUMN",
-        help="what to predict: a table's column by name or number (-1 is the last), an array of "
-        "a .npz, a second .npy file, or none",
-    )
-    add("--task", choices=("classification", "regression"), help="default: as the labels suggest")
-    add("--image", type=count, nargs="+", metavar="N", help="flat rows are images: H W or H W C")
-    add("--ignore", nargs="+", metavar="COLUMN", help="a table's columns to leave out")
-    add("--header", choices=("yes", "no"), help="whether a table's first row is names")
-    add("--decimal", choices=(".", ","), metavar="SIGN", help="a table's decimal sign, . or ,")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -87,9 +87,8 @@ class Comparison:
         """A run's result, and each held-out row's score up to a constant."""
         x = self.data.rows.x_test
         if isinstance(self.model, RBM):
-            x = binarize(x)
             estimate = bounded_likelihood(self.model, params, x, max_temperatures=_TEMPERATURES)
-            return estimate, -self.model.free_energy(params, x)
+            return estimate, -self.model.free_energy(params, binarize(x))
         by_row = self._row_scores(self.model.predict(params, x))
         return Estimate(mean := by_row.mean(), mean, mean), by_row
 
@@ -126,11 +125,16 @@ class Result:
     diverged: DivergenceError | None = None
 
 
+def inputs(model: RBM | Network, rows: Dataset) -> tuple[np.ndarray, ...]:
+    """What the model trains on: the training rows, and for a network their labels."""
+    return rows[: 1 if isinstance(model, RBM) else 2]
+
+
 def bounded_likelihood(rbm: RBM, params: Any, x: np.ndarray, **options: Any) -> Estimate:
-    """`RBM.log_likelihood` without its warning of wide bounds, which the commands print."""
+    """Of binarized rows, and without the warning of wide bounds, which the commands print."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the bounds on log Z")
-        return rbm.log_likelihood(params, x, **options)
+        return rbm.log_likelihood(params, binarize(x), **options)
 
 
 def usual_model(name: str) -> str:
@@ -156,7 +160,7 @@ def prepare(arguments: argparse.Namespace) -> Comparison:
     require_model_flags(kind, arguments)
     model, model_name = _model(kind, arguments, data)
     x, y = data.rows[:2]
-    arrays = model.check_data((x,) if kind == "rbm" else (x, y))
+    arrays = model.check_data(inputs(model, data.rows))
     batch_size = min(arguments.batch_size or model.default_batch_size(arrays) or len(x), len(x))
     names = presets.NAMES if kind == "rbm" else _MODERN
     contenders = [Contender(*each) for each in arguments.optimizers or ((n, None) for n in names)]
@@ -316,7 +320,7 @@ def _fit(
     fit_model = functools.partial(
         fit,
         comparison.model,
-        *rows[: 1 if comparison.kind == "rbm" else 2],
+        *inputs(comparison.model, rows),
         batch_size=min(comparison.batch_size, len(rows.x_train)),
         rng=comparison.seed,
         # With a budget of seconds, each call of `fit` ends at its first report.

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..datasets._dataset import hold_out_fifth
 from ..datasets._files import as_path
 from . import _files
 from ._csv import are_codes
-from ._files import TABLES, Contents, listed
+from ._files import Contents, listed
 
 _CHANNELS = (1, 2, 3, 4)
 # For one text column. Its rarest words share one feature.
@@ -73,16 +72,6 @@ def suffix_of(file: str) -> str:
     return Path(file).suffix.lower()
 
 
-def packages_for(arguments: argparse.Namespace) -> list[str]:
-    """The optional packages that loading the data needs."""
-    if arguments.data not in DATA_SETS:
-        return ["pandas"] if suffix_of(arguments.data) in TABLES else []
-    if arguments.data in WITHOUT_FILES:
-        return ["sklearn"] if arguments.data == "digits" else []
-    # A cache that the user has filled is read without pooch.
-    return [] if arguments.folder is not None or os.environ.get("PSD_CACHE") else ["pooch"]
-
-
 def split(name: object, x: np.ndarray, y: np.ndarray) -> Dataset:
     """Hold out every fifth row of each class, which also suits a file that is sorted by class."""
     if not len((rows := hold_out_fifth(x, y)).y_test):
@@ -100,7 +89,11 @@ def load_data(arguments: argparse.Namespace) -> Data:
 
 
 def _load_file(path: Path, arguments: argparse.Namespace) -> Data:
-    contents = _labelled_rows(path, _read(path, arguments))
+    if (suffix := suffix_of(arguments.data)) in _files.TABLES:
+        contents = _files.read_table(path, arguments)
+    else:
+        contents = (_files.read_npy if suffix == ".npy" else _files.read_npz)(path, arguments.label)
+    contents = _labelled_rows(path, contents)
     x = _shaped(path, contents.x, arguments.image)
     y, kind = _targets(path, contents, arguments.task)
     shape = f"{x.shape[1]:,} features" if x.ndim == 2 else " x ".join(map(str, x.shape[1:]))
@@ -125,13 +118,6 @@ def _load_file(path: Path, arguments: argparse.Namespace) -> Data:
     name = name if name.isprintable() else repr(name)
     note = textwrap.fill(" ".join(notes), 100, break_on_hyphens=False)
     return Data(name, _scaled(path, rows), note)
-
-
-def _read(path: Path, arguments: argparse.Namespace) -> Contents:
-    if (suffix := suffix_of(arguments.data)) in TABLES:
-        flags = arguments.label, arguments.ignore or (), arguments.header, arguments.decimal
-        return _files.read_table(path, *flags)
-    return (_files.read_npy if suffix == ".npy" else _files.read_npz)(path, arguments.label)
 
 
 def _labelled_rows(path: Path, contents: Contents) -> Contents:

@@ -1,5 +1,6 @@
 """Finding the features and the labels in a user's table or NumPy file."""
 
+import argparse
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -42,12 +43,10 @@ def as_text(word: str) -> str:
     return word.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def read_table(
-    path: Path, label: str | None, ignore: Sequence[str], header: str | None, decimal: str | None
-) -> Contents:
-    """A table's features and labels. The other arguments are the flags of those names."""
-    columns = read_columns(path, header, decimal)
-    ignored = [_named("--ignore", word, columns) for word in ignore]
+def read_table(path: Path, flags: argparse.Namespace) -> Contents:
+    """A table's features and labels."""
+    columns, label = read_columns(path, flags.header, flags.decimal), flags.label
+    ignored = [_named("--ignore", word, columns) for word in flags.ignore or ()]
     wanted = [column for column in columns if column not in ignored]
     if label is None:
         labels = _find_labels(path, wanted)

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import presets
-from ..datasets import Dataset, binarize, fit_zca
+from ..datasets import Dataset, fit_zca
 from ..models import RBM, Estimate
 from ..optim import LinearDecay, Optimizer
+from ..plotting._graphs import finish_graph
 from ..training import DivergenceError, fit, sweep
 from ..training._checkpoints._files import locked, replacing
 from ._arguments import Parser, count, natural
-from ._comparison import bounded_likelihood
+from ._comparison import bounded_likelihood, inputs
 from ._data import DATA_SETS, split
 from ._report import COLOURS, blank_figure, with_bounds
 from ._studies import STUDIES, Protocol, Study
@@ -95,13 +96,10 @@ class Reproduction:
         target = self.protocol.target
         return target is not None and score is not None and score >= target
 
-    def _arrays(self, dataset: Dataset) -> tuple[Any, ...]:
-        return dataset[: 1 if self.is_rbm else 2]
-
     def _batch_size(self, name: str) -> int:
         model, given = self.protocol.model, self.protocol.batch_size
         if name == "default":
-            return given or model.default_batch_size(model.check_data(self._arrays(self.dataset)))
+            return given or model.default_batch_size(model.check_data(inputs(model, self.dataset)))
         return given or presets.batch_size(name, model)
 
     def _steps(self, name: str, length: int) -> int:
@@ -118,12 +116,12 @@ class Reproduction:
             steps = self._steps(name, self.protocol.budgets[name][0])
 
             def loss(params: Any) -> float:
-                scores = self._score(params, rows.x_test, rows.y_test, **_ROUGH)
-                return -(scores["lower"] + scores["upper"]) / 2
+                _, lower, upper = self._score(params, rows.x_test, rows.y_test, **_ROUGH)
+                return -(lower + upper) / 2
 
             found = sweep(
                 self.protocol.model,
-                *self._arrays(rows),
+                *inputs(self.protocol.model, rows),
                 optimizer=functools.partial(self._scheduled, name, steps),
                 step_sizes=self.protocol.sweeps[name],
                 validation=loss,
@@ -143,19 +141,17 @@ class Reproduction:
             return self._scheduled(name, steps, self._swept_scale(name))
         return None if name == "default" else presets.optimizer(name, self.protocol.model)
 
-    def _score(self, params: Any, x: Any, y: Any, **options: Any) -> dict[str, float]:
-        model = self.protocol.model
-        if not isinstance(model, RBM):
-            accuracy = round(100 * model.evaluate(params, x, y)["accuracy"], 6)
-            return dict.fromkeys(("score", "lower", "upper"), accuracy)
-        estimate = bounded_likelihood(model, params, binarize(x, rng=0), **options)
-        return dict(zip(("score", "lower", "upper"), estimate, strict=True))
+    def _score(self, params: Any, x: Any, y: Any, **options: Any) -> Estimate:
+        if isinstance(model := self.protocol.model, RBM):
+            return bounded_likelihood(model, params, x, **options)
+        accuracy = round(100 * model.evaluate(params, x, y)["accuracy"], 6)
+        return Estimate(accuracy, accuracy, accuracy)
 
-    def _final_score(self, params: Any) -> dict[str, float]:
+    def _final_score(self, params: Any) -> Estimate:
         x, y = self.dataset[2:] if self.protocol.scored == "test" else self.dataset[:2]
         if self.is_rbm and self.protocol.target is not None:
             rough = self._score(params, x, y, **_ROUGH)
-            if not self._reaches_target(rough["upper"]):
+            if not self._reaches_target(rough.upper):
                 return rough
         return self._score(params, x, y)
 
@@ -163,7 +159,7 @@ class Reproduction:
         model, (x, y) = self.protocol.model, (array[:_CURVE_ROWS] for array in self.dataset[2:])
         if isinstance(model, RBM):
             return model.reconstruction_error(params, x)
-        return self._score(params, x, y)["score"]
+        return self._score(params, x, y).value
 
     def _train(self, name: str, steps: int) -> dict[str, Any]:
         earlier, batch_size = self.file.record["runs"], self._batch_size(name)
@@ -173,7 +169,7 @@ class Reproduction:
         try:
             run = fit(
                 self.protocol.model,
-                *self._arrays(self.dataset),
+                *inputs(self.protocol.model, self.dataset),
                 optimizer=optimizer,
                 steps=steps,
                 batch_size=batch_size,
@@ -183,16 +179,14 @@ class Reproduction:
                 checkpoint=self.file.checkpoint(name, steps),
                 rng=self.seed,
             )
-            scores: dict[str, Any] = self._final_score(run.params)
+            score: Sequence[float | None] = self._final_score(run.params)
         except DivergenceError as error:
-            run, scores = error.run, dict.fromkeys(("score", "lower", "upper"))
-        curve = {
-            "seconds": run.history["seconds"],
-            "value": run.history.get("validation_score", []),
-        }
+            run, score = error.run, [None] * 3
+        seconds, values = run.history["seconds"], run.history.get("validation_score", [])
         result = {"optimizer": name, "budget": steps, "batch_size": batch_size}
-        length = {"steps": run.state.step, "seconds": run.state.seconds}
-        return result | length | scores | {"curve": curve}
+        result |= {"steps": run.state.step, "seconds": run.state.seconds}
+        result |= zip(("score", "lower", "upper"), score, strict=True)
+        return result | {"curve": {"seconds": seconds, "value": values}}
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -204,15 +198,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("name", choices=STUDIES)
-    add(
-        "--folder",
-        metavar="DIR",
-        help="the data set's folder, or the one above it; else it is downloaded",
-    )
+    add("--folder", metavar="DIR", help="your copy of the data set; default: download it, once")
     add("--protocol", choices=("short", "paper"), default="short", help="default: short")
-    add(
-        "--budget", type=count, metavar="N", help="steps of each RBM run, or epochs of each CNN run"
-    )
+    add("--budget", type=count, metavar="N", help="each run's steps (RBM) or epochs (CNN)")
     add("--seed", type=natural, default=0, metavar="N", help="default: 0")
     add("--output", metavar="DIR", default="psd-results", help="default: psd-results")
     return parser.parse_args(argv)
@@ -253,9 +241,8 @@ def _run(study: Study, job: Reproduction, figure: Any) -> int:
             length = result["steps"], f"{result['seconds']:.1f}"
             print(_COLUMNS.format(result["optimizer"], *length, _outcome(result)), flush=True)
             results.append(result)
-    curve = "reconstruction error" if job.is_rbm else "accuracy (%)"
     figure.suptitle(job.file.path.stem, fontsize=14, fontweight="bold")
-    _draw(figure, results, f"{curve} on 1,000 test rows", score, job.protocol.target)
+    _draw(figure, job, results, score)
     figure.savefig(picture := job.file.path.with_suffix(".png"))
     print(f"\nSaved {job.file.path} and {picture}")
     return 0
@@ -267,13 +254,7 @@ def _outcome(result: dict[str, Any]) -> str:
     return with_bounds(Estimate(result["score"], result["lower"], result["upper"]))
 
 
-def _draw(
-    figure: Any,
-    results: Sequence[dict[str, Any]],
-    curve_name: str,
-    score_name: str,
-    target: float | None,
-) -> None:
+def _draw(figure: Any, job: Reproduction, results: list[dict[str, Any]], score_name: str) -> None:
     """Each run's curve, and its final score with its bounds, both against training time."""
     curves, finals = figure.subplots(1, 2)
     for result in results:
@@ -283,11 +264,10 @@ def _draw(
         if (score := result["score"]) is not None:
             reach = [[score - result["lower"]], [result["upper"] - score]]
             finals.errorbar(result["seconds"], score, reach, color=colour, marker="o", capsize=4)
-    if target is not None:
-        finals.axhline(target, color="grey", linestyle=":")
+    if job.protocol.target is not None:
+        finals.axhline(job.protocol.target, color="grey", linestyle=":")
+    curve_name = f"{'reconstruction error' if job.is_rbm else 'accuracy (%)'} on 1,000 test rows"
     for axes, name in (curves, curve_name), (finals, f"final {score_name}"):
-        axes.set(xlabel="training time (seconds)", ylabel=name)
         axes.set_xlim(0, 1.05 * max(result["seconds"] for result in results) or None)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
+        finish_graph(axes, "training time (seconds)", name)
     curves.legend(fontsize=8)

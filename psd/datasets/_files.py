@@ -158,39 +158,21 @@ def _mirrors(name: str) -> Sequence[str]:
 
 
 def _fetch(mirrors: Sequence[str], file: Path, digest: str) -> None:
+    """The file appears only when it is whole and has this SHA-256."""
     failures = []
-    if mirrors:
-        _make_writable(file.parent)
     for mirror in mirrors:
+        pooch, url = import_extra("pooch", _PURPOSE), f"{mirror}/{file.name}"
+        downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT)
         try:
-            return _retrieve(f"{mirror}/{file.name}", file, digest)
+            pooch.retrieve(url, f"sha256:{digest}", file.name, file.parent, downloader=downloader)
+            return
         except (OSError, ValueError) as error:
             failures.append(f"{mirror} ({_reason(error)})")
     cause = f"from {' or '.join(failures)}" if failures else "while PSD_MIRROR is off"
     raise OSError(
         f"could not download {file.name} {cause}. Without a connection, give the folder of a "
-        f"copy that you have, or put the file in {file.parent}"
+        f"copy that you have, or put the file in {file.parent}. PSD_CACHE moves that folder"
     )
-
-
-def _make_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OSError(f"cannot make {folder} ({error.strerror}); set PSD_CACHE") from None
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(f"cannot write to {folder}; set PSD_CACHE")
-
-
-def _retrieve(url: str, file: Path, digest: str) -> None:
-    """The file appears only when it is whole and has this SHA-256."""
-    from tqdm.auto import tqdm
-
-    pooch = import_extra("pooch", _PURPOSE)
-    # pooch tests the bar's truth, which is that of its total, before it sets the real one.
-    with tqdm(desc=file.name, total=1, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=TIMEOUT)
-        pooch.retrieve(url, f"sha256:{digest}", file.name, file.parent, downloader=downloader)
 
 
 def _reason(error: BaseException) -> str:

@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy import special
 from sklearn import neural_network
+from sklearn.neural_network._base import ACTIVATIONS
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import unique_labels
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from .. import _checks
 from . import _solvers
@@ -26,32 +27,11 @@ _NOT_SPECTRAL = {
     "nesterovs_momentum": (True, "sgd"),
     "max_fun": (15000, "lbfgs"),
 }
-_MEANS: dict[str, Any] = {
-    "softmax": lambda z: special.softmax(z, axis=1),
-    "logistic": special.expit,
-    "identity": lambda z: z,
-    "exp": np.exp,
-}
 
 
 def _constraints(theirs: Any) -> dict[str, Any]:
     autos = dict.fromkeys(_THEIR_DEFAULTS, "auto")
     return with_options(theirs._parameter_constraints, solver="spectral", **autos)
-
-
-def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
-    if sample_weight is None:
-        return None
-    if np.isscalar(sample_weight):
-        sample_weight = np.full(rows, sample_weight)
-    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
-    if weights.shape != (rows,):
-        raise ValueError(f"sample_weight must have shape ({rows},), not {weights.shape}")
-    if weights.min() < 0:
-        raise ValueError(f"sample_weight must not be negative, but holds {weights.min():g}")
-    if not weights.any():
-        raise ValueError("sample_weight must hold at least one weight that is not zero")
-    return weights
 
 
 @dataclass(repr=False, eq=False)
@@ -96,7 +76,10 @@ class _Perceptron:
             # Unlike scikit-learn's own check, this does not copy integer rows into floats.
             x, y = validate_data(self, X, y, accept_sparse="csr", multi_output=True, reset=is_new)
             y = self._targets(column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y, incremental)
-            weights = _checked_weights(sample_weight, x.shape[0])
+            weights = _check_sample_weight(sample_weight, x, dtype=float, ensure_non_negative=True)
+            if not weights.any():
+                raise ValueError("sample_weight must hold at least one weight that is not zero")
+            weights = None if sample_weight is None else weights
             _solvers.train(self, x, y, weights, is_new, incremental)
         return self
 
@@ -108,7 +91,8 @@ class _Perceptron:
         """scikit-learn's predictions come from here. Ours take a few rows at a time."""
         if self.solver != "spectral":
             return super()._forward_pass_fast(X, check_input)  # type: ignore[misc]
-        return _MEANS[vars(self)["out_activation_"]](self._logits(X))
+        ACTIVATIONS[vars(self)["out_activation_"]](outputs := self._logits(X))  # in place
+        return outputs
 
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coefs_")

@@ -1,6 +1,7 @@
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -121,7 +122,9 @@ def test_with_no_extras_the_demo_runs_and_says_what_would_add_to_it(run, no_extr
         ("--data mine.csv", "pandas and matplotlib"),
     ],
 )
-def test_one_command_installs_all_that_is_missing(run, no_extras, flags, packages):
+def test_one_command_installs_all_that_is_missing(run, no_extras, monkeypatch, flags, packages):
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    Path("mine.csv").write_text("1,2\n3,5\n4,4\n")
     status, output, errors = run(flags)
     assert (status, output) == (2, "")
     assert f"needs {packages}. Run: " in errors

@@ -153,7 +153,7 @@ def test_a_path_or_a_mirror_that_is_off_never_downloads(server, mnist, cache, mo
 
 def test_a_cache_that_cannot_be_made_is_named(mnist, cache):
     cache.touch()
-    with pytest.raises(OSError, match=r"cannot make .*set PSD_CACHE"):
+    with pytest.raises(OSError, match=r"Not a directory.*PSD_CACHE"):
         datasets.load_mnist()
 
 
