@@ -1,6 +1,5 @@
 """What two optional parts of the package gain: psd against itself with the part switched off."""
 
-import math
 from unittest import mock
 
 import numpy as np
@@ -12,8 +11,8 @@ from psd.linalg import _polar
 from .racing import Race, matrix
 
 
-class HalleysStep(Race):
-    params = ([(500, 784), (900, 900), (3072, 768)],)
+class InverseRoot(Race):
+    params = ([(120, 120), (500, 784), (900, 900), (3072, 768)],)
     param_names = ("shape",)
     against, turns = "eigenvectors", 3
 
@@ -21,7 +20,7 @@ class HalleysStep(Race):
         x = matrix(shape, "power law")
 
         def without():
-            with mock.patch.object(_polar, "_MIN_HALLEY_SIDE", math.inf):
+            with mock.patch.object(_polar, "_by_inverse_root", return_value=None):
                 return psd.sharp(x)
 
         return lambda: psd.sharp(x), without

@@ -32,6 +32,12 @@ class Sharp(Race):
         )
 
 
+class MiddlingSharp(Sharp):
+    """Sizes at which the SVD still works inside the caches."""
+
+    params = (["power law"], [(120, 120), (120, 400), (300, 450), (700, 333), (900, 900)])
+
+
 class ApproxSharp(Race):
     params = Sharp.params
     param_names = Sharp.param_names

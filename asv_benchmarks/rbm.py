@@ -12,29 +12,38 @@ from . import peers
 from .floors import Work, rbm_flops
 from .racing import Race, load
 
-
-@functools.cache
-def _images():
-    return load("mnist").x_train.reshape(-1, 784)
+# Each kind of image, and the hidden units of its epoch.
+_HIDDEN = {"MNIST": 500, "a third ones": 450}
 
 
 @functools.cache
-def _trained(hidden):
+def _images(kind):
+    """MNIST's grey digits, or the brightest third of the middle of each CIFAR-10 image."""
+    if kind == "MNIST":
+        return load("mnist").x_train.reshape(-1, 784)
+    grey = load("cifar10").x_test[:, 2:30, 2:30].mean(axis=-1).reshape(-1, 784)
+    return (grey > np.quantile(grey, 2 / 3, axis=1, keepdims=True)).astype(np.float32)
+
+
+@functools.cache
+def _trained(kind, hidden):
     """How many units are on decides the speed, so the weights must be realistic."""
     rbm = psd.models.RBM(784, hidden, gibbs_steps=1)
-    return rbm, psd.fit(rbm, _images(), steps=600, batch_size=100, progress=False).params
+    return rbm, psd.fit(rbm, _images(kind), steps=600, batch_size=100, progress=False).params
 
 
 class PcdEpoch(Race):
-    against, headline = "scikit-learn", "an RBM epoch on MNIST"
+    params, param_names = (list(_HIDDEN),), ("images",)
+    against, headline = "scikit-learn", "an RBM epoch"
 
-    def work(self):
-        return Work(rbm_flops(784, 500, len(_images()), products=5), _images().size)
+    def work(self, images):
+        x = _images(images)
+        return Work(rbm_flops(784, _HIDDEN[images], len(x), products=5), x.size)
 
-    def contestants(self):
-        x, sgd = _images(), psd.optim.sgd(0.1)
-        rbm = psd.models.RBM(784, 500, gibbs_steps=1, balance_modes=False)
-        peer = BernoulliRBM(500, learning_rate=0.1, batch_size=100, n_iter=1, random_state=0)
+    def contestants(self, images):
+        x, hidden, sgd = _images(images), _HIDDEN[images], psd.optim.sgd(0.1)
+        rbm = psd.models.RBM(784, hidden, gibbs_steps=1, balance_modes=False)
+        peer = BernoulliRBM(hidden, learning_rate=0.1, batch_size=100, n_iter=1, random_state=0)
         return (
             lambda: psd.fit(rbm, x, optimizer=sgd, epochs=1, batch_size=100, progress=False),
             lambda: peer.fit(x),
@@ -44,19 +53,19 @@ class PcdEpoch(Race):
 class GibbsSweeps(Race):
     """Ten sweeps."""
 
-    params = ([25, 100, 500], [50, 1000])
-    param_names = ("hidden", "chains")
+    params = (list(_HIDDEN), [25, 100, 500], [50, 1000])
+    param_names = ("images", "hidden", "chains")
     headline = "Gibbs sweeps"
 
-    def work(self, hidden, chains):
+    def work(self, images, hidden, chains):
         return Work(rbm_flops(784, hidden, chains, products=20), 784 * (hidden + 2 * chains))
 
-    def names(self, hidden, chains):
-        return type(self).__name__, f"{hidden} hidden, {chains} chains"
+    def names(self, images, hidden, chains):
+        return type(self).__name__, f"{images}, {hidden} hidden, {chains} chains"
 
-    def contestants(self, hidden, chains):
-        rbm, params = _trained(hidden)
-        visible = psd.datasets.binarize(_images()[:chains])
+    def contestants(self, images, hidden, chains):
+        rbm, params = _trained(images, hidden)
+        visible = psd.datasets.binarize(_images(images)[:chains])
         tensors = {name: torch.from_numpy(param) for name, param in params.items()}
         start = torch.from_numpy(visible)
         return (

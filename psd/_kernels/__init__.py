@@ -11,12 +11,13 @@ from .dispatch import compile_seconds, cpu_kernels
 from .factorizations import (
     eigh,
     eigvalsh,
-    inverse_cholesky,
+    inverse_root_times,
     orthonormalize,
     qr,
     residual_norm,
     svd,
     thin_svd,
+    tridiagonal_form,
 )
 from .formulas import History, propagate_nan, reciprocal
 from .layers import cross_entropy, gate, sigmoid_backward

@@ -151,13 +151,19 @@ def residual_norm(matrix: Array, right: Array, values: Array, rank: int, steps: 
     return xp.where(values[rank] > 0, norm, 1.0)
 
 
-def inverse_cholesky(gram: Array, least_pivot: float) -> Array | None:
-    """``inv(L)`` for a float64 ``gram = L L.T``, or None if a pivot is below a positive bound.
+def tridiagonal_form(gram: Array, floor: float) -> Any:
+    """A float64 Gram matrix, reduced for `inverse_root_times`. Only the CPU's kernels have it.
 
-    No pivot is below the least eigenvalue, and a matrix of low rank is given up early. Only the
-    CPU's kernels have it, because CuPy's factorisation does not say when it fails.
+    The result has bounds on the eigenvalues, ``least`` and ``greatest``. It is None if one is below
+    ``floor``, which a matrix of low rank shows early.
     """
     if gram.dtype != np.float64 or gram.shape != gram.shape[:1] * 2:
         raise ValueError(f"expected a square float64 matrix, not {gram.dtype} {gram.shape}")
-    out = np.zeros(gram.shape)
-    return out if cpu_kernels(gram).invert_cholesky(gram, least_pivot, out) else None
+    return cpu_kernels(gram).tridiagonal_form(gram, floor) if floor > 0 else None
+
+
+def inverse_root_times(form: Any, matrix: Array, shift: float = 0.0) -> Array:
+    """``(gram + shift * I) ** -0.5 @ matrix``, in the precision of ``matrix``."""
+    if len(matrix) != len(form.normals):
+        raise ValueError(f"expected {len(form.normals)} rows, not shape {matrix.shape}")
+    return cpu_kernels(matrix).inverse_root_times(form, matrix, shift)

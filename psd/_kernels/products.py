@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from .._backend import Array, identity_like, is_numpy, namespace, on_host
 from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 
@@ -9,6 +11,7 @@ from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
 _FEW_ROWS, _FEW_FOR_HALF = 8, 64
 _SMALL_MATRIX = 256**2
+_SAMPLES = 400
 
 
 class Factor(NamedTuple):
@@ -30,6 +33,22 @@ def factor(matrix: Array) -> Factor:
     return Factor(matrix, cpu.pack(matrix) if cpu else None)
 
 
+def _shortened_product(cpu: Any, left: Array, right: Array, packed: Any, flips: bool) -> Array:
+    """By the fastest kernel for a sample of ``left``, or None if that is the dense one."""
+    if not (left.flags.c_contiguous or left.flags.f_contiguous):
+        return None
+    # Far from any simple fraction of a row, so that the sample meets all the columns.
+    sample = left.ravel("K")[:: int(left.size / _SAMPLES / 0.618) | 1]
+    values, columns = set(sample[::7].tolist()), right.shape[1]
+    cost = min(cpu.sparse_cost(left, columns, np.count_nonzero(sample) / len(sample)), 1)
+    low = -1.0 if -1 in values else 0.0
+    if values <= {low, 1} and cpu.binary_cost(left, columns) < cost:
+        product = cpu.binary_product(left, low, right, packed, flips)
+        if product is not None:
+            return product
+    return cpu.sparse_product(left, right, packed, flips) if cost < 1 else None
+
+
 def matmul(
     left: Array,
     right: Array | Factor,
@@ -38,7 +57,8 @@ def matmul(
 ) -> Array:
     """``left @ right`` for two matrices.
 
-    ``sparse`` names a factor that may be mostly zeros; ``symmetric`` promises that the result is.
+    ``sparse`` names a factor that may be mostly zeros, or all 0 and 1, or all -1 and 1.
+    ``symmetric`` promises that the result is.
     """
     right, packed = right if isinstance(right, Factor) else (right, None)
     (rows, inner), columns = left.shape, right.shape[1]
@@ -50,10 +70,10 @@ def matmul(
     if rows <= _FEW_ROWS < columns and packed is None:
         # So few rows would not repay the packing of the right factor.
         return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)
-    if sparse == "left" and cpu.is_sparse(left, columns):
-        return cpu.sparse_product(left, right, packed)
-    if sparse == "right" and cpu.is_sparse(right.T, rows):
-        return cpu.sparse_product(right.T, left.T, None, flips=True)
+    if sparse:
+        operands = (left, right, packed) if sparse == "left" else (right.T, left.T, None)
+        if (product := _shortened_product(cpu, *operands, sparse == "right")) is not None:
+            return product
     # A thin product does all of a symmetric one, but it copies less and splits a long sum.
     if cpu.is_thin(left, right) and (not symmetric or (inner > 8 * rows and rows <= _FEW_FOR_HALF)):
         return cpu.thin_product(left, right, packed)

@@ -19,6 +19,8 @@ from ._common import (
 )
 from ._polar import FLOAT64_GRAM_CONDITION, MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
 
+_MIN_INVERSE_ROOT_SIDE = 40
+
 
 def is_stack_of_small(x: Array) -> bool:
     """Whether one call of the library's SVD beats a loop over the stack."""
@@ -27,6 +29,8 @@ def is_stack_of_small(x: Array) -> bool:
 
 def is_small(x: Array) -> bool:
     """Whether `truncated_sharp` is the fastest way."""
+    if x.ndim == 2 and min(x.shape) >= _MIN_INVERSE_ROOT_SIDE:
+        return False
     return _kernels.has_small_kernel(x) or is_stack_of_small(x)
 
 

@@ -40,7 +40,7 @@ def random_vector(matrix: Array, key: int) -> Array:
 def _ritz_values(
     matrix: Array, of_gram: bool, key: int, every: int
 ) -> Iterator[tuple[float, float]]:
-    """`eigenvalue_range` after each ``every`` steps.
+    """`eigenvalue_range` of the matrix or its Gram matrix, after each ``every`` steps.
 
     Lost orthogonality only repeats eigenvalues that have converged, so three vectors suffice.
     """
@@ -65,9 +65,9 @@ def _ritz_values(
         couplings.append(length)
 
 
-def eigenvalue_range(matrix: Array, steps: int, of_gram: bool = False) -> tuple[float, float]:
-    """Inner bounds on the eigenvalues of a symmetric matrix, or of ``matrix.T @ matrix``."""
-    return next(_ritz_values(matrix, of_gram, 0, steps))
+def eigenvalue_range(matrix: Array, steps: int) -> tuple[float, float]:
+    """Inner bounds on the eigenvalues of a symmetric matrix."""
+    return next(_ritz_values(matrix, False, 0, steps))
 
 
 @any_library

@@ -4,7 +4,7 @@
 method          serves                                               costs
 ==============  ===================================================  =====================
 iteration       condition up to about 12                             products alone
-Halley's step   condition up to 2e4; large matrices on the CPU       two inverses more
+inverse root    full rank and condition up to 1e6, on the CPU        half of an ``eigh``
 eigenvectors    any float32 matrix; float64 up to condition 1e3      a float64 ``eigh``
 SVD             small and complex matrices, and the rest of float64  the most
 ==============  ===================================================  =====================
@@ -16,7 +16,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import _kernels
-from .._backend import Array, cast, has_float64, identity_like, is_numpy, namespace
+from .._backend import Array, cast, has_float64, holds_floats, identity_like, is_numpy, namespace
 from .._kernels import above_noise
 from . import _polynomials
 from ._common import tall
@@ -25,15 +25,15 @@ from ._lanczos import eigenvalue_range
 # Below these sides the overhead of a cleverer method outweighs its saving.
 MIN_GRAM_SIDE = 12
 _MIN_ITERATION_SIDE = 64
-_MIN_HALLEY_SIDE = 300
 
-_ITERATION_LANCZOS_STEPS, _HALLEY_LANCZOS_STEPS = 16, 8
+_LANCZOS_STEPS = 16
 # The Gram matrix squares the condition number, and the error grows with that square.
 _ITERATION_CONDITION = 12.0
 FLOAT64_GRAM_CONDITION = 1e3
-_FLOAT32_PRODUCT_CONDITION = 300.0
-# Halley's step brings this down to 11.
-_HALLEY_CONDITION = 2e4
+# A product's rounding error grows with the root mean square of the singular values over the least.
+_FLOAT32_PRODUCT_SPREAD = 100.0
+# In float32 this is the square of `above_noise`'s limit, relative to the Gram matrix's trace.
+_LEAST_EIGENVALUE = 2.0**-44
 
 
 def times_on_short_side(matrix: Array, square: Array) -> Array:
@@ -76,7 +76,7 @@ def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     values = values[:rank]
     half = vectors[:, vectors.shape[0] - rank :] / xp.sqrt(xp.flip(values))
     inverse_root = _kernels.gram(half.T)
-    if rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]:
+    if rank and xp.mean(values**2) <= (_FLOAT32_PRODUCT_SPREAD * values[-1]) ** 2:
         precise, inverse_root = matrix, cast(inverse_root, matrix.dtype)
     return cast(times_on_short_side(precise, inverse_root), matrix.dtype), xp.sum(values)
 
@@ -84,7 +84,7 @@ def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
 def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     xp = namespace(matrix)
     gram = _kernels.gram(tall(matrix))
-    least, greatest = eigenvalue_range(gram, _ITERATION_LANCZOS_STEPS)
+    least, greatest = eigenvalue_range(gram, _LANCZOS_STEPS)
     if not least * _ITERATION_CONDITION**2 > greatest:
         return None
     # Both estimates lie inside the spectrum, so leave a margin. The test below has the last word.
@@ -107,68 +107,55 @@ def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     return times_on_short_side(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
 
 
-def _eigenvalue_bounds(gram: Array) -> tuple[float, float] | None:
-    """Outer bounds for a float64 Gram matrix, or None if its condition is past Halley's step."""
-    # Both estimates lie inside the spectrum, so leave a margin.
-    top = 1.05 * eigenvalue_range(gram, _HALLEY_LANCZOS_STEPS)[1]
-    floor = top / _HALLEY_CONDITION**2
-    if floor == 0 or (root := _kernels.inverse_cholesky(gram, floor)) is None:
+def _by_inverse_root(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
+    side, trace = len(gram), float(gram.trace())
+    if (form := _kernels.tridiagonal_form(gram, _LEAST_EIGENVALUE * trace)) is None:
         return None
-    least = 0.9 / eigenvalue_range(root, _HALLEY_LANCZOS_STEPS, of_gram=True)[1]
-    return None if least < floor else (least, top)
-
-
-def _halley_weights(least: float) -> tuple[float, float, float]:
-    """The best ``a, b, c`` for squared singular values from ``least`` to 1."""
-    gamma = (4 * (1 - least) / least**2) ** (1 / 3)
-    root = (1 + gamma) ** 0.5
-    a = root + (2 - gamma + 2 * (2 - least) / (least * root)) ** 0.5
-    b = (a - 1) ** 2 / 4
-    return a, b, a + b - 1
-
-
-def _affine(constant: float, slope: float, square: Array) -> Array:
-    return _kernels.combine(constant, slope, square, 0.0, square)
-
-
-def _halley_multiplier(gram: Array, least: float, top: float) -> Array:
-    """``M`` such that ``X @ M`` is a step of the dynamically weighted Halley iteration.
-
-    The step maps each singular value ``s`` to ``s (a + b s²) / (1 + c s²)``. That keeps the polar
-    factor, and takes the condition number to less than its cube root (Nakatsukasa et al. 2010).
-    """
-    a, b, c = _halley_weights(least / top)
-    # This matrix has no eigenvalue below 1.
-    root = _kernels.inverse_cholesky(_affine(1.0, c / top, gram), 0.5)
-    return _affine(b / c / top**0.5, (a - b / c) / top**0.5, _kernels.gram(root))
-
-
-def _by_halley(
-    matrix: Array, precise: Array, gram: Array, least: float, top: float
-) -> tuple[Array, Array] | None:
-    multiplier = _halley_multiplier(gram, least, top)
-    result = _by_iteration(cast(times_on_short_side(precise, multiplier), matrix.dtype))
-    return result and (result[0], np.einsum("ij,ij->i", result[0], matrix).sum(dtype=float))
+    # A shift hides the Gram matrix's rounding. The result then has the polar factor of `matrix` and
+    # a far lower condition, and goes round again.
+    is_hard = precise is matrix and form.greatest > FLOAT64_GRAM_CONDITION**2 * form.least
+    shift = form.greatest / FLOAT64_GRAM_CONDITION**2 if is_hard else 0.0
+    x = matrix if trace / side <= _FLOAT32_PRODUCT_SPREAD**2 * form.least else precise
+    # The root costs as much to apply as two products, so a long matrix has it formed first.
+    if max(x.shape) > 2 * side:
+        root = _kernels.inverse_root_times(form, np.eye(side, dtype=x.dtype), shift)
+        factor = times_on_short_side(x, root)
+    elif tall(x) is x:
+        factor = _kernels.contiguous(_kernels.inverse_root_times(form, x.T, shift).T)
+    else:
+        factor = _kernels.inverse_root_times(form, x, shift)
+    factor = polar_and_nuclear_norm(factor)[0] if is_hard else cast(factor, matrix.dtype)
+    return factor, np.einsum("ij,ij->i", factor, matrix).sum(dtype=float)
 
 
 def _by_float64_gram(matrix: Array) -> tuple[Array, Array] | None:
     precise = cast(matrix, namespace(matrix).float64)
-    arguments, is_float64 = (matrix, precise, _kernels.gram(tall(precise))), precise is matrix
-    if min(matrix.shape) < _MIN_HALLEY_SIDE or not _kernels.cpu_kernels(matrix):
-        return _by_eigenvectors(*arguments)
-    if (bounds := _eigenvalue_bounds(arguments[-1])) is None:
-        return None if is_float64 else _by_eigenvectors(*arguments)
-    # In float64 the polynomials cost twice as much, so eigenvectors come first where they suffice.
-    if is_float64 and bounds[1] <= FLOAT64_GRAM_CONDITION**2 * bounds[0]:
-        return _by_eigenvectors(*arguments)
-    return _by_halley(*arguments, *bounds) or _by_eigenvectors(*arguments)
+    gram = _kernels.gram(tall(precise))
+    if _kernels.cpu_kernels(matrix):
+        if (result := _by_inverse_root(matrix, precise, gram)) or precise is matrix:
+            return result
+        if _kernels.has_small_kernel(matrix):
+            factor, values = _kernels.small_truncated_sharp(matrix, len(gram), scales=False)
+            return factor, values.sum()
+    return _by_eigenvectors(matrix, precise, gram)
+
+
+def _may_iterate(matrix: Array) -> bool:
+    """On the CPU, polynomials beat the inverse root only for a long matrix with a flat spectrum."""
+    if not _kernels.cpu_kernels(matrix):
+        return True
+    if max(matrix.shape) < 4 * min(matrix.shape):
+        return False
+    # A few rows of the Gram matrix tell a steep spectrum by their size off the diagonal.
+    rows = _kernels.matmul(tall(matrix)[:, :8].T, tall(matrix))
+    return np.vdot(rows, rows) < 4 * np.vdot(rows.diagonal(), rows.diagonal())
 
 
 def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:
     """For one finite matrix whose entries are in a safe range."""
     side, result = min(matrix.shape), None
-    if namespace(matrix).isdtype(matrix.dtype, "real floating"):
-        if side >= _MIN_ITERATION_SIDE:
+    if holds_floats(matrix):
+        if side >= _MIN_ITERATION_SIDE and _may_iterate(matrix):
             result = _by_iteration(matrix)
         if result is None and side >= MIN_GRAM_SIDE and has_float64(matrix):
             result = _by_float64_gram(matrix)

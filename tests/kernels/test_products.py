@@ -41,6 +41,28 @@ def test_matmul(xp, dtype, rng, shape, sparse):
             assert_close(result, expected, tolerance(dtype))
 
 
+@pytest.mark.parametrize("shape", [*SHAPES[4:], (1030, 61, 40), (21, 121, 333)], ids=str)
+@pytest.mark.parametrize("low", [0, -1])
+def test_a_factor_of_two_values(dtype, rng, shape, low):
+    states = np.where(rng.random(shape[:2]) < 0.45, 1, low).astype(dtype)
+    # Whole numbers add up exactly, in any order.
+    weight = rng.integers(-99, 99, shape[1:]).astype(dtype)
+    expected = states @ weight
+    for flips in np.ndindex(2, 2):
+        a, b = stored(np, states, flips[0]), stored(np, weight, flips[1])
+        assert_identical(_kernels.matmul(a, b, "left"), expected)
+        assert_identical(_kernels.matmul(a, _kernels.factor(b), "left"), expected)
+        assert_identical(_kernels.matmul(b.T, a.T, "right"), expected.T)
+
+
+@pytest.mark.parametrize("stranger", [0.5, -1, 2, np.nan])
+@pytest.mark.parametrize("place", [(0, 1), (50, 59), (99, 120)], ids=str)
+def test_one_other_value_among_zeros_and_ones(dtype, rng, stranger, place):
+    states, weight = (rng.random((100, 121)) < 0.5).astype(dtype), np.ones((121, 100), dtype)
+    states[place] = stranger
+    assert_identical(_kernels.matmul(states, weight, "left"), np.einsum("ik,kj", states, weight))
+
+
 @pytest.mark.parametrize("sparse", ["left", "right"])
 def test_a_sparse_factor_of_zeros_or_with_a_nan(xp, dtype, sparse):
     zeros, ones = np.zeros((100, 100), dtype), np.ones((100, 100), dtype)

@@ -64,38 +64,44 @@ def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
     assert relative_error(float(norm) * to_numpy(factor), svd_sharp(x)) < TOLERANCE[dtype]
 
 
-def by_halley(x):
-    precise = x.astype(float)
+def by_inverse_root(x):
+    precise = x.astype(float, copy=False)
     gram = precise @ precise.T if len(x) < x.shape[1] else precise.T @ precise
-    bounds = _polar._eigenvalue_bounds(gram)
-    return bounds and _polar._by_halley(x, precise, gram, *bounds)
+    return _polar._by_inverse_root(x, precise, gram)
 
 
-@pytest.mark.parametrize("shape", [(150, 150), (67, 400), (333, 131)], ids=str)
+@pytest.mark.parametrize("shape", [(96, 96), (67, 400), (99, 61), (43, 80)], ids=str)
 @pytest.mark.parametrize("spectrum", SPECTRA)
-def test_halleys_step_serves_its_range(dtype, shape, spectrum):
-    for condition in 1, 13, 300, 1e4, 1.8e4:
+def test_the_inverse_root_serves_its_range(dtype, shape, spectrum):
+    for condition in 1, 13, 99, 300, 1e3, 1e4, 1e5:
         x = with_spectrum(shape, SPECTRA[spectrum](min(shape), 1 / condition)).astype(dtype)
-        factor, norm = by_halley(x)
-        assert relative_error(float(norm) * factor, svd_sharp(x)) < TOLERANCE[dtype] / 4, condition
+        factor, norm = by_inverse_root(x)
+        assert relative_error(float(norm) * factor, svd_sharp(x)) < TOLERANCE[dtype] / 2, condition
 
 
-@pytest.mark.parametrize("least", [0, 1e-9, 1e-6, 4e-5])
+@pytest.mark.parametrize("least", [0, 1e-9, 2e-7])
 @pytest.mark.parametrize("spectrum", ["one_small", "halves"])
-def test_halleys_step_declines_what_is_past_its_range(dtype, spectrum, least):
-    assert by_halley(with_spectrum((200, 150), SPECTRA[spectrum](150, least)).astype(dtype)) is None
+def test_the_inverse_root_declines_what_may_be_noise(dtype, spectrum, least):
+    x = with_spectrum((100, 70), SPECTRA[spectrum](70, least)).astype(dtype)
+    assert by_inverse_root(x) is None
 
 
-@pytest.mark.parametrize("rank", [0, 1, 170, 300, 301])
+@pytest.mark.parametrize("blocks", [1, 5, 50])
+def test_a_gram_matrix_that_falls_into_blocks(dtype, rng, blocks):
+    x = np.kron(np.eye(blocks), rng.standard_normal((50 // blocks,) * 2)).astype(dtype)
+    assert relative_error(psd.sharp(x), svd_sharp(x)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("rank", [0, 1, 170, 340, 341])
 @pytest.mark.parametrize("least", [2e-3, 7e-4])
 def test_large_matrices_of_any_rank(dtype, rank, least):
-    x = with_spectrum((301, 320), np.geomspace(1, least, rank)).astype(dtype)
+    x = with_spectrum((341, 350), np.geomspace(1, least, rank)).astype(dtype)
     assert_close(psd.sharp(x), svd_sharp(x, rank), TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("outlier", [0, 1e-4, 1e-2, 0.2, 0.45, 1.1, 1.5, 3, 30, 1e3])
 def test_a_value_hidden_from_the_iterations_estimate(xp, dtype, rng, outlier, monkeypatch):
-    monkeypatch.setattr(psd._kernels.stacks, "_MAX_SIDE", 0)
+    monkeypatch.setattr(_polar, "_may_iterate", lambda _: True)
     # Its singular vector is orthogonal to the vector from which the range is estimated.
     start = _lanczos.random_vector(np.zeros((80, 80)), key=0)
     right = np.linalg.qr(np.c_[start, rng.standard_normal((80, 79))])[0]

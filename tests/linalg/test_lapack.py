@@ -35,7 +35,7 @@ def unconverged(monkeypatch):
 
 
 @pytest.mark.parametrize("xp", ["numpy", "array_api_strict"], indirect=True)
-@pytest.mark.parametrize(("shape", "rank"), [((200, 170), 50), ((170, 256), 170)], ids=str)
+@pytest.mark.parametrize(("shape", "rank"), [((200, 170), 50), ((170, 256), 169)], ids=str)
 def test_sharp_when_a_solver_does_not_converge(xp, dtype, unconverged, shape, rank):
     x = with_spectrum(shape, np.geomspace(1, 0.01, rank)).astype(dtype)
     assert_close(unconverged(psd.sharp, to_xp(xp, x)), svd_sharp(x, rank), 1e-4)

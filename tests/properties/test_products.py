@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import psd
 from psd import _kernels
 from psd._kernels.cpu.simd import VECTOR_BYTES
 from psd._kernels.products import _SMALL_MATRIX, _SMALL_PRODUCT, mix
+from psd.linalg import _polar
 from tests.helpers import assert_identical, with_spectrum
 from tests.properties.drawing import IN_PLACE, dtypes, eps, for_all, normal, rngs, sizes
 from tests.properties.twins import assert_twins, layout_lists, portable
@@ -64,6 +66,25 @@ def test_sparse(side, rng, dtype, layouts, is_packed, inner, columns, more):
     sparse *= rng.random(sparse.shape) < shares[:, None]
     arrays = (sparse, dense) if side == "left" else (dense.T, sparse.T)
     assert_twins("sparse_product", product(is_packed, side), arrays, layouts, 0)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@for_all(
+    rng=rngs, dtype=dtypes, layouts=layout_lists(IN_PLACE), is_packed=st.booleans(),
+    inner=sizes(9, 200), columns=sizes(33, 200), more=sizes(40, 300), low=st.sampled_from([0, -1]),
+)  # fmt: skip
+def test_two_values(side, rng, dtype, layouts, is_packed, inner, columns, more, low):
+    states, dense = factors(rng, dtype, beyond_blas(inner, columns) + more, inner, columns)
+    states[...] = np.where(rng.random(states.shape) < 0.5, 1, low)
+    arrays = (states, dense) if side == "left" else (dense.T, states.T)
+    assert_twins("binary_product", product(is_packed, side), arrays, layouts, 0)
+
+
+@for_all(rng=rngs, dtype=dtypes, layouts=layout_lists(), side=sizes(40, 360), more=sizes(-20, 90))
+def test_inverse_root(rng, dtype, layouts, side, more):
+    x = rng.standard_normal((side + 40 + more, side)).astype(dtype)
+    with mock.patch.object(_polar, "_may_iterate", return_value=False):
+        assert_twins("inverse_root_times", psd.polar, [x], layouts, 1e-4)
 
 
 @for_all(side=sizes(5, 300), more=sizes(0, 300), **anything)

@@ -2,16 +2,18 @@
 
 import numpy as np
 
+from .binary import binary_cost, binary_product
 from .convolution import convolve
 from .convolution_backward import dense_backward, sparse_backward
 from .descent import descend
-from .factorizations import cholesky_qr, gram_svd, invert_cholesky
+from .factorizations import cholesky_qr, gram_svd
+from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import cross_entropy, gate, sigmoid_backward
 from .matvec import gram_matvec, residual_norm
 from .neighbours import count_neighbours
 from .normalization import centered_sum, deviation_sums, normalize, normalize_backward
 from .products import contiguous, is_thin, multiply, pack, thin_product
-from .sparse import is_sparse, sparse_product
+from .sparse import sparse_cost, sparse_product
 from .stacks import newton_schulz, spectral_norm, truncated_sharp
 from .steps import diagonal_step, largest_magnitude, precondition
 from .units import activate, add_noise, softplus_sums, weighted_signs

@@ -114,6 +114,13 @@ def pack(right: Array, depth: int | None = None) -> Panels:
     return Panels(flat, inner, width, inner, columns)
 
 
+def in_place(right: Array) -> tuple[Panels, bool]:
+    """A right factor as it is stored, and whether its reader must transpose it."""
+    (inner, columns), (stored, transposed) = right.shape, row_major(right)
+    across, down = (inner, 1) if transposed else (1, columns)
+    return Panels(stored.ravel(), across, down, inner, columns), transposed
+
+
 @parallel
 def _transpose(task: int, matrix: Array, flat: Array) -> None:
     rows, columns = matrix.shape
@@ -270,8 +277,8 @@ def thin_product(left: Array, thin: Array, packed: Panels | None) -> Array:
     """
     (rows, inner), columns, (stored, transposed) = left.shape, thin.shape[1], row_major(left)
     if packed is None:
-        in_place = thin.flags.c_contiguous and not columns * thin.itemsize % VECTOR_BYTES
-        packed = Panels(thin.ravel(), 1, columns, inner, columns) if in_place else pack(thin)
+        fits = thin.flags.c_contiguous and not columns * thin.itemsize % VECTOR_BYTES
+        packed = in_place(thin)[0] if fits else pack(thin)
     # Blocks depend on the shape alone, so sums do not depend on the number of threads.
     has_blocks = transposed and inner > 4 * _DEPTH_DOWN
     blocks = min(2 * ceil_div(inner, 4 * rows), _MAX_BLOCKS) if has_blocks else 1

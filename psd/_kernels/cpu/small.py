@@ -4,18 +4,21 @@ LAPACK takes three times as long at these sizes, and wakes BLAS's threads.
 """
 
 import math
+from typing import Any
 
 from ..._backend import Array
 from . import simd
 from .compiler import compiled, inline, subroutine
-from .memory import full, item, lanes, load, store
+from .memory import full, item, lanes, load, never_inline, store
 
 _MAX_SWEEPS = 40
+# The rows of `work` in a reduction. Partial products with the normal fill those from PARTS on.
+DIAGONAL, COUPLINGS, _PIVOTS, _LAST_NORMAL, _IMAGE, _NORMAL, PARTS = range(7)
 
 
 def padded(size: int, itemsize: int = 8) -> int:
-    """The least length of whole vectors that holds ``size`` entries."""
-    return size + -size % (simd.VECTOR_BYTES // itemsize)
+    """The least length of whole vectors, and of at least 8, that holds ``size`` entries."""
+    return size + -size % max(simd.VECTOR_BYTES // itemsize, 8)
 
 
 @inline
@@ -70,33 +73,117 @@ def inverse_cholesky(gram: Array, size: int, shift: float, inverse: Array) -> No
         mix_rows(inverse, i, scale, inverse, i, 0.0)
 
 
+@inline
+def _from_lane(x: Any, first: int) -> Any:
+    return simd.where(simd.first_lanes(x, first), 0.0, x)
+
+
+@compiled
+def next_reflection(matrix: Array, k: int, work: Array, parts: int, floor: float) -> bool:
+    """Find the normal ``u`` for which ``I - u u.T`` clears row ``k`` past its neighbour.
+
+    False if the rows so far show an eigenvalue below ``floor``.
+    """
+    side, width = matrix.shape[1], lanes(matrix)
+    last, image, normal = _LAST_NORMAL * side, _IMAGE * side, _NORMAL * side
+    columns, overlap, square = range(k - k % width, side, width), full(work, 0), full(work, 0)
+    for j in columns:
+        total, entries = full(work, 0), load(work, normal + j, width)
+        for part in range(PARTS, PARTS + parts):
+            total += load(work, part * side + j, width)
+            store(work, part * side + j, width, full(work, 0))
+        store(work, last + j, width, entries)
+        store(work, image + j, width, _from_lane(total, k - j))
+        overlap += total * entries
+    half = simd.sum(overlap) / 2
+    last_k = item(work, last + k)
+    image_k = item(work, image + k) - half * last_k
+    work[DIAGONAL, k] = item(matrix, k * side + k) - 2 * last_k * image_k
+    for j in columns:
+        entries = load(work, last + j, width)
+        moved = load(work, image + j, width) - half * entries
+        row = load(matrix, k * side + j, width) - last_k * moved - image_k * entries
+        row = _from_lane(row, k + 1 - j)
+        store(work, image + j, width, moved)
+        store(work, normal + j, width, row)
+        square += row * row
+    length, scale = math.sqrt(simd.sum(square)), 0.0
+    if not length < 1e-100:
+        head = item(work, normal + k + 1)
+        work[COUPLINGS, k] = -math.copysign(length, head)
+        work[_NORMAL, k + 1] += math.copysign(length, head)
+        scale = 1 / math.sqrt(length * (length + abs(head)))
+    for j in range(0, side, width):
+        entries = scale * load(work, normal + j, width)
+        store(work, normal + j, width, entries)
+        store(matrix, k * side + j, width, entries)
+    earlier = work[COUPLINGS, k - 1] * work[COUPLINGS, k - 1] / work[_PIVOTS, k - 1] if k else 0.0
+    work[_PIVOTS, k] = work[DIAGONAL, k] - floor - earlier
+    return not work[_PIVOTS, k] <= 0
+
+
 @subroutine
-def _tridiagonalize(matrix: Array, size: int, basis: Array, work: Array) -> None:
-    """Householder's reduction, in place. ``basis``, unless empty, turns from zeros into its own."""
-    side = matrix.shape[1]
-    normal, image, blend = 0, 1, 2  # rows of `work`
-    for i in range(min(size, len(basis))):
-        basis[i, i] = 1.0
-    for k in range(size - 2):
-        for j in range(side):
-            work[normal, j] = item(matrix, k * side + j) if j > k else 0.0
-        head, length = item(work, k + 1), math.sqrt(dot_rows(work, normal, work, normal))
-        if length < 1e-100:
-            continue
-        work[normal, k + 1] += math.copysign(length, head)
-        mix_rows(work, normal, 1 / math.sqrt(length * (length + abs(head))), work, normal, 0.0)
-        mix_rows(work, image, 0.0, work, normal, 0.0)
-        mix_rows(work, blend, 0.0, work, normal, 0.0)
-        for i in range(k + 1, size):
-            mix_rows(work, image, 1.0, matrix, i, item(work, i))
-            if len(basis):
-                mix_rows(work, blend, 1.0, basis, i, item(work, i))
-        mix_rows(work, image, 1.0, work, normal, -0.5 * dot_rows(work, image, work, normal))
-        for i in range(k, size):
-            mix_rows(matrix, i, 1.0, work, image, -item(work, i))
-            mix_rows(matrix, i, 1.0, work, normal, -item(work, side + i))
-            if len(basis):
-                mix_rows(basis, i, 1.0, work, blend, -item(work, i))
+def reflect_rows(matrix: Array, first: int, stop: int, work: Array, part: int) -> None:
+    """Apply the last reflection to some rows, and in the same pass multiply by the next normal.
+
+    A row is kept only from the vector that holds its diagonal entry. Past that vector, it also
+    stands for a column.
+    """
+    never_inline()
+    side, width, i = matrix.shape[1], lanes(matrix), first
+    last, image, normal, sums = _LAST_NORMAL * side, _IMAGE * side, _NORMAL * side, part * side
+    while i < stop:
+        # Two rows at a time halve the traffic to the vectors. One without a twin is done twice.
+        twin, diagonal = i | 1, i - i % width
+        v0, w0, u0 = item(work, last + i), item(work, image + i), item(work, normal + i)
+        v1, w1, u1 = item(work, last + twin), item(work, image + twin), item(work, normal + twin)
+        u1 *= twin - i
+        dot0 = dot1 = full(matrix, 0)
+        for j in range(diagonal, side, width):
+            v, w = load(work, last + j, width), load(work, image + j, width)
+            row0 = load(matrix, i * side + j, width) - v0 * w - w0 * v
+            row1 = load(matrix, twin * side + j, width) - v1 * w - w1 * v
+            store(matrix, i * side + j, width, row0)
+            store(matrix, twin * side + j, width, row1)
+            store(work, sums + j, width, load(work, sums + j, width) + u0 * row0 + u1 * row1)
+            if j > diagonal:
+                u = load(work, normal + j, width)
+                dot0 += u * row0
+                dot1 += u * row1
+        work[part, i] += simd.sum(dot0)
+        work[part, twin] += simd.sum(dot1) * (twin - i)
+        i = twin + 1
+
+
+@compiled
+def tridiagonalize(
+    matrix: Array, first: int, size: int, work: Array, parts: int, floor: float
+) -> bool:
+    """Householder's reduction, from row ``first`` on, for as long as `next_reflection` holds.
+
+    The normals replace the rows of ``matrix``, and the two bands go to ``work``, which was zero.
+    """
+    for k in range(first, size):
+        if not next_reflection(matrix, k, work, parts if k == first else 1, floor):
+            return False
+        reflect_rows(matrix, k + 1, size, work, PARTS)
+    return True
+
+
+@compiled
+def outer_eigenvalue(work: Array, size: int, inside: float, outside: float, error: float) -> float:
+    """The least or greatest eigenvalue of the bands, by bisection between two positive bounds."""
+    side, sign = work.shape[1], math.copysign(1.0, outside - inside)
+    while abs(outside - inside) > error * inside:
+        middle, pivot, coupling = math.sqrt(outside * inside), 1.0, 0.0
+        # It is outside the spectrum just if all these pivots are positive.
+        for i in range(size):
+            pivot = sign * (middle - item(work, DIAGONAL * side + i)) - coupling * coupling / pivot
+            coupling = item(work, COUPLINGS * side + i)
+            if pivot <= 0:
+                break
+        inside, outside = (inside, middle) if pivot > 0 else (middle, outside)
+    return outside
 
 
 @inline
@@ -145,21 +232,12 @@ def _diagonalize(diagonal: Array, couplings: Array, size: int, basis: Array) -> 
 
 @subroutine
 def greatest_eigenvalue(gram: Array, size: int, work: Array) -> float:
-    """Of a Gram matrix, which is lost, by bisection. ``work`` is a matrix of zeros."""
-    side, low, high = len(gram), 0.0, 0.0
-    _tridiagonalize(gram, size, gram[:0], work)
+    """Of a Gram matrix, which is lost. ``work`` is a matrix of zeros."""
+    largest, trace = 0.0, 0.0
     for i in range(size):
-        low, high = max(low, item(gram, i * side + i)), high + item(gram, i * side + i)
-    while high - low > 1e-15 * high:
-        middle, pivot, coupling = (low + high) / 2, 1.0, 0.0
-        # It is above every eigenvalue just if `middle * I - gram` has only positive pivots.
-        for i in range(size):
-            pivot = middle - item(gram, i * side + i) - coupling * coupling / pivot
-            coupling = item(gram, i * side + min(i + 1, size - 1))
-            if pivot <= 0:
-                break
-        low, high = (low, middle) if pivot > 0 else (middle, high)
-    return low
+        largest, trace = max(largest, gram[i, i]), trace + gram[i, i]
+    tridiagonalize(gram, 0, size, work, 1, -math.inf)
+    return outer_eigenvalue(work, size, largest, trace, 5e-16)
 
 
 @compiled
@@ -173,11 +251,15 @@ def gram_factors(gram: Array, size: int, resolution: float, work: Array, values:
         unit += item(gram, i * side + i)
     for i in range(size):
         mix_rows(gram, i, 1 / unit, gram, i, 0.0)
-    _tridiagonalize(gram, size, basis, rows)
-    squares, couplings = rows[0], rows[1]
-    for i in range(size):
-        squares[i] = item(gram, i * side + i)
-        couplings[i] = item(gram, i * side + min(i + 1, size - 1))
+        basis[i, i] = 1.0
+    tridiagonalize(gram, 0, size, rows, 1, -math.inf)
+    for k in range(size - 1):
+        mix_rows(rows, _IMAGE, 0.0, rows, _IMAGE, 0.0)
+        for i in range(k + 1, size):
+            mix_rows(rows, _IMAGE, 1.0, basis, i, item(gram, k * side + i))
+        for i in range(k + 1, size):
+            mix_rows(basis, i, 1.0, rows, _IMAGE, -item(gram, k * side + i))
+    squares, couplings = rows[DIAGONAL], rows[COUPLINGS]
     _diagonalize(squares, couplings, size, basis)
     for place in range(size):
         best = 0

@@ -24,7 +24,7 @@ from .memory import (
     never_inline,
     store,
 )
-from .products import ceil_div, copy_transposed, row_major, share
+from .products import ceil_div, copy_transposed, in_place, row_major, share
 from .team import parallel, thread_count
 from .tiles import Panels
 
@@ -39,7 +39,6 @@ _SUMS_SIZE = _MAX_STRIPS * _STRIP_ROWS * _SPAN_BYTES // 4
 # Costs in multiply-adds of a dense product: of one here, of listing an entry of the left factor,
 # and of copying one of the right.
 _MULTIPLYING, _LISTING, _COPYING = 1.6, 24, 4
-_SAMPLES = 400
 
 
 class _Lists(NamedTuple):
@@ -130,16 +129,11 @@ def _multiply(
             store(out, to, count - j, load(sums, i * span + j, width))
 
 
-def is_sparse(left: Array, columns: int) -> bool:
-    """Whether a sample of ``left`` has so many zeros that skipping them pays."""
+def sparse_cost(left: Array, columns: int, density: float) -> float:
+    """The time of `sparse_product`, as a share of a dense product's."""
     span = _SPAN_BYTES // left.itemsize
     padded = ceil_div(columns, span) * span
-    spare = 1 - _LISTING / columns - _COPYING / len(left)
-    if spare < 0.3 or not (left.flags.c_contiguous or left.flags.f_contiguous):
-        return False
-    # Far from any simple fraction of a row, so that the sample meets all the columns.
-    sample = left.ravel("K")[:: int(left.size / _SAMPLES / 0.618) | 1]
-    return bool(np.count_nonzero(sample) * _MULTIPLYING * padded < spare * columns * len(sample))
+    return (_MULTIPLYING * density * padded + _LISTING) / columns + _COPYING / len(left)
 
 
 def sparse_product(left: Array, right: Array, packed: Panels | None, flips: bool = False) -> Array:
@@ -151,11 +145,7 @@ def sparse_product(left: Array, right: Array, packed: Panels | None, flips: bool
     lists = _Lists(np.empty(room, np.uint8), np.empty(room, left.dtype), ends)
     stored, transposed = row_major(left)
     _list(strips, left.size, stored.ravel(), rows, transposed, lists)
-    transposed = False
-    if packed is None:
-        stored, transposed = row_major(right)
-        across, down = (inner, 1) if transposed else (1, columns)
-        packed = Panels(stored.ravel(), across, down, inner, columns)
+    packed, transposed = (packed, False) if packed else in_place(right)
     spans, threads = ceil_div(columns * left.itemsize, _SPAN_BYTES), thread_count()
     groups = ceil_div(strips, _MAX_STRIPS)
     while groups * 2 < strips and groups * spans < 4 * threads and groups * spans % threads:
