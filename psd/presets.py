@@ -77,7 +77,7 @@ def _table_2(is_cnn: bool) -> dict[str, Settings]:
 
 def _convolutions(model: Model) -> list[str]:
     """A pattern for the parameters of each layer that has filters."""
-    shapes = model.param_shapes() or {}
+    shapes = model.param_shapes() if isinstance(model, Network) else {}
     return [f"{name.partition('.')[0]}.*" for name in shapes if len(shapes[name]) > 2]
 
 
@@ -152,7 +152,8 @@ def step_scales(name: str, model: Model) -> dict[str, float]:
     if name not in _SSD or not isinstance(model, RBM):
         return {}
     ratio = math.sqrt(model.n_hidden / model.n_visible)
-    return {"weight": 1.0, "visible_bias": ratio, "hidden_bias": 1 / ratio}
+    biases = {"visible_bias": ratio, "hidden_bias": 1 / ratio}
+    return dict.fromkeys(model.param_shapes(), 1.0) | biases
 
 
 def optimizer(

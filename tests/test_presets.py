@@ -64,3 +64,14 @@ def test_errors_name_the_cause():
         presets.optimizer("adam", MLP)
     with pytest.raises(TypeError, match="model must be an RBM or a network"):
         presets.batch_size("sgd", "mlp")
+
+
+@pytest.mark.parametrize("name", ["ssd", "rmsspectral"])
+@pytest.mark.parametrize("units", [psd.models.Potts(3), "gaussian"], ids=str)
+def test_presets_train_every_kind_of_rbm(rng, name, units):
+    rbm, x = psd.models.RBM(4, 2, units=units), rng.integers(3, size=(30, 4))
+    optimizer = presets.optimizer(name, rbm)
+    first, second = (psd.fit(rbm, x, optimizer=optimizer, steps=n).params for n in (1, 2))
+    assert not np.array_equal(first["weight"], second["weight"])
+    if name == "rmsspectral":
+        assert optimizer == psd.optim.rmsspectral()
