@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from psd import _kernels
+
 
 def map_arrays(function, tree):
     """Apply a function to the arrays in nested dicts, lists and tuples."""
@@ -106,3 +108,12 @@ LAYOUTS = {
     "read_only": _read_only,
     "memory_mapped": _memory_mapped,
 }
+
+
+def diagonal_step(param, gradient, moments, *coefficients):
+    """That kernel for one parameter: its new value, its new moments and its peak."""
+    kept = tuple(x is not None for x in moments[:2])
+    old = [param, *(x for x in moments if x is not None)]
+    (moved, *new), peaks = _kernels.diagonal_step([gradient], old, kept, *coefficients)
+    moments = _kernels.Moments(*(new.pop(0) if is_kept else None for is_kept in kept))
+    return moved, moments, param.dtype.type(peaks[0]) if type(peaks[0]) is float else peaks[0]

@@ -7,7 +7,7 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 from .allocation import aligned_empty
 from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
 from .convolution import convolve, convolve_backward
-from .dispatch import compile_seconds, cpu_kernels
+from .dispatch import compile_seconds, cpu_kernels, cuda_kernels
 from .factorizations import (
     eigh,
     eigvalsh,
@@ -39,6 +39,7 @@ from .stacks import (
     small_truncated_sharp,
 )
 from .steps import (
+    MAX_STACK,
     Direction,
     Moments,
     descend,

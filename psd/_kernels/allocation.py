@@ -13,7 +13,7 @@ import numpy as np
 from .._backend import Array
 
 _CACHE_LINE, _PAGE = 64, 4096
-_MIN_ALIGNED_BYTES = 2**15
+MIN_ALIGNED_BYTES = 2**15
 # From this size on, the C library returns every freed block to the system.
 _MIN_RECYCLED_BYTES = 31 * 2**20
 _IDLE_SECONDS = 3.0
@@ -67,7 +67,7 @@ _recycler = _Recycler()
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """A NumPy array that starts a cache line, unless it is small: a split load costs double."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _MIN_ALIGNED_BYTES:
+    if size < MIN_ALIGNED_BYTES:
         return np.empty(shape, dtype)
     spare: Array
     if size < _MIN_RECYCLED_BYTES:

@@ -6,13 +6,13 @@ import importlib
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._backend import Array, is_numpy, on_host
-from .allocation import aligned_empty
+from .allocation import MIN_ALIGNED_BYTES, aligned_empty
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -97,6 +97,18 @@ def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
             )
         vectors.append(None if array is None else array.ravel())
     return vectors
+
+
+def empties_like(arrays: Sequence[Array | None]) -> list[Any]:
+    """Room for a result like each array, and None for None. Small ones are spared two calls."""
+    return [
+        np.empty(x.shape, x.dtype)
+        if type(x) is np.ndarray and x.nbytes < MIN_ALIGNED_BYTES
+        else None
+        if x is None
+        else empty_like(x, x.shape)
+        for x in arrays
+    ]
 
 
 def empty_like(like: Array, shape: tuple[int, ...]) -> Array:

@@ -98,7 +98,7 @@ def orthonormalize(tall: Array) -> Array:
     if tall.dtype == xp.float32:
         return kernels.cholesky_qr(tall, _SHIFT)
     # Each pass takes a factor of a million off the condition number.
-    tall = tall / (largest_magnitude(tall) + 1e-300)
+    tall = tall / (largest_magnitude(tall, tall.shape[:-2]) + 1e-300)[..., None, None]
     for _ in range(3):
         tall = kernels.cholesky_qr(tall, _SHIFT)
     return tall
@@ -124,7 +124,7 @@ def thin_svd(tall: Array) -> tuple[Array, Array, Array]:
         return kernels.gram_svd(tall, _RESOLUTION)
     basis = orthonormalize(tall)
     square_svd = cuda.square_svd if (cuda := cuda_kernels(tall)) else _library_svd
-    rotation, values, right = square_svd(matmul(basis.T, tall))
+    rotation, values, right = square_svd(matmul(basis.mT, tall))
     return matmul(basis, rotation), values, right
 
 

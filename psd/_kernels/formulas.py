@@ -3,6 +3,7 @@
 ``xp`` is an array namespace, or the kernels' stand-in for one.
 """
 
+import math
 from typing import NamedTuple
 
 from .._backend import Array, Namespace
@@ -50,6 +51,24 @@ def push_square(xp: Namespace, gradient: Array, square: Array, history: History)
     return flushed(xp, square, history)
 
 
+def in_new_unit(unit: float, gradient_peak: float, history: History) -> tuple[float, History]:
+    """A unit in which old and new squares are at most 1, and coefficients that convert to it."""
+    carried = math.sqrt(history.square_decay) * unit
+    unit = max(gradient_peak, carried, history.smallest)
+    return unit, History(
+        history.momentum_decay,
+        history.from_momentum,
+        history.from_gradient,
+        (carried / unit) * (carried / unit),
+        history.square_gain,
+        history.square_correction,
+        history.damping,
+        history.relative_damping,
+        1 / unit,
+        history.smallest,
+    )
+
+
 def damped_rms(xp: Namespace, square: Array, history: History) -> Array:
     """What a Euclidean step divides by. Other geometries divide twice by its root."""
     return history.damping + xp.sqrt(history.square_correction * square)
@@ -80,6 +99,11 @@ def reciprocal(xp: Namespace, divisor: Array) -> Array:
 def propagate_nan(value: Array, source: Array) -> Array:
     """``value``, or NaN where ``source`` is not finite."""
     return value + 0.0 * source
+
+
+def step_factor(fade: float, squares: float) -> float:
+    """``fade / sqrt(squares)``; 0 for 0, and NaN if ``squares`` is not finite."""
+    return propagate_nan(fade / math.sqrt(squares) if squares > 0 else 0.0, squares)
 
 
 def moved(param: Array, direction: Array, keep: float, rate: float) -> Array:

@@ -61,6 +61,9 @@ def matmul(
     ``symmetric`` promises that the result is.
     """
     right, packed = right if isinstance(right, Factor) else (right, None)
+    if left.ndim > 2:
+        # A GPU's stacks. CuPy would copy a transposed one, so the thin factor is transposed.
+        return left @ right if left.flags.c_contiguous else (right.mT @ left.mT).mT
     (rows, inner), columns = left.shape, right.shape[1]
     small = rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
     cpu = None if small else cpu_kernels(left)

@@ -60,7 +60,7 @@ def low_rank_term(
     """
     xp, stabilizer = namespace(left), _STABILIZER * _eps(left)
     if cuda := cuda_kernels(left):
-        outputs = empty_like(left, ()), empty_like(left, left.shape)
+        outputs = empty_like(left, left.shape[:-2]), empty_like(left, left.shape)
         cuda.low_rank_term(left, image, values, residual_norm, stabilizer, rank, *outputs)
         return outputs
     total = xp.sum(values[:rank])

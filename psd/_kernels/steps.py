@@ -2,16 +2,35 @@
 
 A "peak" is the largest magnitude in a result, left on its device. It is NaN or infinite if
 anything that the pass read or wrote was, which makes it the check for finiteness too.
+
+A pass's ``stack`` is ``()`` for one parameter, and ``(n,)`` if the first axis of every array counts
+``n`` parameters. Each then has its own peak. Only compiled kernels take stacks.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from .._backend import Array, Namespace, asarray_like, cast, namespace, on_host
+import numpy as np
+
+from .._backend import (
+    Array,
+    Namespace,
+    asarray_like,
+    cast,
+    namespace,
+    on_host,
+    reshaped,
+    to_numpy,
+)
 from . import formulas
-from .dispatch import as_flat, cuda_kernels, empty_flat, empty_like, kernels_for
+from .dispatch import cuda_kernels, empties_like, empty_like, kernels_for
 from .formulas import History
+
+Stack: TypeAlias = tuple[int, ...]
+# A GPU's reductions have scratch space for this many members.
+MAX_STACK = 64
 
 # A float32 sum of squares below this may have lost terms to underflow.
 _LEAST_SQUARES = 1e-25
@@ -38,10 +57,14 @@ class Direction(NamedTuple):
     rank: int = 0
 
 
-def largest_magnitude(x: Array) -> Array:
+def _numbers(x: Array) -> list[float]:
+    return to_numpy(x).ravel().tolist()
+
+
+def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
     """The peak of ``x``; 0 if it is empty."""
     if kernels := kernels_for(x):
-        return kernels.largest_magnitude((x.T if x.flags.f_contiguous else x).ravel())
+        return kernels.largest_magnitude(x.T if not stack and x.flags.f_contiguous else x, stack)
     xp = namespace(x)
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
@@ -61,9 +84,9 @@ def zero_if_negligible(x: Array, peak: Array) -> Array:
     """``x``, or zeros if it is so small that subnormal numbers would decide what is made of it."""
     xp = namespace(x)
     smallest, eps = _limits(xp, x.dtype)
-    if not on_host(x):
-        return xp.where(peak < smallest / eps, 0.0, x)
-    return xp.zeros_like(x) if float(peak) < smallest / eps else x
+    if on_host(x) and not peak.ndim:
+        return xp.zeros_like(x) if float(peak) < smallest / eps else x
+    return xp.where(peak.reshape(peak.shape + (1,) * (x.ndim - peak.ndim)) < smallest / eps, 0.0, x)
 
 
 def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: float) -> Any:
@@ -71,19 +94,14 @@ def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: 
     least = _limits(namespace(peaks), peaks.dtype)[1]
     if not on_host(peaks):
         return cuda_kernels(peaks).fading(gradient_peak, peaks, decay, hold, fall, least)
-    peak = float(gradient_peak)
-    recent = decay * float(peaks[0]) + (1 - decay) * peak
-    reference = max(recent, hold * float(peaks[1]) - fall * peak)
-    fade = 2 * recent / reference if 2 * recent < reference else 1.0
-    return fade if fade > least else 0.0, asarray_like([recent, reference], peaks, peaks.dtype)
-
-
-def _in_new_unit(unit: Array, gradient_peak: Array, history: History) -> tuple[Array, History]:
-    """A unit in which old and new squares are at most 1, and coefficients that convert to it."""
-    carried = math.sqrt(history.square_decay) * float(unit[0])
-    new = max(float(gradient_peak), carried, history.smallest)
-    history = history._replace(square_decay=(carried / new) ** 2, gradient_scale=1 / new)
-    return asarray_like([new], unit, unit.dtype), history
+    old, fades, new = iter(_numbers(peaks)), [], []
+    for peak, recent, reference in zip(_numbers(gradient_peak), old, old, strict=True):
+        recent = decay * recent + (1 - decay) * peak
+        reference = max(recent, hold * reference - fall * peak)
+        fade = 2 * recent / reference if 2 * recent < reference else 1.0
+        fades.append(fade if fade > least else 0.0)
+        new += recent, reference
+    return fades, reshaped(asarray_like(new, peaks, peaks.dtype), peaks.shape)
 
 
 def _push(gradient: Array, moments: Moments, history: History) -> tuple[Array, Moments]:
@@ -96,39 +114,59 @@ def _push(gradient: Array, moments: Moments, history: History) -> tuple[Array, M
     return blend, Moments(momentum, square, unit)
 
 
-def _room_for(like: Array, *arrays: Array | None) -> list[Array | None]:
-    """A flat result for ``like``, and for each of the others that is there."""
-    shape = (like.size,)
-    return [None if array is None else empty_like(like, shape) for array in (like, *arrays)]
-
-
-def _shaped(like: Array, arrays: list[Array | None]) -> list[Any]:
-    return [None if array is None else array.reshape(like.shape) for array in arrays]
+def _checked(like: Array, *arrays: Array | None) -> list[Any]:
+    """Contiguous arrays for a kernel, which needs no more of their shapes than the size."""
+    size, dtype, checked = like.size, like.dtype, []
+    for x in arrays:
+        if x is not None and (x.size != size or x.dtype != dtype):
+            raise ValueError(f"expected shape {like.shape} and {dtype}, not {x.shape}, {x.dtype}")
+        checked.append(x if x is None or x.flags.c_contiguous else x.copy())
+    return checked
 
 
 def diagonal_step(
-    param: Array, gradient: Array, moments: Moments, history: History, keep: float, rate: float
-) -> tuple[Array, Moments, Array]:
-    """A whole Euclidean step: the new parameter, the new moments and the parameter's peak.
+    gradients: list[Array],
+    old: list[Array],
+    kept: tuple[bool, bool],
+    history: History,
+    keep: float,
+    rate: float,
+    in_place: bool = False,
+) -> tuple[list[Array], Sequence[Array]]:
+    """Whole Euclidean steps, in one pass over parameters of one dtype, which are all empty or none.
 
-    The moments must have no unit, and the history no relative damping.
+    ``old`` lists the parameters, then their momenta and then their squares, as far as those two are
+    ``kept``. It returns the new arrays in the same order, and the parameters' peaks. The history
+    must have no relative damping.
     """
-    if kernels := kernels_for(param):
-        inputs = as_flat(param, param, gradient, *moments[:2])
-        outputs = _room_for(param, *moments[:2])
-        peak = kernels.diagonal_step(*inputs, history, keep, rate, *outputs)
-        param, momentum, square = _shaped(param, outputs)
-        return param, Moments(momentum, square), peak
-    xp = namespace(param)
-    blend, moments = _push(gradient, moments, history)
-    if moments.square is not None:
-        blend = blend * formulas.reciprocal(xp, formulas.damped_rms(xp, moments.square, history))
-    param = formulas.moved(param, blend, keep, rate)
-    return param, moments, largest_magnitude(param)
+    count, dtype = len(gradients), old[0].dtype
+    if kernels := kernels_for(old[0]):
+        arrays = [x if x.flags.c_contiguous else x.copy() for x in gradients + old]
+        sizes = [x.size for x in arrays if x.dtype == dtype]
+        if len(sizes) < len(arrays) or sizes != sizes[:count] * (2 + kept[0] + kept[1]):
+            raise ValueError(f"expected shapes {[x.shape for x in old[:count]]} and {dtype}")
+        new = arrays[count:] if in_place else empties_like(old)
+        return new, kernels.diagonal_step(arrays + new, sizes[:count], kept, history, keep, rate)
+    xp, new = namespace(old[0]), list(old)
+    for i, gradient in enumerate(gradients):
+        moments = Moments(old[count + i] if kept[0] else None, old[i - count] if kept[1] else None)
+        with np.errstate(all="ignore"):
+            blend, moments = _push(gradient, moments, history)
+            if kept[1]:
+                rms = formulas.damped_rms(xp, moments.square, history)
+                blend = blend * formulas.reciprocal(xp, rms)
+            moved = formulas.moved(old[i], blend, keep, rate)
+        new[i::count] = [moved, *(x for x in moments if x is not None)]
+    return new, [*map(largest_magnitude, new[:count])]
 
 
 def precondition(
-    gradient: Array, moments: Moments, history: History, gradient_peak: Array | None = None
+    gradient: Array,
+    moments: Moments,
+    history: History,
+    gradient_peak: Array | None = None,
+    stack: Stack = (),
+    in_place: bool = False,
 ) -> tuple[Array, Array | None, Moments, Array]:
     """The way into a geometry: ``blend / P``, ``1 / P``, the new moments and the first's peak.
 
@@ -137,23 +175,19 @@ def precondition(
     momentum, square, unit = moments
     is_plain = momentum is None and square is None
     if gradient_peak is None and (is_plain or unit is not None):
-        gradient_peak = largest_magnitude(gradient)
+        gradient_peak = largest_magnitude(gradient, stack)
     if is_plain:
         return gradient, None, moments, gradient_peak
-    on_device = {}
-    if unit is not None and on_host(gradient):
-        unit, history = _in_new_unit(unit, gradient_peak, history)
-    elif unit is not None:
-        # Reading the unit would wait for the device, so there the kernels change it.
-        unit = empty_flat(unit)
-        on_device = {"unit": moments.unit, "gradient_peak": gradient_peak, "new_unit": unit}
     if kernels := kernels_for(gradient):
-        inputs = as_flat(gradient, gradient, momentum, square)
-        outputs = _room_for(gradient, square, momentum, square)
-        peak = kernels.precondition(*inputs, history, *outputs, **on_device)
-        scaled, scale, momentum, square = _shaped(gradient, outputs)
-        return scaled, scale, Moments(momentum, square, unit), peak
+        gradient, *old = _checked(gradient, gradient, momentum, square)
+        scaled, scale, new_unit = empties_like((gradient, square, unit))
+        new = Moments(*(old if in_place else empties_like(old)), new_unit)
+        inputs = gradient, *old, unit, gradient_peak, history
+        return scaled, scale, new, kernels.precondition(stack, *inputs, scaled, scale, *new)
     xp = namespace(gradient)
+    if unit is not None:
+        new_unit, history = formulas.in_new_unit(float(unit[0]), float(gradient_peak), history)
+        unit = asarray_like([new_unit], unit, unit.dtype)
     scaled, moments = _push(gradient, Moments(momentum, square, unit), history)
     scale = None
     if moments.square is not None:
@@ -175,28 +209,49 @@ def _recombine(
     keep: float,
     rate: float,
     out: Array | None = None,
+    stack: Stack = (),
+    fade: Any = None,
+    squares: Any = None,
 ) -> tuple[Array, Array]:
-    """The moved parameter and its peak or, without one, the direction and its sum of squares."""
+    """The moved parameter and its peak or, without one, the direction and its sum of squares.
+
+    The direction is multiplied by ``fade`` and divided by the root of ``squares``.
+    """
     dense, weight, left, right, rank = direction
     if kernels := kernels_for(dense):
-        out = empty_flat(dense) if out is None else out.ravel()
-        inputs = as_flat(dense, param, dense, scale)
-        summary = kernels.descend(*inputs, weight, left, right, rank, keep, rate, out)
-        return out.reshape(dense.shape), summary
+        param, dense, scale, out = _checked(dense, param, dense, scale, out)
+        out = empty_like(dense, dense.shape) if out is None else out
+        inputs = param, dense, scale, weight, left, right, rank, keep, rate
+        return out, kernels.descend(*inputs, out, stack, fade, squares)
     formed = weight * dense
     if left is not None and right is not None:
         formed = formed + left[:, :rank] @ right[:, :rank].T
     if scale is not None:
-        formed = formed * scale
+        formed = formed * reshaped(scale, formed.shape)
     if param is None:
         return formed, namespace(dense).sum(formed * formed)
-    param = formulas.moved(param, formed, keep, rate)
+    factor = formulas.step_factor(
+        fade[0] if fade else 1.0, 1 if squares is None else float(squares)
+    )
+    param = formulas.moved(param, reshaped(factor * formed, param.shape), keep, rate)
     return param, largest_magnitude(param)
 
 
 def form(direction: Direction) -> Array:
     """The direction as one array."""
     return _recombine(None, direction, None, 0.0, 0.0)[0]
+
+
+def _squares_in_range(formed: Array, squares: Array, stack: Stack) -> Array:
+    """Rescale, in place, a direction whose squares left the dtype's range but not its entries."""
+    if all(_LEAST_SQUARES < total < math.inf for total in _numbers(squares)):
+        return squares
+    xp = namespace(formed)
+    if stack:
+        pairs = zip(formed, squares, strict=True)
+        return xp.asarray([_squares_in_range(*pair, ()) for pair in pairs])
+    formed /= largest_magnitude(formed) + smallest_normal(formed)
+    return xp.sum(formed * formed)
 
 
 def descend(
@@ -207,29 +262,21 @@ def descend(
     rate: float,
     rms: float | None = None,
     fade: Any = None,
+    stack: Stack = (),
+    in_place: bool = False,
 ) -> tuple[Array, Array]:
     """The way out of a geometry: ``keep * param - rate * D`` and its peak.
 
     ``D`` is ``direction * scale``, brought to the root mean square ``rms`` if that is given, and
-    then multiplied by a ``fade`` from `fading`. Only a dense direction can fade by itself.
-    The result may take the place of ``scale``, which spares a stream of writes to memory.
+    then multiplied by a ``fade`` from `fading`. All have their entries in the same order, whatever
+    their shapes. The result may take the place of ``scale``, which spares a stream of writes.
     """
-    if rms is None:
-        if fade is not None and scale is not None:
-            scale = scale * fade
-        elif fade is not None:
-            direction = Direction(direction.dense, direction.weight * fade)
-        return _recombine(param, direction, scale, keep, rate, out=scale)
-    xp = namespace(param)
-    formed, squares = _recombine(None, direction, scale, 0.0, 0.0, out=scale)
-    if on_host(param) and not _LEAST_SQUARES < squares < math.inf:
-        # The squares left the dtype's range, which the entries may not have.
-        formed = formed / (largest_magnitude(formed) + smallest_normal(param))
-        squares = xp.sum(formed * formed)
-    if cuda := cuda_kernels(param):
-        weight = cuda.inverse_length(squares, fade, param.dtype)
-    else:
-        length = math.sqrt(squares)
-        weight = (1.0 if fade is None else fade) / length if length else 0.0
-    rate *= rms * math.sqrt(math.prod(param.shape))
-    return _recombine(param, Direction(formed, weight), None, keep, rate, out=formed)
+    out, squares = scale, None
+    if rms is not None:
+        out, squares = _recombine(None, direction, scale, 0.0, 0.0, scale, stack)
+        squares = _squares_in_range(out, squares, stack) if on_host(out) else squares
+        direction, scale = Direction(out), None
+        rate *= rms * math.sqrt(math.prod(param.shape[len(stack) :]))
+    out = param if in_place else out
+    moved, peak = _recombine(param, direction, scale, keep, rate, out, stack, fade, squares)
+    return reshaped(moved, param.shape), peak

@@ -72,13 +72,13 @@ def sketch_width(shape: tuple[int, ...], rank: int, oversampling: int = 2) -> in
 def _sketched_svd(matrix: Array, sketch: Array) -> tuple[Array, Array, Array]:
     """``U, s, V`` within the range of ``matrix @ sketch``; ``U.T @ matrix = diag(s) V.T``."""
     basis = _kernels.orthonormalize(matmul(matrix, sketch))
-    right, values, rotation = _kernels.thin_svd(matmul(matrix.T, basis))
+    right, values, rotation = _kernels.thin_svd(matmul(matrix.mT, basis))
     return matmul(basis, rotation), values, right
 
 
 def power_step(matrix: Array, sketch: Array) -> Array:
     """A sketch that leans further towards the leading right singular vectors; not normalised."""
-    return matmul(matrix.T, _kernels.orthonormalize(matmul(matrix, sketch)))
+    return matmul(matrix.mT, _kernels.orthonormalize(matmul(matrix, sketch)))
 
 
 def _first_power_step(matrix: Array, sketch: Array) -> Array:

@@ -3,9 +3,9 @@
 import math
 
 from .. import _kernels
-from .._backend import Array, namespace, on_host
+from .._backend import Array, namespace, on_host, zeros_like
 from .._kernels import Direction
-from ._common import normalized, tall
+from ._common import normalized
 from ._exact import small_truncated_sharp
 from ._polar import polar_and_nuclear_norm
 from ._randomized import algorithm_5, power_step
@@ -18,19 +18,34 @@ _SMALL_ENTRIES = 2**13
 _REFRESH = 0.01
 
 
+def _takes_thin_svd(matrix: Array, cutoff: float) -> bool:
+    shape = matrix.shape[-2:]
+    is_tiny = math.prod(shape) <= _SMALL_ENTRIES or matrix.dtype == namespace(matrix).float64
+    prefers_small = is_tiny and _kernels.has_small_kernel(matrix)
+    return bool(cutoff) or (min(shape) <= _THIN_SIDE and not prefers_small)
+
+
+def takes_stacks(matrix: Array, is_sketched: bool, cutoff: float) -> bool:
+    """Whether the functions below also take a stack of matrices like this one."""
+    needs_thin_kernels = is_sketched or _takes_thin_svd(matrix, cutoff)
+    # A CPU's threads share the rows of a thin factorisation, and a GPU's blocks share a stack.
+    return bool(
+        (_kernels.cuda_kernels if needs_thin_kernels else _kernels.has_small_kernel)(matrix)
+    )
+
+
 def exact_direction(matrix: Array, cutoff: float = 0.0) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
-    side, is_small = min(matrix.shape), _kernels.has_small_kernel(matrix)
-    prefers_small = is_small and (matrix.size <= _SMALL_ENTRIES or matrix.itemsize == 8)
-    if cutoff or (side <= _THIN_SIDE and not prefers_small):
-        left, values, right = _kernels.thin_svd(tall(matrix))
+    (rows, columns), side = matrix.shape[-2:], min(matrix.shape[-2:])
+    if _takes_thin_svd(matrix, cutoff):
+        left, values, right = _kernels.thin_svd(matrix if rows >= columns else matrix.mT)
         values, right = _kernels.drop_noise(values, right, matrix, cutoff)
-        right = right * namespace(matrix).sum(values)
-        factors = (left, right) if matrix.shape[0] >= matrix.shape[1] else (right, left)
+        right = right * namespace(matrix).sum(values, axis=-1, keepdims=True)[..., None]
+        factors = (left, right) if rows >= columns else (right, left)
         return Direction(matrix, 0.0, *factors, side)
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
         return Direction(matrix)
-    if is_small:
+    if _kernels.has_small_kernel(matrix):
         return Direction(small_truncated_sharp(matrix, side))
     matrix, unit = normalized(matrix)
     factor, norm = polar_and_nuclear_norm(matrix)
@@ -49,7 +64,11 @@ def sketched_direction(
         and not namespace(sketch).any(sketch[:, rank - 1] != 0)
     )
     # Noise fills those columns, and reaches directions that are orthogonal to all the old ones.
-    sketch = _kernels.add_noise(sketch, _REFRESH * (3 / sketch.shape[0]) ** 0.5, key)
+    amplitude = _REFRESH * (3 / sketch.shape[-2]) ** 0.5
+    if sketch.ndim == 2:
+        sketch = _kernels.add_noise(sketch, amplitude, key)
+    else:
+        sketch = sketch + _kernels.add_noise(zeros_like(sketch, sketch.shape[1:]), amplitude, key)
     if not is_warm:
         sketch = _kernels.orthonormalize(power_step(matrix, sketch))
     return algorithm_5(matrix, sketch, rank, refinements=int(is_warm and has_gaps), cutoff=cutoff)

@@ -35,6 +35,10 @@ class Geometry(Part):
         """`direction`, unchecked, and in factors that the step's last pass multiplies out."""
         raise NotImplementedError(f"{type(self).__name__} must define direction")
 
+    def _takes_stacks(self, matrix: Array) -> bool:
+        """Whether `_factored` also takes a stack of matrices like this one, with stacked slots."""
+        return False
+
     @checked
     def direction(self, x: Array, slots: Leaves, step: int) -> tuple[Array, Leaves]:
         """The steepest direction for a gradient.
@@ -115,6 +119,10 @@ class Spectral(Geometry):
             return {}
         return {"sketch": (shape[1], sketch_width(shape, self.rank))}
 
+    def _takes_stacks(self, matrix: Array) -> bool:
+        is_sketched = bool(self._slot_shapes(matrix.shape))
+        return _steps.takes_stacks(matrix, is_sketched, self.cutoff)
+
     def _factored(self, x: Array, slots: Leaves, step: int) -> tuple[Direction, Leaves]:
         if x.ndim < 2:
             return _flat(x), {}
@@ -149,11 +157,14 @@ class NewtonSchulz(Geometry):
         polynomial = _checks.choice("polynomial", self.polynomial, _newton_schulz.POLYNOMIALS)
         _checks.store(self, steps=_newton_schulz.checked_steps(self.steps), polynomial=polynomial)
 
+    def _takes_stacks(self, matrix: Array) -> bool:
+        return _kernels.has_small_kernel(matrix)
+
     def _factored(self, x: Array, slots: Leaves, step: int) -> tuple[Direction, Leaves]:
         quintics = _newton_schulz.quintics(self.polynomial, self.steps)
-        factor = _newton_schulz.iterate(x if x.ndim == 2 else x[None, :], quintics)
-        factor = factor if x.ndim == 2 else factor[0, :]
-        return Direction(factor, ADAM_RMS * max(x.shape) ** 0.5), {}
+        factor = _newton_schulz.iterate(x if x.ndim > 1 else x[None, :], quintics)
+        factor = factor if x.ndim > 1 else factor[0, :]
+        return Direction(factor, ADAM_RMS * max(x.shape[-2:]) ** 0.5), {}
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Momentum(Part):
             What to follow in place of the gradient, and the new slots.
         """
         history = history_at(self, None, step, x)
-        followed, _, moments, _ = _kernels.precondition(x, Moments(slots["momentum"]), history)
+        followed, _, moments, _ = _kernels.precondition(x, as_moments(slots), history)
         return followed, as_slots(moments)
 
 
@@ -122,14 +122,13 @@ class Preconditioner(Part):
         correction = 1 / (1 - decay ** (step + 1)) if self.debias else 1.0
         return decay, gain, correction, self.damping, self.relative_damping
 
-    def _square_and_unit(self, slots: Leaves) -> tuple[Array, Array | None]:
-        square = slots["square"]
+    def _with_unit(self, slots: Leaves) -> Leaves:
+        """A checkpoint of version 1 has no unit, but the squares of the gradients themselves."""
         if self.damping or UNIT in slots:
-            return square, slots.get(UNIT)
-        # A checkpoint of version 1 has the squares of the gradients themselves.
-        xp = namespace(square)
+            return slots
+        square, xp = slots["square"], namespace(slots["square"])
         largest = _kernels.largest_magnitude(square) + _kernels.smallest_normal(square)
-        return square / largest, xp.reshape(xp.sqrt(largest), (1,))
+        return slots | {"square": square / largest, UNIT: xp.reshape(xp.sqrt(largest), (1,))}
 
     @checked
     def wrap(
@@ -154,7 +153,7 @@ class Preconditioner(Part):
         array, dict of arrays
             ``geometry(x / P) / P``, and the new slots.
         """
-        moments = Moments(None, *self._square_and_unit(slots))
+        moments = as_moments(self._with_unit(slots))
         history = history_at(None, self, step, x)
         _, inverse, moments, peak = _kernels.precondition(gradient, moments, history)
         # Squares that overflow would give an inverse of 0, and hide the fault.
@@ -173,6 +172,11 @@ def history_at(
     first = momentum._coefficients(step) if momentum else _NO_MOMENTUM
     second = preconditioner._coefficients(step) if preconditioner else _NO_PRECONDITIONER
     return History(*first, *second, 1.0, _kernels.smallest_normal(like))
+
+
+def as_moments(slots: Leaves) -> Moments:
+    """The moments among a parameter's slots."""
+    return Moments(slots.get("momentum"), slots.get("square"), slots.get(UNIT))
 
 
 def as_slots(moments: Moments) -> Leaves:

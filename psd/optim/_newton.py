@@ -1,20 +1,21 @@
 """Newton's method and its approximations: steps that see all the parameters as one vector."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .. import _checks, _kernels
 from .._backend import Array, cast, identity_like, namespace, require_same_place, zeros_like
-from .._foreign import Bridge
 from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
-from ._optimizer import Moves, Optimizer, Rule
+from ._optimizer import Move, Optimizer, Request, Rule
 from ._schedules import LearningRate
-from ._state import Shapes, State
+from ._state import Shapes
 from ._steepest import Steepest
 
 # A step diagonalises the Hessian: seconds at this size, and eight times more for each doubling.
@@ -69,14 +70,7 @@ class _OnOneVector(Rule):
         if not isinstance(self.descent, Steepest):
             raise TypeError(f"descent must come from sgd, not {self.descent!r}")
 
-    def _direction(
-        self,
-        x: Array,
-        gradient: Array,
-        free: Array | None,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Array:
+    def _direction(self, x: Array, gradient: Array, free: Array | None, request: Request) -> Array:
         """What takes the gradient's place.
 
         If some parameters have no gradient, ``free`` is 0 at their entries and 1 at the others.
@@ -94,25 +88,20 @@ class _OnOneVector(Rule):
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
         return self.descent._slot_shapes(shape)
 
-    def _move(
-        self,
-        params: Leaves,
-        grads: Leaves,
-        state: State,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Moves:
-        if not (grads := {name: grads[name] for name in params if name in grads}):
-            return {}
+    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
+        if not (grads := {name: request.grads[name] for name in params if name in request.grads}):
+            return
         x, gradient, free = _joined(params), _joined_with_zeros(grads, params), None
         if len(grads) < len(params):
             ones = {name: namespace(x).ones_like(params[name]) for name in grads}
             free = _joined_with_zeros(ones, params)
         # Mixing would spread a fault, and the wrong parameter would get the blame.
         if all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
-            directions = _split(self._direction(x, gradient, free, extras, bridge), params)
-            grads = {name: directions[name] for name in grads}
-        return self.descent._move(params, grads, state, extras, bridge)
+            with np.errstate(all="ignore"):
+                directions = _split(self._direction(x, gradient, free, request), params)
+            request = request._replace(grads={name: directions[name] for name in grads})
+        for rule, members in self.descent._groups(params):
+            yield from rule._move(members, request)
 
 
 @storable("newton")
@@ -138,16 +127,9 @@ class Newton(_OnOneVector):
             )
         return super()._groups(params)
 
-    def _direction(
-        self,
-        x: Array,
-        gradient: Array,
-        free: Array | None,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Array:
+    def _direction(self, x: Array, gradient: Array, free: Array | None, request: Request) -> Array:
         """The gradient, divided by the curvature along each eigenvector."""
-        if (given := extras.get("hessian")) is None:
+        if (given := request.extras.get("hessian")) is None:
             raise TypeError("newton's step needs hessian=; in fit, return it from extras=")
         hessian, xp = _checked_operator("hessian", given, gradient, (2,)), namespace(x)
         hessian = hessian if free is None else _restricted(hessian, cast(free, hessian.dtype))
@@ -172,18 +154,11 @@ class Preconditioned(_OnOneVector):
     _keywords = Rule._keywords | {"preconditioner"}
     preconditioner: Array | Callable[[Array], Array] | None
 
-    def _direction(
-        self,
-        x: Array,
-        gradient: Array,
-        free: Array | None,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Array:
+    def _direction(self, x: Array, gradient: Array, free: Array | None, request: Request) -> Array:
         """``Q`` times the gradient."""
-        q, xp = extras.get("preconditioner"), namespace(x)
+        q, xp = request.extras.get("preconditioner"), namespace(x)
         if q is None:
-            q = bridge.take(self.preconditioner) if bridge else self.preconditioner
+            q = request.bridge.take(self.preconditioner) if request.bridge else self.preconditioner
         if q is None:
             raise TypeError("this step needs preconditioner=; in fit, return it from extras=")
         q = _checked_operator("preconditioner", q(x) if callable(q) else q, gradient, (1, 2))

@@ -2,20 +2,65 @@
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from .. import _kernels, _tree
-from .._backend import Array, is_narrow
+from .._backend import Array, is_narrow, namespace, on_host, to_numpy
 from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
 from ._state import SKIPPED, Shapes, State, next_state, require_skipped, require_slots
 
-# By parameter name: its new value, its new slots, and its peak. A peak is the value's largest
-# magnitude, left on its device. It is not finite if anything in the step was not.
-Moves = dict[str, tuple[Array, Leaves, Array]]
+# An optimizer keeps the plans for this many different trees.
+_KEPT_PLANS = 32
+
+
+class Request(NamedTuple):
+    """What a step is given besides the parameters."""
+
+    grads: Leaves  # without those that are None
+    state: State
+    extras: Mapping[str, Any]
+    bridge: Bridge | None  # gives users' code its own library's arrays
+    in_place: bool  # whether results may be written over the parameters and their slots
+
+
+class Move(NamedTuple):
+    """The new values and slots of parameters that were moved together.
+
+    A peak is a new value's largest magnitude, and is not finite if anything in its step was not.
+    On a GPU the peaks are one vector, which is left there.
+    """
+
+    names: Sequence[str]
+    params: Sequence[Array]
+    slots: Sequence[Leaves]
+    peaks: Sequence[Array]
+
+
+class Peaks(list[tuple[Sequence[str], Sequence[Array]]]):
+    """The names and peaks of each `Move` in a step."""
+
+    def by_name(self) -> Leaves:
+        """Still on their device."""
+        return {name: x for names, peaks in self for name, x in zip(names, peaks, strict=True)}
+
+    def read(self) -> dict[str, float]:
+        """On the host, after one wait."""
+        found: dict[str, float] = {}
+        remote_names, vectors = [], []
+        for names, peaks in self:
+            if type(peaks) is list or on_host(peaks):
+                found.update(zip(names, map(float, peaks), strict=True))
+            else:
+                remote_names += names
+                vectors.append(peaks)
+        if vectors:
+            joined = namespace(vectors[0]).concat(vectors) if vectors[1:] else vectors[0]
+            found.update(zip(remote_names, to_numpy(joined).tolist(), strict=True))
+        return found
 
 
 class NotFiniteError(ValueError):
@@ -34,6 +79,19 @@ class Optimizer:
         """The parameters, divided among the rules that move them."""
         raise TypeError(f"{type(self).__name__} must define both init and step")
 
+    def _plan(self, params: Leaves) -> "Plan":
+        """It is made once for parameters of these names, shapes and dtypes."""
+        plans = vars(self).setdefault("_plans", {})
+        key = tuple([(name, type(x), x.shape, x.dtype) for name, x in params.items()])
+        if (plan := plans.get(key)) is None:
+            if len(plans) >= _KEPT_PLANS:
+                plans.clear()
+            plan = plans[key] = Plan(self, params)
+        return plan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plans"}
+
     def init(self, params: Tree) -> Any:
         """The state before the first step.
 
@@ -47,7 +105,7 @@ class Optimizer:
         """
         leaves = _tree.flatten("params", params)
         _tree.require_one_place(leaves)
-        rules = Plan(self, leaves).rules
+        rules = self._plan(leaves).rules
         return State(0, {name: rules[name]._init_slots(x) for name, x in leaves.items()})
 
     def step(self, params: Tree, grads: Tree, state: Any, **extras: Any) -> tuple[Tree, Any]:
@@ -76,17 +134,17 @@ class Optimizer:
         given = _tree.named("params", params)
         leaves = _tree.as_floats("params", given)
         gradients = _tree.flatten_gradients(grads, leaves, params)
-        plan = Plan(self, leaves, bridge_for_steps(next(iter(leaves.values()))))
-        if bridge := plan.bridge:
+        plan = self._plan(leaves)
+        if bridge := bridge_for_steps(next(iter(leaves.values()))):
             _tree.require_one_place(leaves)
             narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
-            move = functools.partial(_checked_move, plan, narrow)
+            move = functools.partial(_checked_move, plan, bridge, narrow)
             outline = functools.partial(_outline, plan)
             moved, slots = bridge.call(move, outline, leaves, gradients, state, extras)
             moved = {name: bridge.restore(x, given[name]) for name, x in moved.items()}
         else:
-            moved, slots = _checked_move(plan, {}, leaves, gradients, state, extras)
-        return _tree.unflatten(params, given | moved), next_state(state, leaves, slots)
+            moved, slots = _checked_move(plan, None, {}, leaves, gradients, state, extras)
+        return _tree.unflatten(params, given | moved), next_state(state, slots)
 
 
 class Rule(Optimizer):
@@ -105,15 +163,8 @@ class Rule(Optimizer):
         """The shapes that `_init_slots` gives, or None if the user's own parts choose them."""
         raise NotImplementedError
 
-    def _move(
-        self,
-        params: Leaves,
-        grads: Leaves,
-        state: State,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Moves:
-        """Move those of ``params`` that are in ``grads``."""
+    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
+        """Move those parameters of one of `_groups` that have a gradient."""
         raise NotImplementedError
 
 
@@ -125,12 +176,13 @@ def _require_rates(rates: Mapping[str, Any], members: Leaves, params: Leaves) ->
 
 
 class Plan:
-    """Which rule moves which parameter. A bridge gives users' code its library's arrays."""
+    """Which rule moves which parameters together. It holds no arrays."""
 
-    def __init__(self, optimizer: Optimizer, params: Leaves, bridge: Bridge | None = None) -> None:
-        self.bridge, self.groups = bridge, []
+    def __init__(self, optimizer: Optimizer, params: Leaves) -> None:
+        self.groups: list[tuple[Rule, list[str]]] = []
         self.rules: dict[str, Rule] = {}
         self.keywords: frozenset[str] = frozenset()
+        self._accepted: Any = None
         for rule, members in optimizer._groups(params):
             if isinstance(rule.learning_rate, dict):
                 _require_rates(rule.learning_rate, members, params)
@@ -144,34 +196,50 @@ class Plan:
         if not isinstance(state, State):
             raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
         _tree.require_names("state", state.slots, params)
-        for name, param in params.items():
-            if not isinstance(slots := state.slots[name], dict):
+        layout = []
+        for name, slots in state.slots.items():
+            if not isinstance(slots, dict):
                 raise TypeError(f"state[{name!r}] must be a dict of arrays, not {type(slots)}")
-            if SKIPPED in slots:
-                require_skipped(name, state)
-            if (shapes := self.rules[name]._slot_shapes(param.shape)) is not None:
-                require_slots(f"state[{name!r}]", slots, shapes, param)
+            for slot, x in slots.items():
+                if slot == SKIPPED:
+                    require_skipped(name, state)
+                else:
+                    layout.append(
+                        (name, slot, type(x), getattr(x, "shape", None), getattr(x, "dtype", None))
+                    )
+        if layout != self._accepted:
+            for name, param in params.items():
+                if (shapes := self.rules[name]._slot_shapes(param.shape)) is not None:
+                    require_slots(f"state[{name!r}]", state.slots[name], shapes, param)
+            self._accepted = layout
 
     def move(
-        self, params: Leaves, grads: Leaves, state: State, extras: Mapping[str, Any]
-    ) -> tuple[Leaves, dict[str, Leaves], Leaves]:
+        self,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None = None,
+        in_place: bool = False,
+    ) -> tuple[Leaves, dict[str, Leaves], Peaks]:
         """The new values, slots and peaks of the parameters in ``grads``, with no wait."""
         if extras and (unknown := extras.keys() - self.keywords):
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
-        moves: Moves = {}
-        # The peaks report any overflow, and by name.
-        with np.errstate(all="ignore"):
-            for rule, names in self.groups:
-                members = params if len(self.groups) == 1 else {k: params[k] for k in names}
-                moves |= rule._move(members, grads, state, extras, self.bridge)
-        moved, slots, peaks = {}, {}, {}
-        for name in grads:
-            moved[name], slots[name], peaks[name] = moves[name]
+        request = Request(grads, state, extras, bridge, in_place)
+        # Copies, which give the results the order of the gradients.
+        moved, slots, peaks = dict(grads), dict(grads), Peaks()
+        for rule, names in self.groups:
+            members = params if len(self.groups) == 1 else {k: params[k] for k in names}
+            for move in rule._move(members, request):
+                for i, name in enumerate(move.names):
+                    moved[name], slots[name] = move.params[i], move.slots[i]
+                peaks.append((move.names, move.peaks))
         return moved, slots, peaks
 
 
 def _checked_move(
     plan: Plan,
+    bridge: Bridge | None,
     narrow: Mapping[str, tuple[float, Any]],
     params: Leaves,
     grads: Leaves,
@@ -180,10 +248,11 @@ def _checked_move(
 ) -> tuple[Leaves, dict[str, Leaves]]:
     """``narrow`` has the largest value and the dtype of parameters that end in half precision."""
     plan.require_state(params, state)
-    moved, slots, peaks = plan.move(params, grads, state, extras)
-    for name, peak in peaks.items():
-        if not math.isfinite(peak) or (name in narrow and peak > narrow[name][0]):
-            dtype = narrow[name][1] if name in narrow else params[name].dtype
+    moved, slots, unread = plan.move(params, grads, state, extras, bridge)
+    peaks = unread.read()
+    for name in grads if narrow or not math.isfinite(sum(peaks.values())) else ():
+        limit, dtype = narrow.get(name, (math.inf, params[name].dtype))
+        if not math.isfinite(peaks[name]) or peaks[name] > limit:
             error = NotFiniteError(_cause(name, params[name], grads[name], dtype))
             error.name = name
             raise error

@@ -1,17 +1,16 @@
 """Parameters whose leading axes count separate matrices, such as layers, experts or heads."""
 
-import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks
-from .._backend import Array, namespace
-from .._foreign import Bridge
+from .._backend import Array, asarray_like, namespace, on_host
 from .._kinds import storable
 from .._tree import Leaves
-from ._optimizer import Moves, Optimizer, Rule
+from ._optimizer import Move, Optimizer, Request, Rule
+from ._schedules import checked_learning_rate, rate_at
 from ._state import SKIPPED, Shapes, State
 
 
@@ -62,6 +61,7 @@ class EachMember(Rule):
         return {
             slot: xp.reshape(xp.stack([own[slot] for own in members]), leading + first.shape)
             for slot, first in members[0].items()
+            if slot != SKIPPED
         }
 
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
@@ -71,26 +71,26 @@ class EachMember(Rule):
     def _init_slots(self, param: Array) -> Leaves:
         return self._joined([self.rule._init_slots(param[i]) for i in self._indices(param)], param)
 
-    def _move(
-        self,
-        params: Leaves,
-        grads: Leaves,
-        state: State,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Moves:
-        def move(name: str, index: tuple[Any, ...]) -> tuple[Array, Leaves, Array]:
-            slots = {k: x if k == SKIPPED else x[index] for k, x in state.slots[name].items()}
-            member = {name: params[name][index]}, {name: grads[name][index]}
-            return self.rule._move(*member, State(state.step, {name: slots}), extras, bridge)[name]
+    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
+        rates = checked_learning_rate(request.extras.get("learning_rate", self.learning_rate))
+        for name in filter(request.grads.__contains__, params):
+            param, slots, step = params[name], request.state.slots[name], request.state.step
+            shared = {SKIPPED: slots[SKIPPED]} if SKIPPED in slots else {}
+            members, grads, own = {}, {}, {}
+            for key, index in enumerate(self._indices(param)):
+                members[str(key)], grads[str(key)] = param[index], request.grads[name][index]
+                own[str(key)] = {
+                    slot: x[index] for slot, x in slots.items() if slot != SKIPPED
+                } | shared
+            extras = {"learning_rate": rate_at(rates, name, int(step))}
+            inner = Request(grads, State(step, own), extras, request.bridge, in_place=False)
+            # The members are alike, so they are one group, and keep their order.
+            moves = [*self.rule._move(members, inner)]
+            xp, joined = namespace(param), self._joined([x for m in moves for x in m.slots], param)
+            whole = xp.reshape(xp.stack([x for move in moves for x in move.params]), param.shape)
+            peaks = xp.concat([_as_vector(move.peaks, param) for move in moves])
+            yield Move([name], [whole], [joined | shared], xp.max(peaks, keepdims=True))
 
-        moves = {}
-        for name in filter(grads.__contains__, params):
-            param, xp = params[name], namespace(params[name])
-            moved, slots, peaks = zip(*(move(name, i) for i in self._indices(param)), strict=True)
-            joined = self._joined(slots, param)
-            if SKIPPED in joined:
-                joined[SKIPPED] = state.slots[name][SKIPPED]
-            whole = xp.reshape(xp.stack(moved), param.shape)
-            moves[name] = whole, joined, functools.reduce(xp.maximum, peaks)
-        return moves
+
+def _as_vector(peaks: Sequence[Array], like: Array) -> Array:
+    return asarray_like([*map(float, peaks)], like) if on_host(peaks) else peaks

@@ -2,16 +2,15 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .. import _tree
-from .._backend import Array, asarray_like, namespace, require_same_place
+from .._backend import Array, require_same_place
 from .._kinds import storable
 from .._tree import Leaves
 
 Shapes = dict[str, tuple[int, ...]]
 
-# Counts a parameter's gradients that were None. It joins the slots with the first of them.
+# Counts a parameter's gradients that were None. It joins the slots with the first of them, as a
+# Python integer, which can be read without waiting for a device.
 SKIPPED = "skipped"
 # Small slots that version 1 checkpoints lack. Their readers have defaults.
 UNIT, PEAKS = "unit", "peaks"
@@ -28,32 +27,20 @@ class State(NamedTuple):
     slots : dict of dicts of arrays
         By parameter name, what the optimizer's parts remember. `Momentum` keeps ``"momentum"``,
         `Preconditioner` keeps ``"square"`` and ``"unit"``, `Spectral` keeps ``"sketch"``, and a
-        normalised step of `steepest` keeps ``"peaks"``. ``"skipped"`` counts a parameter's
-        gradients that were None, if it has had any.
+        normalised step of `steepest` keeps ``"peaks"``. The integer ``"skipped"`` counts a
+        parameter's gradients that were None, if it has had any.
     """
 
     step: int
     slots: dict[str, Leaves]
 
 
-def gradients_seen(slots: Leaves, step: int) -> int:
-    """How many gradients have entered a parameter's slots before this step."""
-    return step - int(slots[SKIPPED]) if SKIPPED in slots else step
-
-
-def _after_skipping(slots: Leaves, param: Array) -> Leaves:
-    if SKIPPED in slots:
-        count = slots[SKIPPED]
-        return slots | {SKIPPED: namespace(count).asarray(count + 1)}
-    return slots | {SKIPPED: asarray_like(1, param)} if slots else slots
-
-
-def next_state(state: State, params: Leaves, slots: dict[str, Leaves]) -> State:
+def next_state(state: State, slots: dict[str, Leaves]) -> State:
     """The state after a step, given the new slots of the parameters that had gradients."""
-    if len(slots) < len(params):
+    if len(slots) < len(state.slots):
         slots = {
-            name: slots[name] if name in slots else _after_skipping(state.slots[name], param)
-            for name, param in params.items()
+            name: slots[name] if name in slots else own and own | {SKIPPED: own.get(SKIPPED, 0) + 1}
+            for name, own in state.slots.items()
         }
     return State(state.step + 1, slots)
 
@@ -65,21 +52,8 @@ def require_skipped(name: str, state: State) -> None:
         raise ValueError(f"state[{name!r}][{SKIPPED!r}] must be a whole number up to the step")
 
 
-def _fits(slots: Leaves, shapes: Shapes, param: Array) -> bool:
-    """The usual case, decided without preparing any message."""
-    if len(slots) != len(shapes) or type(param) is not np.ndarray:
-        return False
-    for name, shape in shapes.items():
-        slot = slots.get(name)
-        if type(slot) is not np.ndarray or slot.shape != shape or slot.dtype != param.dtype:
-            return False
-    return True
-
-
 def require_slots(argument: str, slots: Leaves, shapes: Shapes, param: Array) -> None:
     """Refuse slots that belong to another parameter or another optimizer."""
-    if _fits(slots, shapes, param):
-        return
     slots = {slot: array for slot, array in slots.items() if slot != SKIPPED}
     if others := [slot for slot, array in slots.items() if not hasattr(array, "dtype")]:
         raise TypeError(f"{argument}[{others[0]!r}] must be an array")

@@ -2,18 +2,22 @@
 
 `_direction_by_parts` is the definition, and calls only the parts' public methods. Where all the
 parts are built in, `_fused_direction` does the same in fewer passes, and a Euclidean step in one.
+Each pass serves many parameters: any of one dtype in a Euclidean step, and otherwise matrices of
+one shape, which are stacked.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
+import numpy as np
+
 from .. import _checks, _kernels
-from .._backend import Array, namespace, on_host, reshaped, zeros_like
+from .._backend import Array, namespace, on_host, zeros_like
 from .._foreign import Bridge
-from .._kernels import Direction, History, Moments
+from .._kernels import Direction
 from .._kinds import storable
 from .._tree import Leaves
 from ._geometries import (
@@ -29,16 +33,19 @@ from ._geometries import (
     from_matrix,
     matrix_shape,
 )
-from ._history import Momentum, Preconditioner, as_slots, history_at
+from ._history import Momentum, Preconditioner, as_moments, as_slots, history_at
 from ._kronecker import Kronecker
-from ._optimizer import Moves, Optimizer, Rule
+from ._optimizer import Move, Optimizer, Request, Rule
 from ._schedules import LearningRate, checked_learning_rate, rate_at
 from ._stacks import stacked
-from ._state import PEAKS, SKIPPED, Shapes, State, gradients_seen
+from ._state import PEAKS, SKIPPED, Shapes
 
 # How a normalised step fades; `steepest` has the equations. The first two are Adam's decays. With
 # the third, a gradient must drop more than a hundredfold, and faster than momentum does, to count.
 _FADING = 0.9, 0.999, 10.0
+
+# The most entries in a stack. A CPU's must stay in its cache, and a GPU's be worth their copies.
+_HOST_STACK, _DEVICE_STACK = 2**17, 2**24
 
 # A subclass may override the public methods, so it does not count.
 _GEOMETRIES = Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
@@ -60,7 +67,12 @@ def _is_part(value: Any, role: str) -> bool:
 
 def _has_failed(peak: Array) -> bool:
     """Whether to stop before a part, whose SVD might never return on such an input."""
-    return on_host(peak) and not math.isfinite(peak)
+    return on_host(peak) and not math.isfinite(peak.max() if peak.ndim else peak)
+
+
+def _stacked(arrays: list[Array]) -> Array:
+    # Several times faster than `stack`, which first makes a view of each.
+    return namespace(arrays[0]).concat(arrays).reshape(len(arrays), *arrays[0].shape)
 
 
 def _unchanged(tree: Any) -> Any:
@@ -142,14 +154,9 @@ class Steepest(Rule):
         part = self.preconditioner
         return part is None or (part.damping > 0 and not part.relative_damping)
 
-    @cached_property
-    def _known_shapes(self) -> dict[tuple[int, ...], Shapes]:
-        """Every public step asks for them, which would cost a small parameter a tenth more."""
-        return {}
-
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
-        if shape in self._known_shapes or not self._is_fused:
-            return self._known_shapes.get(shape)
+        if not self._is_fused:
+            return None
         # The kernels take the moments in the parameter's own shape.
         shapes = self.momentum._slot_shapes(shape) if self.momentum else {}
         if self._diagonal:
@@ -160,7 +167,7 @@ class Steepest(Rule):
             shapes |= self._geometry._slot_shapes(matrix_shape(shape, self._out_axis))
         if self._is_normalized:
             shapes[PEAKS] = (2,)
-        return self._known_shapes.setdefault(shape, shapes)
+        return shapes
 
     def _init_slots(self, param: Array) -> Leaves:
         if (shapes := self._slot_shapes(param.shape)) is not None:
@@ -175,66 +182,130 @@ class Steepest(Rule):
             slots |= own
         return slots
 
-    def _move(
-        self,
-        params: Leaves,
-        grads: Leaves,
-        state: State,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None,
-    ) -> Moves:
-        rates, step, moves = self.learning_rate, int(state.step), {}
-        if "learning_rate" in extras:
-            rates = checked_learning_rate(extras["learning_rate"])
-        for name, param in params.items():
-            if name in grads:
-                slots, rate = state.slots[name], rate_at(rates, name, step)
-                seen = gradients_seen(slots, step)
-                moves[name] = self._move_one(param, grads[name], slots, seen, rate, bridge)
-        return moves
+    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
+        groups: dict[Any, Leaves] = {}
+        for name, x in params.items():
+            size = 0 in x.shape if self._is_elementwise else x.shape
+            groups.setdefault((type(x), x.dtype, size), {})[name] = x
+        return [(self, members) for members in groups.values() or [params]]
 
-    def _move_one(
+    def _cohorts(self, params: Leaves, request: Request) -> dict[tuple[int, float], list[str]]:
+        """The names of the parameters to move, by their count of gradients and their step size."""
+        rates, step, slots = self.learning_rate, int(request.state.step), request.state.slots
+        if "learning_rate" in request.extras:
+            rates = checked_learning_rate(request.extras["learning_rate"])
+        # A schedule that all the parameters share is called once.
+        rate = None if isinstance(rates, dict) else rate_at(rates, "", step)
+        cohorts: dict[tuple[int, float], list[str]] = {}
+        for name in params:
+            if name in request.grads:
+                seen = step - int(slots[name][SKIPPED]) if SKIPPED in slots[name] else step
+                key = seen, rate_at(rates, name, step) if rate is None else rate
+                cohorts.setdefault(key, []).append(name)
+        return cohorts
+
+    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
+        for (step, rate), names in self._cohorts(params, request).items():
+            if self._is_elementwise:
+                yield self._move_entries(names, params, request, step, rate)
+                continue
+            count = self._stack_size(params[names[0]]) if len(names) > 1 else 1
+            for start in range(0, len(names), count):
+                yield self._move_stack(names[start : start + count], params, request, step, rate)
+
+    def _move_entries(
+        self, names: list[str], params: Leaves, request: Request, step: int, rate: float
+    ) -> Move:
+        old, grads, slots = [], [], []
+        for name in names:
+            old.append(params[name])
+            grads.append(request.grads[name])
+            slots.append(request.state.slots[name].copy())
+        kept = self.momentum is not None, self.preconditioner is not None
+        moments = ("momentum",) * kept[0] + ("square",) * kept[1]
+        old += [own[slot] for slot in moments for own in slots]
+        history = history_at(self.momentum, self.preconditioner, step, old[0])
+        keep = 1 - rate * self.weight_decay
+        new, peaks = _kernels.diagonal_step(grads, old, kept, history, keep, rate, request.in_place)
+        for slot in reversed(moments):
+            for own in reversed(slots):
+                own[slot] = new.pop()
+        return Move(names, new, slots, peaks)
+
+    def _stack_size(self, param: Array) -> int:
+        """How many parameters like this one can take their steps as one stack."""
+        is_plain = self._is_fused and self.preconditioner is self._diagonal and not self._out_axis
+        if not (is_plain and param.ndim > 1 and self._geometry._takes_stacks(as_matrix(param))):
+            return 1
+        room = _HOST_STACK if on_host(param) else _DEVICE_STACK
+        return max(min(room // param.size, _kernels.MAX_STACK), 1)
+
+    def _completed(self, slots: Leaves, param: Array) -> Leaves:
+        """With the small slots that a checkpoint of version 1 lacks."""
+        if self._diagonal and self._is_fused:
+            slots = self._diagonal._with_unit(slots)
+        lacks_peaks = self._is_normalized and PEAKS not in slots
+        return slots | {PEAKS: zeros_like(param, (2,))} if lacks_peaks else slots
+
+    def _move_stack(
+        self, names: list[str], params: Leaves, request: Request, step: int, rate: float
+    ) -> Move:
+        slots = [self._completed(request.state.slots[name], params[name]) for name in names]
+        if len(names) == 1:
+            inputs = params[names[0]], request.grads[names[0]], slots[0]
+            moved, new, peak = self._step(*inputs, step, rate, request)
+            peaks = [peak] if on_host(peak) else peak.reshape(1)
+            return Move(names, [moved], [slots[0] | new], peaks)
+        param, gradient = (_stacked([x[name] for name in names]) for x in (params, request.grads))
+        stacks = {k: _stacked([own[k] for own in slots]) for k in slots[0] if k != SKIPPED}
+        # The stacks are copies, so the results may take their place.
+        request = request._replace(in_place=True)
+        moved, new, peaks = self._step(param, gradient, stacks, step, rate, request, (len(names),))
+        slots = [own.copy() for own in slots]
+        for slot, stack in new.items():
+            for own, x in zip(slots, stack, strict=True):
+                own[slot] = x
+        return Move(names, [*moved], slots, peaks)
+
+    # The peaks report any overflow, and by name.
+    @np.errstate(all="ignore")
+    def _step(
         self,
         param: Array,
         gradient: Array,
         slots: Leaves,
         step: int,
         rate: float,
-        bridge: Bridge | None,
+        request: Request,
+        stack: tuple[int, ...] = (),
     ) -> tuple[Array, Leaves, Array]:
-        """``keep * param - rate * D``, the new slots and the result's peak."""
+        """``keep * param - rate * D``, the slots that have changed, and the result's peak."""
         keep = 1 - rate * self.weight_decay
-        if self._is_elementwise:
-            moments, history = self._moments(slots, step, param)
-            moved, moments, peak = _kernels.diagonal_step(
-                param, gradient, moments, history, keep, rate
-            )
-            return moved, slots | as_slots(moments), peak
         if 0 in param.shape:
-            xp = namespace(param)
-            return keep * param, {k: xp.asarray(x, copy=True) for k, x in slots.items()}, 0.0
+            copies = {
+                k: namespace(x).asarray(x, copy=True) for k, x in slots.items() if k != SKIPPED
+            }
+            return keep * param, copies, 0.0
         fade, gradient_peak = None, None
         # The user's code might hide a gradient that is not finite.
         is_exposed = not self._is_fused or isinstance(self._geometry, FromFunction)
         if self._is_normalized or is_exposed:
-            gradient_peak = _kernels.largest_magnitude(gradient)
+            gradient_peak = _kernels.largest_magnitude(gradient, stack)
+        peaks = {}
         if self._is_normalized:
-            peaks = slots[PEAKS] if PEAKS in slots else zeros_like(param, (2,))
-            fade, peaks = _kernels.fading(gradient_peak, peaks, *_FADING)
-            slots = slots | {PEAKS: peaks}
+            fade, peaks[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
         if self._is_fused:
             direction, scale, new = self._fused_direction(
-                gradient, gradient_peak, slots, step, bridge
+                gradient, gradient_peak, slots, step, request, stack
             )
         else:
-            dense, new = self._direction_by_parts(gradient, slots, step, bridge)
+            dense, new = self._direction_by_parts(gradient, slots | peaks, step, request.bridge)
             direction, scale = Direction(dense), None
-        shape = direction.dense.shape
         moved, peak = _kernels.descend(
-            reshaped(param, shape), direction, reshaped(scale, shape), keep, rate, self.rms, fade
+            param, direction, scale, keep, rate, self.rms, fade, stack, request.in_place
         )
         peak = _kernels.propagate_nan(peak, gradient_peak) if is_exposed else peak
-        return reshaped(moved, param.shape), slots | new, peak
+        return moved, new | peaks, peak
 
     def _direction_by_parts(
         self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None
@@ -265,17 +336,20 @@ class Steepest(Rule):
             x = apply("preconditioner", x, give(matrix), lambda y: give(apply("geometry", take(y))))
         return from_matrix(x, gradient.shape or (1,), self._out_axis), changed
 
-    def _moments(self, slots: Leaves, step: int, like: Array) -> tuple[Moments, History]:
-        squares = self._diagonal._square_and_unit(slots) if self._diagonal else ()
-        moments = Moments(slots.get("momentum"), *squares)
-        return moments, history_at(self.momentum, self._diagonal, step, like)
-
     def _fused_direction(
-        self, gradient: Array, peak: Array | None, slots: Leaves, step: int, bridge: Bridge | None
+        self,
+        gradient: Array,
+        peak: Array | None,
+        slots: Leaves,
+        step: int,
+        request: Request,
+        stack: tuple[int, ...],
     ) -> tuple[Direction, Array | None, Leaves]:
         """`_direction_by_parts` for built-in parts, with ``D`` as a direction times ``1 / P``."""
-        moments, history = self._moments(slots, step, gradient)
-        x, scale, moments, peak = _kernels.precondition(gradient, moments, history, peak)
+        history = history_at(self.momentum, self._diagonal, step, gradient)
+        x, scale, moments, peak = _kernels.precondition(
+            gradient, as_moments(slots), history, peak, stack, request.in_place
+        )
         if _has_failed(peak):
             return Direction(x), None, {}
         x, geometry = _kernels.zero_if_negligible(x, peak), self._geometry
@@ -284,9 +358,12 @@ class Steepest(Rule):
             matrices = as_matrix(x), peak, as_matrix(gradient)
             x, scale, factors = self.preconditioner._entering(*matrices, slots, step)
             new |= factors
-        if bridge and isinstance(geometry, FromFunction):
-            geometry = FromFunction(bridge.take(geometry.function))
-        direction, sketch = factored_along(geometry, self._out_axis, x, slots, step)
+        if request.bridge and isinstance(geometry, FromFunction):
+            geometry = FromFunction(request.bridge.take(geometry.function))
+        if stack:
+            direction, sketch = geometry._factored(x.reshape(*x.shape[:2], -1), slots, step)
+        else:
+            direction, sketch = factored_along(geometry, self._out_axis, x, slots, step)
         return direction, scale, new | sketch
 
 

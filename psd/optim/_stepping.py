@@ -9,7 +9,7 @@ from .. import _kernels, _tree
 from .._backend import cast
 from .._foreign import Bridge, bridge_for_steps
 from .._tree import Leaves, Tree
-from ._optimizer import NotFiniteError, Optimizer, Plan
+from ._optimizer import NotFiniteError, Optimizer
 from ._schedules import rate_at
 from ._stacks import EachMember
 from ._standardized import Standardized
@@ -35,7 +35,7 @@ def named_keywords(optimizer: Any, params: Tree) -> set[str]:
     """The extras that a step asks for by name. A partition asks for those that its members do."""
     leaves = _tree.flatten("params", params)
     if is_built_in(optimizer):
-        return set(Plan(optimizer, leaves).keywords)
+        return set(optimizer._plan(leaves).keywords)
     if hasattr(type(optimizer), "_named_keywords"):
         return optimizer._named_keywords(leaves)
     return set(list(inspect.signature(optimizer.step).parameters)[3:])
@@ -61,16 +61,20 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
         return _through_public_step(optimizer, params, bridge)
     leaves = _tree.flatten("params", params)
     crossing = bridge_for_steps(next(iter(leaves.values())))
-    plan, idle = Plan(optimizer, leaves, bridge or crossing), dict.fromkeys(leaves, 0.0)
-    plan.require_state(*(crossing.take((leaves, state)) if crossing else (leaves, state)))
+    checked = crossing.take((leaves, state)) if crossing else (leaves, state)
+    optimizer._plan(leaves).require_state(*checked)
+    idle = dict.fromkeys(leaves, 0.0)
 
     def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
+        # A model may change a parameter's dtype between steps.
+        plan = optimizer._plan(params)
         if crossing:
-            moved, slots, peaks = plan.move(*crossing.take((params, grads, state, extras)))
+            inputs = crossing.take((params, grads, state, extras))
+            moved, slots, peaks = plan.move(*inputs, bridge or crossing)
             moved, slots = crossing.give((moved, slots))
         else:
-            moved, slots, peaks = plan.move(params, grads, state, extras)
-        return params | moved, next_state(state, params, slots), idle | peaks
+            moved, slots, peaks = plan.move(params, grads, state, extras, bridge)
+        return params | moved, next_state(state, slots), idle | peaks.by_name()
 
     return step
 
@@ -109,6 +113,6 @@ def has_stopped(optimizer: Any, params: Tree, first_step: int, last_step: int) -
         optimizer = optimizer.optimizer
     return is_built_in(optimizer) and all(
         isinstance(rule, Steepest | EachMember) and rate_at(rule.learning_rate, name, step) == 0
-        for name, rule in Plan(optimizer, _tree.flatten("params", params)).rules.items()
+        for name, rule in optimizer._plan(_tree.flatten("params", params)).rules.items()
         for step in (first_step, last_step)
     )

@@ -11,6 +11,7 @@ from tests.helpers import (
     arrays_in,
     assert_close,
     assert_identical,
+    diagonal_step,
     map_arrays,
     svd_sharp,
     to_numpy,
@@ -57,7 +58,7 @@ def grid(cupy, request, monkeypatch):
     """With two blocks, small arrays take the loops that large ones would."""
     if request.param == "two blocks":
         monkeypatch.setattr("psd._kernels.cuda.program.MAX_BLOCKS", 2)
-        monkeypatch.setattr("psd._kernels.cuda.launch._partials.by_stream", {})
+        monkeypatch.setattr("psd._kernels.cuda.launch.partials.by_stream", {})
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -69,7 +70,7 @@ def test_passes_over_the_moments(agrees, grid, normal, shape, kept):
         normal(*shape) ** 2 if "square" in kept else None,
     )
     history = HISTORY if "square" in kept else HISTORY._replace(relative_damping=0.0)
-    agrees(_kernels.diagonal_step, param, gradient, moments, history, 0.9, 0.3)
+    agrees(diagonal_step, param, gradient, moments, history, 0.9, 0.3)
     agrees(_kernels.precondition, gradient, moments, history)
     if "square" in kept:
         in_unit = moments._replace(unit=3 * abs(normal(1)))
@@ -81,7 +82,7 @@ def test_fading(cupy, dtype, peaks):
     arrays = np.array(0.1, dtype), np.array(peaks, dtype)
     found, expected = (_kernels.fading(*to_xp(xp, arrays), 0.9, 0.99, 10.0) for xp in (cupy, np))
     for one, other in zip(found, expected, strict=True):
-        np.testing.assert_allclose(to_numpy(one), other, rtol=1e-6)
+        np.testing.assert_allclose(to_numpy(one), np.squeeze(other), rtol=1e-6)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -115,7 +116,7 @@ def test_every_peak_carries_a_fault(cupy, normal, fault, place):
     moments = Moments(sound, sound * sound)
     peaks = [
         _kernels.largest_magnitude(faulty),
-        _kernels.diagonal_step(sound, faulty, moments, HISTORY, 1.0, 0.1)[-1],
+        diagonal_step(sound, faulty, moments, HISTORY, 1.0, 0.1)[-1],
         _kernels.precondition(faulty, moments, HISTORY)[-1],
         _kernels.descend(sound, Direction(faulty), None, 1.0, 0.1, 0.2)[-1],
         _kernels.descend(faulty, Direction(sound, 1.0, left, right, left.shape[1]), None, 1.0, 0.1)[

@@ -35,10 +35,10 @@ def test_optimizers(library, name):
 def test_the_kernels_read_and_write_the_librarys_own_memory(library, monkeypatch):
     seen, diagonal_step = {}, _kernels.diagonal_step
 
-    def spy(param, gradient, moments, *rest):
-        moved, new, peak = diagonal_step(param, gradient, moments, *rest)
-        seen.update(arrays=[param, gradient, *moments[:2], moved, *new[:2]])
-        return moved, new, peak
+    def spy(gradients, old, *rest):
+        new, peaks = diagonal_step(gradients, old, *rest)
+        seen.update(arrays=[old[0], *gradients, *old[1:], *new])
+        return new, peaks
 
     monkeypatch.setattr(_kernels, "diagonal_step", spy)
     param, gradient = library.put([matrix((128, 128), seed) for seed in range(2)])

@@ -5,7 +5,7 @@ import pytest
 
 from psd import _kernels
 from psd._kernels import Direction, History, Moments
-from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
+from tests.helpers import assert_close, assert_identical, diagonal_step, to_numpy, to_xp
 
 SIZES = [1, 31, 33, 16383, 16385, 50001]
 HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01)
@@ -49,7 +49,7 @@ def test_diagonal_step(xp, dtype, rng, size, kept):
     gradient, old, blend, divisor, new = example(rng, size, dtype, kept)
     param = rng.standard_normal(size).astype(dtype)
     inputs = to_xp(xp, (param, gradient, old))
-    moved, moments, peak = _kernels.diagonal_step(*inputs, HISTORY, 0.95, 0.1)
+    moved, moments, peak = diagonal_step(*inputs, HISTORY, 0.95, 0.1)
     assert_close(moved, 0.95 * param.astype(float) - 0.1 * blend / divisor, tolerance(dtype))
     assert_moments(moments, new, dtype)
     assert float(peak) == np.abs(to_numpy(moved)).max()
@@ -71,7 +71,7 @@ def test_precondition(xp, dtype, rng, size, kept, relative):
 def test_results_that_bypass_the_caches(dtype, rng):
     size = 2**23 // np.dtype(dtype).itemsize + 3
     gradient, old, blend, divisor, new = example(rng, size, dtype, "mv")
-    moved, moments, _ = _kernels.diagonal_step(0 * gradient, gradient, old, HISTORY, 1.0, -1.0)
+    moved, moments, _ = diagonal_step(0 * gradient, gradient, old, HISTORY, 1.0, -1.0)
     assert_moments((moved, *moments), (blend / divisor, *new), dtype)
     _, scale, moments, _ = _kernels.precondition(gradient, old, HISTORY)
     assert_moments((scale, *moments), (divisor**-0.5, *new), dtype)
@@ -84,7 +84,7 @@ def test_a_peak_reports_a_gradient_that_is_not_finite(xp, dtype, rng, kept, bad)
     gradient[-1] = bad
     gradient, old = to_xp(xp, (gradient, old))
     with np.errstate(all="ignore"):
-        stepped = _kernels.diagonal_step(xp.zeros_like(gradient), gradient, old, HISTORY, 1.0, 0.0)
+        stepped = diagonal_step(xp.zeros_like(gradient), gradient, old, HISTORY, 1.0, 0.0)
         preconditioned = _kernels.precondition(gradient, old, HISTORY)
     assert not np.isfinite([float(stepped[-1]), float(preconditioned[-1])]).any()
 
@@ -112,4 +112,4 @@ def test_descend_and_form(xp, dtype, rng, shape, rank, is_scaled):
 @pytest.mark.parametrize("gradient", [np.ones(3), np.ones(4, np.float32)])
 def test_a_kernel_never_reads_an_array_of_another_size_or_dtype(gradient):
     with pytest.raises(ValueError, match="expected shape"):
-        _kernels.diagonal_step(np.ones(4), gradient, Moments(), History(), 1.0, 0.1)
+        diagonal_step(np.ones(4), gradient, Moments(), History(), 1.0, 0.1)

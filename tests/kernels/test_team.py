@@ -13,7 +13,7 @@ import psd
 from psd import _kernels
 from psd._kernels import Direction, History, Moments, threads
 from psd._kernels.cpu import team
-from tests.helpers import assert_close, assert_identical
+from tests.helpers import assert_close, assert_identical, diagonal_step
 from tests.kernels.teams import fresh_size, team_of
 
 HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01, 0.1)
@@ -24,7 +24,7 @@ KERNELS = {
     "gram": _kernels.gram,
     "gram_matvec": lambda x: _kernels.gram_matvec(x, x[0]),
     "thin_svd": lambda x: _kernels.thin_svd(x[:, :31]),
-    "diagonal_step": lambda x: _kernels.diagonal_step(x, x, Moments(x, x * x), HISTORY, 0.9, 0.1),
+    "diagonal_step": lambda x: diagonal_step(x, x, Moments(x, x * x), HISTORY, 0.9, 0.1),
     "precondition": lambda x: _kernels.precondition(x, Moments(x, x * x), HISTORY),
     "descend": lambda x: _kernels.descend(
         x, Direction(x, 0.5, x[:, :9], x.T[:, :9], 9), x.copy(), 0.9, 0.1, rms=0.2

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from psd import _kernels
 from psd._kernels import Direction, History, Moments
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, diagonal_step
 from tests.properties.drawing import dtypes, eps, for_all, keys, normal, rngs, sizes
 from tests.properties.twins import assert_twins, compiled, layout_lists, portable
 
@@ -41,7 +41,7 @@ def test_largest_magnitude(rng, dtype, layouts, shape, special):
 def test_diagonal_step(rng, dtype, layouts, shape, history, kept):
     param, gradient = normal(rng, dtype, 2, *shape)
     arguments = 9 + param, gradient, moments(rng, dtype, shape, kept), history, 0.9, 0.1
-    assert_twins("diagonal_step", _kernels.diagonal_step, arguments, layouts, 50 * eps(dtype))
+    assert_twins("diagonal_step", diagonal_step, arguments, layouts, 50 * eps(dtype))
 
 
 @for_all(history=histories, kept=st.sampled_from(["m", "s", "ms"]), **anything)

@@ -36,17 +36,15 @@ def test_the_count_of_skipped_steps_is_saved_and_resumed(path):
     with pytest.raises(KeyboardInterrupt):
         fit(checkpoint=path, callbacks=[interrupt_at(6)])
     count = psd.load(path).state.optimizer.slots["never"]["skipped"]
-    assert (count, count.shape, count.dtype.kind) == (6, (), "i")
+    assert (count, type(count)) == (6, int)
     assert_same_run(fit(checkpoint=path), fit())
     assert_same_run(psd.load(path), fit())
 
 
-@pytest.mark.parametrize("count", [-1, 13, 0.5, [1, 2]], ids=str)
+@pytest.mark.parametrize("count", [-1, 13, 0.5], ids=str)
 def test_an_impossible_count_is_refused(path, count):
     def edit(manifest, arrays):
-        arrays[manifest["optimizer_state"]["slots"]["values"][-1]["values"][-1]["member"]] = (
-            np.array(count)
-        )
+        manifest["optimizer_state"]["slots"]["values"][-1]["values"][-1] = count
 
     fit(checkpoint=path)
     rewrite(path, edit)

@@ -63,10 +63,10 @@ def array_memory(context: Any, builder: Any, kind: Any, array: Any) -> tuple[Any
     return fields.data, fields.nitems
 
 
-def array_over(context: Any, builder: Any, kind: Any, pointer: Any, size: int) -> Any:
+def array_over(context: Any, builder: Any, kind: Any, pointer: Any, size: Any) -> Any:
     """Emit a flat array over memory that it does not own."""
     array, itemsize = context.make_array(kind)(context, builder), kind.dtype.bitwidth // 8
-    shape, strides = ([context.get_constant(types.intp, number)] for number in (size, itemsize))
+    shape, strides = [size], [context.get_constant(types.intp, itemsize)]
     arrayobj.populate_array(array, pointer, shape, strides, itemsize, meminfo=None)
     return array._getvalue()
 

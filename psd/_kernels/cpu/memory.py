@@ -82,6 +82,23 @@ def item(typing: Any, array: Any, offset: Any) -> Any:
     return array.dtype(array, types.int64), emit
 
 
+@intrinsic
+def array_with_id(typing: Any, identity: Any, size: Any, like: Any) -> Any:
+    """The entries of a contiguous NumPy array of the dtype of ``like``, from its ``id``.
+
+    That is its address, and NumPy's C API keeps the pointer to its data right behind the header.
+    """
+    kind = types.Array(like.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        field = builder.add(args[0], I64(object.__basicsize__))
+        pointer = context.get_data_type(like.dtype).as_pointer()
+        data = builder.load(builder.inttoptr(field, pointer.as_pointer()))
+        return array_over(context, builder, kind, data, args[1])
+
+    return kind(types.int64, types.int64, like), emit
+
+
 def _reader(vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
@@ -257,7 +274,7 @@ def on_stack(typing: Any, like: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = stack_slot(builder, context.get_data_type(like.dtype), size=size.literal_value)
         data.align = VECTOR_BYTES
-        return array_over(context, builder, kind, data, size.literal_value)
+        return array_over(context, builder, kind, data, I64(size.literal_value))
 
     return (kind(like, size), emit) if _fits(like, size, _MAX_STACK_BYTES) else None
 
@@ -270,7 +287,7 @@ def in_workspace(typing: Any, workspace: Any, slot: Any, like: Any, size: Any) -
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.add(args[0], I64(slot.literal_value * SLOT_BYTES))
         data = builder.inttoptr(address, context.get_data_type(like.dtype).as_pointer())
-        return array_over(context, builder, kind, data, size.literal_value)
+        return array_over(context, builder, kind, data, I64(size.literal_value))
 
     is_inside = slot.literal_value in (0, 1) and _fits(like, size, SLOT_BYTES)
     return (kind(types.int64, slot, like, size), emit) if is_inside else None

@@ -17,5 +17,5 @@ from .passes import (
     softplus_sums,
     unpool,
 )
-from .steps import descend, diagonal_step, fading, inverse_length, largest_magnitude, precondition
+from .steps import descend, diagonal_step, fading, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd, residual_norm, square_svd

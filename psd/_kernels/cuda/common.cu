@@ -7,14 +7,20 @@ typedef long long Index;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
 
-// A read-only matrix of any layout, so that a transpose or a slice costs no copy.
+// A grid has a row of blocks for each member of a stack. This is that member's part of an array.
+template <typename T>
+__device__ T* own(T* stack, Index size = 1) {
+    return stack ? stack + blockIdx.y * size : nullptr;
+}
+
+// A read-only matrix or stack of any layout, so that a transpose or a slice costs no copy.
 template <typename T>
 struct Strided {
     const T* data;
-    Index row_stride, column_stride;
+    Index member_stride, row_stride, column_stride;
 
     __device__ T operator()(Index i, Index j) const {
-        return data[i * row_stride + j * column_stride];
+        return data[blockIdx.y * member_stride + i * row_stride + j * column_stride];
     }
 };
 
@@ -33,10 +39,11 @@ struct alignas(16) Pack {
     T entry[SIZE];
 };
 
-// Visits the first index of each of this thread's packs.
-#define PACK_FOR(at, size) \
-    for (Index at = grid_thread() * Pack<T>::SIZE; at < (size); \
-         at += grid_threads() * Pack<T>::SIZE)
+// Visits the first index of each of this thread's packs, as one of `blocks` that share an array.
+#define SHARED_PACK_FOR(at, size, block, blocks) \
+    for (Index at = (Index(block) * blockDim.x + threadIdx.x) * Pack<T>::SIZE; at < (size); \
+         at += Index(blocks) * blockDim.x * Pack<T>::SIZE)
+#define PACK_FOR(at, size) SHARED_PACK_FOR(at, size, blockIdx.x, gridDim.x)
 
 // A view may start anywhere, and a wide access that is not aligned is a fault.
 template <typename T>
@@ -99,23 +106,28 @@ __device__ double over_block(Op op, double value) {
 }
 
 // The block that finishes last combines the results of all, in a fixed order, so one launch gives
-// the same bits every time. `partials` is a counter, which wraps to 0, and one number a block.
+// the same bits every time. `partials` has a row for each result: a counter, which wraps to 0, and
+// one number a block. By default, a row of the grid gives a result.
 template <typename Op, typename T>
-__device__ void over_grid(Op op, double value, double* partials, T* result) {
+__device__ void over_grid(
+    Op op, double value, double* partials, T* results, Index row = blockIdx.y,
+    unsigned block = blockIdx.x, unsigned blocks = gridDim.x
+) {
+    partials += row * (1 + MAX_BLOCKS);
     volatile double* parts = partials + 1;
     value = over_block(op, value);
     bool is_last = false;
     if (threadIdx.x == 0) {
-        parts[blockIdx.x] = value;
+        parts[block] = value;
         __threadfence();
-        is_last = atomicInc(reinterpret_cast<unsigned*>(partials), gridDim.x - 1) == gridDim.x - 1;
+        is_last = atomicInc(reinterpret_cast<unsigned*>(partials), blocks - 1) == blocks - 1;
         __threadfence();
     }
     if (!__syncthreads_or(is_last)) return;
     value = 0;
-    _Pragma("unroll 4") for (int block = threadIdx.x; block < gridDim.x; block += blockDim.x) {
-        value = op(value, double(parts[block]));
+    _Pragma("unroll 4") for (int other = threadIdx.x; other < blocks; other += blockDim.x) {
+        value = op(value, double(parts[other]));
     }
     value = over_block(op, value);
-    if (threadIdx.x == 0) *result = T(value);
+    if (threadIdx.x == 0) results[row] = T(value);
 }

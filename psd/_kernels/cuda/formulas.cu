@@ -28,6 +28,16 @@ __device__ T push_square(T gradient, T square, const History<T>& history) {
     return flushed(history.square_decay * square + history.square_gain * scaled * scaled, history);
 }
 
+// Changes `history`, and returns the new unit.
+template <typename T>
+__device__ T in_new_unit(T unit, T gradient_peak, History<T>& history) {
+    const T carried = sqrt(history.square_decay) * unit;
+    unit = Peak()(Peak()(gradient_peak, carried), history.smallest);
+    history.square_decay = (carried / unit) * (carried / unit);
+    history.gradient_scale = 1 / unit;
+    return unit;
+}
+
 template <typename T>
 __device__ T damped_rms(T square, const History<T>& history) {
     return history.damping + sqrt(history.square_correction * square);
@@ -52,6 +62,10 @@ __device__ T reciprocal(T divisor) {
 template <typename T>
 __device__ T propagate_nan(T value, T source) {
     return value + 0 * source;
+}
+
+__device__ inline double step_factor(double fade, double squares) {
+    return propagate_nan(fade * reciprocal(sqrt(squares)), squares);
 }
 
 template <typename T>

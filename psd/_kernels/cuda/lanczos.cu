@@ -10,8 +10,12 @@ __device__ T guess_of(const T* values, int rank) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
-lanczos_start(Strided<T> right, const T* values, int rank, int length, T* basis, T* probe) {
+__global__ void __launch_bounds__(THREADS) lanczos_start(
+    Strided<T> right, const T* values, int width, int rank, int length, int steps, T* basis,
+    T* probe
+) {
+    values = own(values, width), probe = own(probe, length);
+    basis = own(basis, Index(rank + 1 + 2 * steps) * length);
     GRID_FOR(at, Index(rank + 1) * length) {
         const Index row = at / length, j = at % length;
         basis[at] = right(j, row);
@@ -64,12 +68,15 @@ __device__ double largest_singular_value(const T* rows, int count, int length, d
 }
 
 // Finishes an image from `back`, and makes the next probe or, at the last step, the norm.
-// `room` has `rank + 2` entries, or those of a workspace of side `steps` if that is more.
+// `room` has `rank` entries more than a workspace of side `steps`.
 template <typename T>
 __global__ void __launch_bounds__(WIDE_THREADS, 1) lanczos_step(
-    const T* back, const T* values, int rank, int length, int step, int steps, T exhausted,
-    T* basis, double* room, T* probe, T* norm
+    const T* back, const T* values, int width, int rank, int length, int steps, int step,
+    T exhausted, T* basis, double* room, T* probe, T* norm
 ) {
+    back = own(back, length), values = own(values, width), probe = own(probe, length);
+    basis = own(basis, Index(rank + 1 + 2 * steps) * length), norm = own(norm);
+    room = own(room, rank + 2 * steps * (steps + 1));
     const T guess = guess_of(values, rank);
     T* const images = basis + Index(rank + steps + 1) * length;
     T* const image = images + Index(step) * length;

@@ -4,8 +4,10 @@ CuPy checks none of this: it would pass a Python float as a double, and ignore s
 """
 
 import functools
+import itertools
 import numbers
 import operator
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,8 +18,10 @@ import numpy as np
 from ..._backend import Array
 from ..dispatch import compiling
 from ..formulas import History
-from ..windows import Window
+from ..steps import MAX_STACK, Stack
+from ..windows import Axis, Window
 from . import program
+from .program import MAX_BLOCKS
 
 # From a value and the number of the current device to what CuPy is given.
 Converter: TypeAlias = Callable[[Any, int], Any]
@@ -26,10 +30,10 @@ _NULL = np.uint64(0)
 _SCALARS = {"double": "f8", "int": "i4", "unsigned": "u4", "Index": "i8", "bool": "?"}
 
 
-def _struct(fields: Any, dtype: Any) -> Array:
-    """CuPy passes a NumPy array of one item by value."""
-    array = np.array(fields, dtype).ravel()
-    return array.view(f"V{array.nbytes}")
+def _packer(layout: str) -> Callable[..., Array]:
+    """From the fields of a C struct to a NumPy array of one item, which CuPy passes by value."""
+    pack, dtype = struct.Struct(layout).pack, np.dtype(f"V{struct.calcsize(layout)}")
+    return lambda *fields: np.frombuffer(pack(*fields), dtype)
 
 
 def _require_array(value: Any, dtype: np.dtype, device: int) -> None:
@@ -60,21 +64,41 @@ def _pointer(dtype: np.dtype, is_input: bool) -> Converter:
 
 
 def _strided(dtype: np.dtype) -> Converter:
+    pack, itemsize = _packer("4q"), dtype.itemsize
+
     def convert(value: Array, device: int) -> Any:
         _require_array(value, dtype, device)
-        if value.ndim != 2:
-            raise ValueError(f"must be a matrix, not of shape {value.shape}")
-        down, across = value.strides
-        return _struct((value.data.ptr, down // dtype.itemsize, across // dtype.itemsize), np.int64)
+        if value.ndim not in (2, 3):
+            raise ValueError(f"must be a matrix or a stack, not of shape {value.shape}")
+        member, down, across = (0, *value.strides)[-3:]
+        return pack(value.data.ptr, member // itemsize, down // itemsize, across // itemsize)
 
     return convert
 
 
-def _record(kind: type, dtype: Any) -> Converter:
+def _table(dtype: np.dtype) -> Converter:
+    def convert(rows: list[tuple[Any, ...]], device: int) -> Any:
+        words = []
+        for *arrays, size, first_block, blocks in rows:
+            for array in arrays:
+                if array is not None:
+                    _require_array(array, dtype, device)
+                words.append(0 if array is None else array.data.ptr)
+            words += size, first_block, blocks
+        table = np.zeros(program.TABLE_ROWS * len(rows[0]), np.int64)
+        table[: len(words)] = words
+        return table.view((np.void, table.nbytes))
+
+    return convert
+
+
+def _record(kind: type, layout: str) -> Converter:
+    pack = _packer(layout)
+
     def convert(value: Any, device: int) -> Any:
         if not isinstance(value, kind):
             raise TypeError(f"must be a {kind.__name__}, not {type(value).__name__}")
-        return _struct(value, dtype)
+        return pack(*(itertools.chain(*value) if kind is Window else value))
 
     return convert
 
@@ -98,9 +122,11 @@ def _converter(c_type: str, dtype: np.dtype) -> Converter:
     if c_type == "Strided<T>":
         return _strided(dtype)
     if c_type == "History<T>":
-        return _record(History, dtype)
+        return _record(History, dtype.char * len(History._fields))
+    if c_type == "Table<T>":
+        return _table(dtype)
     if c_type == "Window":
-        return _record(Window, np.int32)
+        return _record(Window, "i" * len(Window._fields) * len(Axis._fields))
     base = c_type.removeprefix("const ").removesuffix("*")
     element = dtype if base == "T" else np.dtype(_SCALARS[base])
     if c_type.endswith("*"):
@@ -125,10 +151,11 @@ def _kernel(name: str, dtype: np.dtype, device: int) -> tuple[Any, int, list[Con
     return kernel, threads, [_converter(c_type, dtype) for c_type, _ in parameters]
 
 
-def launch(name: str, dtype: np.dtype, blocks: int, *args: Any) -> None:
+def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()) -> None:
     """Queue a kernel on the current stream, after checking ``args`` against its declaration.
 
-    ``blocks`` is how many the work could use. Kernels loop over what a smaller grid leaves.
+    ``blocks`` is how many the work could use, for each member of the ``stack``. Kernels loop over
+    what a smaller grid leaves.
     """
     device = cupy.cuda.runtime.getDevice()
     kernel, threads, converters = _kernel(name, dtype, device)
@@ -141,7 +168,7 @@ def launch(name: str, dtype: np.dtype, blocks: int, *args: Any) -> None:
     except (TypeError, ValueError, OverflowError) as error:
         parameter = program.signatures()[name].parameters[len(values)][1]
         raise type(error)(f"{name}'s {parameter}: {error}") from None
-    kernel((min(blocks, program.MAX_BLOCKS),), (threads,), tuple(values))
+    kernel((min(blocks, program.MAX_BLOCKS), *stack), (threads,), tuple(values))
 
 
 def blocks_for(count: int, per_block: int = program.THREADS) -> int:
@@ -166,17 +193,20 @@ class _Partials(threading.local):
         self.by_stream: dict[tuple[int, int], Array] = {}
 
     def current(self) -> Array:
+        """Enough for two results from each member of a stack."""
         stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
         if stream not in self.by_stream:
-            self.by_stream[stream] = cupy.zeros(1 + program.MAX_BLOCKS, np.float64)
+            self.by_stream[stream] = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
         return self.by_stream[stream]
 
 
-_partials = _Partials()
+partials = _Partials()
 
 
-def launch_reduction(name: str, dtype: np.dtype, blocks: int, *args: Any) -> Array:
+def launch_reduction(
+    name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()
+) -> Array:
     """`launch` a kernel that ends in ``over_grid``, and return its result, left on the device."""
-    result = cupy.empty((), dtype)
-    launch(name, dtype, blocks, *args, _partials.current(), result)
+    result = cupy.empty(stack, dtype)
+    launch(name, dtype, blocks, *args, partials.current(), result, stack=stack)
     return result

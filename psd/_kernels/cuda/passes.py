@@ -58,13 +58,19 @@ def unpool(gradient: Array, window: Window, winners: Array | None, out: Array) -
     _over_images("unpool", out, gradient, window, winners, out)
 
 
+def _over_factors(name: str, *args: Any) -> None:
+    out: Array = args[-1]
+    rows, width = out.shape[-2:]
+    launch(
+        name, out.dtype, blocks_for(rows * width), *args, rows * width, width, stack=out.shape[:-2]
+    )
+
+
 def drop_noise(*args: Any) -> None:
     """Fill the last two arguments with the values and vectors that are kept."""
-    out: Array = args[-1]
-    launch("drop_noise", out.dtype, blocks_for(out.size), *args, out.size, out.shape[1])
+    _over_factors("drop_noise", *args)
 
 
 def low_rank_term(*args: Any) -> None:
     """Fill the last two arguments with the weight and the factor."""
-    out: Array = args[-1]
-    launch("low_rank_term", out.dtype, blocks_for(out.size), *args, out.size)
+    _over_factors("low_rank_term", *args)

@@ -9,6 +9,8 @@ THREADS = 256
 WIDE_THREADS = 512  # of a kernel that runs as one block
 # Several times what a large GPU holds at once. Fixed, so that no sum depends on the GPU.
 MAX_BLOCKS = 4096
+# The parameters that one launch of `diagonal_step` moves. A kernel's arguments may take 4 KiB.
+TABLE_ROWS = 48
 TILE_ROWS, TILE_COLUMNS = 64, 128
 # Every GPU gives a block 48 KiB; the rest is for reductions.
 SHARED_DOUBLES = 6000
@@ -16,6 +18,8 @@ SHARED_DOUBLES = 6000
 _CONSTANTS = {
     "THREADS": THREADS,
     "WIDE_THREADS": WIDE_THREADS,
+    "MAX_BLOCKS": MAX_BLOCKS,
+    "TABLE_ROWS": TABLE_ROWS,
     "TILE_ROWS": TILE_ROWS,
     "TILE_COLUMNS": TILE_COLUMNS,
     "SHARED_DOUBLES": SHARED_DOUBLES,

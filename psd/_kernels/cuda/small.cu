@@ -13,7 +13,7 @@ struct Workspace {
 
 __device__ inline Workspace workspace(int size, double* spill) {
     __shared__ double room[SHARED_DOUBLES];
-    return Workspace(size, spill ? spill : room);
+    return Workspace(size, spill ? own(spill, 2 * size * (size + 1)) : room);
 }
 
 // Sets the matrix to `entry(i, j)`, and the basis to the identity.

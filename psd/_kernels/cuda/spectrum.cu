@@ -5,6 +5,8 @@ __global__ void __launch_bounds__(THREADS) drop_noise(
     const T* values, const T* vectors, T relative, T absolute, T* new_values, T* new_vectors,
     Index size, int width
 ) {
+    values = own(values, width), new_values = own(new_values, width);
+    vectors = own(vectors, size), new_vectors = own(new_vectors, size);
     const T unit = values[0] > 0 ? values[0] : 1;
     T squares = 0;
     _Pragma("unroll 4") for (int j = 0; j < width; ++j) {
@@ -21,8 +23,10 @@ __global__ void __launch_bounds__(THREADS) drop_noise(
 template <typename T>
 __global__ void __launch_bounds__(THREADS) low_rank_term(
     const T* left, const T* image, const T* values, const T* residual_norm, T stabilizer, int rank,
-    T* result, T* out, Index size
+    T* result, T* out, Index size, int width
 ) {
+    left = own(left, size), image = own(image, size), out = own(out, size);
+    values = own(values, width), residual_norm = own(residual_norm), result = own(result);
     T total = 0;
     for (int j = 0; j < rank; ++j) total += values[j];
     const T weight = total * T(values[rank] > 0) / (*residual_norm + stabilizer * values[0]);

@@ -1,8 +1,10 @@
-// The passes of an optimizer step, on flat arrays. An absent array is a null pointer.
+// The passes of an optimizer step, on flat arrays. An absent array is a null pointer, and a
+// `size` is that of one member of a stack.
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
 largest_magnitude(const T* x, Index size, double* partials, T* result) {
+    x = own(x, size);
     T peak = 0;
     PACK_FOR(at, size) {
         const Pack<T> entries = load(x, at, size);
@@ -36,74 +38,79 @@ __device__ void push(
     store(new_square, at, size, squares);
 }
 
+// One parameter's arrays, and the blocks that serve them.
+template <typename T>
+struct Row {
+    const T *gradient, *param, *momentum, *square;
+    T *out, *new_momentum, *new_square;
+    Index size, first_block, blocks;
+};
+
+// It travels among a kernel's arguments, so nothing is uploaded.
+template <typename T>
+struct Table {
+    Row<T> rows[TABLE_ROWS];
+};
+
 template <typename T>
 __global__ void __launch_bounds__(THREADS) diagonal_step(
-    const T* param, const T* gradient, const T* momentum, const T* square, History<T> history,
-    T keep, T rate, T* out, T* new_momentum, T* new_square, Index size, double* partials, T* result
+    Table<T> table, History<T> history, T keep, T rate, double* partials, T* peaks
 ) {
+    int number = 0;
+    while (table.rows[number].first_block + table.rows[number].blocks <= blockIdx.x) ++number;
+    const Row<T> row = table.rows[number];
+    const Index size = row.size, block = blockIdx.x - row.first_block;
     T peak = 0;
-    PACK_FOR(at, size) {
-        Pack<T> entries = load(param, at, size), blend, divisor = {};
-        push(at, size, gradient, momentum, square, history, new_momentum, new_square,
-             blend, divisor);
+    SHARED_PACK_FOR(at, size, block, row.blocks) {
+        Pack<T> entries = load(row.param, at, size), blend, divisor = {};
+        push(at, size, row.gradient, row.momentum, row.square, history, row.new_momentum,
+             row.new_square, blend, divisor);
         UNROLLED_FOR(k, Pack<T>::SIZE) {
-            if (square) blend.entry[k] *= reciprocal(divisor.entry[k]);
+            if (row.square) blend.entry[k] *= reciprocal(divisor.entry[k]);
             entries.entry[k] = moved(entries.entry[k], blend.entry[k], keep, rate);
             peak = Peak()(peak, fabs(entries.entry[k]));
         }
-        store(out, at, size, entries);
+        store(row.out, at, size, entries);
     }
-    over_grid(Peak(), peak, partials, result);
+    over_grid(Peak(), peak, partials, peaks, number, block, row.blocks);
 }
 
-// The twin of `_in_new_unit` in ../steps.py. Changes `history`, and returns the new unit.
-template <typename T>
-__device__ T in_new_unit(History<T>& history, T unit, T gradient_peak) {
-    const T carried = sqrt(history.square_decay) * unit;
-    unit = Peak()(Peak()(gradient_peak, carried), history.smallest);
-    history.square_decay = (carried / unit) * (carried / unit);
-    history.gradient_scale = 1 / unit;
-    return unit;
-}
-
+// `sums` gets each member's sum of roots, and its count of zeros in the gradient.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) sum_roots(
-    const T* gradient, const T* square, History<T> history, const T* unit, const T* gradient_peak,
-    Index size, double* partials, T* result
+    const T* gradient, const T* square, const T* unit, const T* gradient_peak, History<T> history,
+    Index size, double* partials, T* sums
 ) {
-    if (unit) in_new_unit(history, *unit, *gradient_peak);
-    T total = 0;
+    gradient = own(gradient, size), square = own(square, size);
+    if (unit) in_new_unit(*own(unit), *own(gradient_peak), history);
+    T roots = 0, zeros = 0;
     PACK_FOR(at, size) {
-        Pack<T> blend, divisor = {};
-        push<T>(at, size, gradient, nullptr, square, history, nullptr, nullptr, blend, divisor);
-        UNROLLED_FOR(k, Pack<T>::SIZE) if (at + k < size) total += sqrt(divisor.entry[k]);
+        const Pack<T> entries = load(gradient, at, size), squares = load(square, at, size);
+        UNROLLED_FOR(k, Pack<T>::SIZE) if (at + k < size) {
+            const T pushed = push_square(entries.entry[k], squares.entry[k], history);
+            roots += sqrt(damped_rms(pushed, history));
+            zeros += entries.entry[k] == 0;
+        }
     }
-    over_grid(Sum(), total, partials, result);
-}
-
-template <typename T>
-__global__ void __launch_bounds__(THREADS)
-count_zeros(const T* x, Index size, double* tally, T* result) {
-    T total = 0;
-    PACK_FOR(at, size) {
-        const Pack<T> entries = load(x, at, size);
-        UNROLLED_FOR(k, Pack<T>::SIZE) if (at + k < size && entries.entry[k] == 0) total += 1;
-    }
-    over_grid(Sum(), total, tally, result);
+    over_grid(Sum(), roots, partials, sums, 2 * blockIdx.y);
+    over_grid(Sum(), zeros, partials, sums, 2 * blockIdx.y + 1);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS) precondition(
-    const T* gradient, const T* momentum, const T* square, History<T> history, const T* roots,
-    const T* zeros, const T* unit, const T* gradient_peak, T* new_unit, T* scaled, T* scale,
-    T* new_momentum, T* new_square, Index size, double* partials, T* result
+    const T* gradient, const T* momentum, const T* square, const T* unit, const T* gradient_peak,
+    History<T> history, const T* sums, T* scaled, T* scale, T* new_momentum, T* new_square,
+    T* new_unit, Index size, double* partials, T* result
 ) {
+    gradient = own(gradient, size), momentum = own(momentum, size), square = own(square, size);
+    new_momentum = own(new_momentum, size), new_square = own(new_square, size);
+    scaled = own(scaled, size), scale = own(scale, size), sums = own(sums, 2);
     if (unit) {
-        const T next = in_new_unit(history, *unit, *gradient_peak);
-        if (blockIdx.x == 0 && threadIdx.x == 0) *new_unit = next;
+        const T next = in_new_unit(*own(unit), *own(gradient_peak), history);
+        if (blockIdx.x == 0 && threadIdx.x == 0) *own(new_unit) = next;
     }
     const T root_scale = sqrt(history.gradient_scale);
-    const T least = roots ? least_root(*roots / size, *zeros / size, history) : 0;
+    const T least = sums ? least_root(sums[0] / size, sums[1] / size, history) : 0;
     T peak = 0;
     PACK_FOR(at, size) {
         Pack<T> blend, factor = {};
@@ -127,31 +134,39 @@ __global__ void __launch_bounds__(THREADS) precondition(
 template <typename T>
 struct Descent {
     bool has_param, has_scale;
-    T keep, rate, peak = 0;
+    T factor, keep, rate, peak = 0;
     double total = 0;
 
     __device__ T operator()(T param, T direction, T scale) {
         if (has_scale) direction *= scale;
-        const T entry = has_param ? moved(param, direction, keep, rate) : direction;
+        const T entry = has_param ? moved(param, factor * direction, keep, rate) : direction;
         if (has_param) peak = Peak()(peak, fabs(entry));
         else total += double(entry) * entry;
         return entry;
     }
 
-    __device__ void report(double* squares, double* partials, T* result) const {
+    __device__ void report(double* new_squares, double* partials, T* result) const {
         if (has_param) over_grid(Peak(), peak, partials, result);
-        else over_grid(Sum(), total, partials, squares);
+        else over_grid(Sum(), total, partials, new_squares);
     }
 };
 
-// A weight that was computed on the device stays there, in `device_weight`. `out` may be `dense`.
+template <typename T>
+__device__ T own_factor(const T* fade, const double* squares) {
+    return T(step_factor(fade ? *own(fade) : 1, squares ? *own(squares) : 1));
+}
+
+// A weight that was computed on the device stays there, in `device_weight`. `out` may be an input.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) descend(
-    const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
-    T rate, T* out, double* squares, Index size, double* partials, T* result
+    const T* param, const T* dense, const T* scale, T weight, const T* device_weight, const T* fade,
+    const double* squares, T keep, T rate, T* out, double* new_squares, Index size,
+    double* partials, T* result
 ) {
-    if (device_weight) weight = *device_weight;
-    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate};
+    param = own(param, size), dense = own(dense, size);
+    scale = own(scale, size), out = own(out, size);
+    if (device_weight) weight = *own(device_weight);
+    Descent<T> descent = {param != nullptr, scale != nullptr, own_factor(fade, squares), keep, rate};
     PACK_FOR(at, size) {
         const Pack<T> params = load(param, at, size), scales = load(scale, at, size);
         Pack<T> entries = load(dense, at, size);
@@ -160,14 +175,7 @@ __global__ void __launch_bounds__(THREADS) descend(
         }
         store(out, at, size, entries);
     }
-    descent.report(squares, partials, result);
-}
-
-template <typename T>
-__global__ void __launch_bounds__(THREADS)
-inverse_length(const double* squares, const T* fade, T* out) {
-    const double numerator = fade ? *fade : 1;
-    if (threadIdx.x == 0) *out = T(propagate_nan(numerator * reciprocal(sqrt(*squares)), *squares));
+    descent.report(new_squares, partials, result);
 }
 
 template <typename T>
@@ -175,10 +183,11 @@ __global__ void __launch_bounds__(THREADS) fading(
     const T* gradient_peak, const T* peaks, T decay, T hold, T fall, T least, T* out, T* new_peaks
 ) {
     if (threadIdx.x) return;
+    gradient_peak = own(gradient_peak), peaks = own(peaks, 2), new_peaks = own(new_peaks, 2);
     const T recent = decay * peaks[0] + (1 - decay) * *gradient_peak;
     const T reference = Peak()(recent, hold * peaks[1] - fall * *gradient_peak);
     const T fade = 2 * recent < reference ? 2 * recent / reference : 1;
-    *out = fade > least ? fade : 0;
+    *own(out) = fade > least ? fade : 0;
     new_peaks[0] = recent;
     new_peaks[1] = reference;
 }
@@ -198,17 +207,19 @@ __device__ void stage(
 // A warp owns some rows of a tile, and its lanes run along them.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) descend_low_rank(
-    const T* param, const T* dense, const T* scale, T weight, const T* device_weight, T keep,
-    T rate, T* out, double* squares, Strided<T> left, Strided<T> right, Index rows, Index columns,
-    int rank, double* partials, T* result
+    const T* param, const T* dense, const T* scale, T weight, const T* device_weight, const T* fade,
+    const double* squares, T keep, T rate, T* out, double* new_squares, Strided<T> left,
+    Strided<T> right, Index rows, Index columns, int rank, double* partials, T* result
 ) {
     constexpr int DEPTH = 128 / sizeof(T);
     constexpr int DOWN = TILE_ROWS / (THREADS / WARP), ACROSS = TILE_COLUMNS / WARP;
     // The spare column puts consecutive rows in different banks.
     __shared__ T lefts[TILE_ROWS][DEPTH + 1];
     __shared__ T rights[TILE_COLUMNS][DEPTH + 1];
-    if (device_weight) weight = *device_weight;
-    Descent<T> descent = {param != nullptr, scale != nullptr, keep, rate};
+    param = own(param, rows * columns), dense = own(dense, rows * columns);
+    scale = own(scale, rows * columns), out = own(out, rows * columns);
+    if (device_weight) weight = *own(device_weight);
+    Descent<T> descent = {param != nullptr, scale != nullptr, own_factor(fade, squares), keep, rate};
     const int lane = threadIdx.x % WARP, own_row = threadIdx.x / WARP * DOWN;
     const Index per_row = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
     for (Index tile = blockIdx.x; tile / per_row * TILE_ROWS < rows; tile += gridDim.x) {
@@ -241,5 +252,5 @@ __global__ void __launch_bounds__(THREADS) descend_low_rank(
             }
         }
     }
-    descent.report(squares, partials, result);
+    descent.report(new_squares, partials, result);
 }

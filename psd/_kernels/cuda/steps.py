@@ -1,46 +1,81 @@
-"""The passes of an optimizer step, on flat arrays. Each returns a number left on the device."""
+"""The passes of an optimizer step, on contiguous arrays. Their results stay on the device."""
 
+import math
 from typing import Any
 
 import cupy
 
 from ..._backend import Array, cast
 from ..formulas import History
-from .launch import blocks_for, blocks_for_packs, launch, launch_reduction
-from .program import TILE_COLUMNS, TILE_ROWS
+from ..steps import Stack
+from . import program
+from .launch import blocks_for, blocks_for_packs, launch, launch_reduction, partials
 
 
-def _over_entries(name: str, like: Array, *args: Any) -> Array:
-    return launch_reduction(name, like.dtype, blocks_for_packs(like), *args, like.size)
+def _blocks_and_size(like: Array, stack: Stack) -> tuple[int, int]:
+    """For one member."""
+    size = like.size // math.prod(stack)
+    return blocks_for(size * like.dtype.itemsize, 16 * program.THREADS), size
 
 
-def largest_magnitude(x: Array) -> Array:
+def _over_entries(name: str, like: Array, stack: Stack, *args: Any) -> Array:
+    blocks, size = _blocks_and_size(like, stack)
+    return launch_reduction(name, like.dtype, blocks, *args, size, stack=stack)
+
+
+def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
     """The peak of ``x``."""
-    return _over_entries("largest_magnitude", x, x)
+    return _over_entries("largest_magnitude", x, stack, x)
 
 
-def diagonal_step(param: Array, *args: Any) -> Array:
-    """Fill the three outputs and return the new parameter's peak."""
-    return _over_entries("diagonal_step", param, param, *args)
+def diagonal_step(
+    arrays: list[Array], sizes: list[int], kept: tuple[bool, bool], *coefficients: Any
+) -> Array:
+    """Fill the new arrays, which follow the gradients and the old ones. Return the peaks."""
+    count, dtype, most = len(sizes), arrays[0].dtype, min(program.TABLE_ROWS, program.MAX_BLOCKS)
+    peaks, is_there = cupy.empty(count, dtype), (True, True, *kept, True, *kept)
+    for start in range(0, count, most):
+        wanted = [blocks_for_packs(x) for x in arrays[start : min(start + most, count)]]
+        # Each parameter gets one block, and its share of the rest of the grid.
+        share, table, blocks = min((program.MAX_BLOCKS - len(wanted)) / sum(wanted), 1), [], 0
+        for i, need in enumerate(wanted, start):
+            own, granted = iter(arrays[i::count]), 1 + int(share * (need - 1))
+            table.append((*[next(own) if x else None for x in is_there], sizes[i], blocks, granted))
+            blocks += granted
+        outputs = partials.current(), peaks[start:]
+        launch("diagonal_step", dtype, blocks, table, *coefficients, *outputs)
+    return peaks
 
 
 def precondition(
+    stack: Stack,
     gradient: Array,
     momentum: Array | None,
     square: Array | None,
+    unit: Array | None,
+    gradient_peak: Array | None,
     history: History,
-    *outputs: Any,
-    unit: Array | None = None,
-    gradient_peak: Array | None = None,
-    new_unit: Array | None = None,
+    *outputs: Array | None,
 ) -> Array:
-    """Fill the four outputs, and ``new_unit`` if there is a unit. Return the first's peak."""
-    roots, zeros, units = None, None, (unit, gradient_peak)
+    """Fill ``blend / P``, ``1 / P`` and the three new moments. Return the peak of the first."""
+    sums, inputs = None, (square, unit, gradient_peak, history)
     if history.relative_damping:
-        roots = _over_entries("sum_roots", gradient, gradient, square, history, *units)
-        zeros = _over_entries("count_zeros", gradient, gradient)
-    inputs = gradient, momentum, square, history, roots, zeros, *units, new_unit
-    return _over_entries("precondition", gradient, *inputs, *outputs)
+        (blocks, size), dtype = _blocks_and_size(gradient, stack), gradient.dtype
+        sums = cupy.empty((*stack, 2), dtype)
+        launch(
+            "sum_roots",
+            dtype,
+            blocks,
+            gradient,
+            *inputs,
+            size,
+            partials.current(),
+            sums,
+            stack=stack,
+        )
+    return _over_entries(
+        "precondition", gradient, stack, gradient, momentum, *inputs, sums, *outputs
+    )
 
 
 def descend(
@@ -54,31 +89,30 @@ def descend(
     keep: float,
     rate: float,
     out: Array,
+    stack: Stack = (),
+    fade: Array | None = None,
+    squares: Array | None = None,
 ) -> Array:
     """Fill ``out``. Return its peak or, without a parameter, its sum of squares in float64."""
     on_device = isinstance(weight, cupy.ndarray)
     weights = (0.0, cast(weight, dense.dtype)) if on_device else (weight, None)
-    squares = cupy.empty((), cupy.float64) if param is None else None
-    args = param, dense, scale, *weights, keep, rate, out, squares
+    new_squares = cupy.empty(stack, cupy.float64) if param is None else None
+    args = param, dense, scale, *weights, fade, squares, keep, rate, out, new_squares
     if left is None or right is None:
-        peak = _over_entries("descend", dense, *args)
+        peak = _over_entries("descend", dense, stack, *args)
     else:
-        rows, columns = len(left), len(right)
-        tiles = blocks_for(rows, TILE_ROWS) * blocks_for(columns, TILE_COLUMNS)
+        rows, columns = left.shape[-2], right.shape[-2]
+        tiles = blocks_for(rows, program.TILE_ROWS) * blocks_for(columns, program.TILE_COLUMNS)
         factors = left, right, rows, columns, rank
-        peak = launch_reduction("descend_low_rank", dense.dtype, tiles, *args, *factors)
-    return peak if squares is None else squares
-
-
-def inverse_length(squares: Array, fade: Array | None, dtype: Any) -> Array:
-    """``fade / sqrt(squares)``; 0 for 0, and NaN if ``squares`` is not finite."""
-    out = cupy.empty((), dtype)
-    launch("inverse_length", dtype, 1, squares, fade, out)
-    return out
+        peak = launch_reduction(
+            "descend_low_rank", dense.dtype, tiles, *args, *factors, stack=stack
+        )
+    return peak if new_squares is None else new_squares
 
 
 def fading(gradient_peak: Array, peaks: Array, *coefficients: float) -> tuple[Array, Array]:
     """The factor for a step's length, and the new ``peaks``."""
-    outputs = cupy.empty((), peaks.dtype), cupy.empty(2, peaks.dtype)
-    launch("fading", peaks.dtype, 1, gradient_peak, peaks, *coefficients, *outputs)
+    stack, dtype = peaks.shape[:-1], peaks.dtype
+    outputs = cupy.empty(stack, dtype), cupy.empty(peaks.shape, dtype)
+    launch("fading", dtype, 1, gradient_peak, peaks, *coefficients, *outputs, stack=stack)
     return outputs

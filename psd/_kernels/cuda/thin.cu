@@ -8,6 +8,7 @@ gram_parts(Strided<T> tall, Index rows, int size, int count, double* parts) {
     __shared__ double lefts[WARP][WARP];
     __shared__ double rights[WARP][WARP];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    parts = own(parts, Index(count) * size * size);
     const int tiles = (size + WARP - 1) / WARP;
     for (int task = blockIdx.x; task < count * tiles * tiles; task += gridDim.x) {
         const int part = task % count, tile = task / count;
@@ -35,6 +36,7 @@ gram_parts(Strided<T> tall, Index rows, int size, int count, double* parts) {
 }
 
 __device__ inline Workspace summed(const double* parts, int count, int size, double* spill) {
+    parts = own(parts, Index(count) * size * size);
     const Workspace work = workspace(size, spill);
     fill(work, [=](int i, int j) {
         double total = 0;
@@ -53,6 +55,7 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) cholesky_factor(
 ) {
     const Workspace work = summed(parts, count, size, spill);
     invert_cholesky(work, shift);
+    factor = own(factor, size * size);
     BLOCK_FOR(at, size * size) {
         const int i = at / size, j = at % size;
         factor[j * size + i] = work.basis[at] * work.values[i];
@@ -71,6 +74,7 @@ __global__ void __launch_bounds__(WIDE_THREADS, 1) gram_factors(
     const Workspace work = summed(parts, count, size, spill);
     const double unit = orthogonalize_rows(work, GRAM_TOLERANCE);
     const double least = resolution * sqrt(unit * largest_value(work)) + 1e-300;
+    factor = own(factor, size * size), values = own(values, size), right = own(right, size * size);
     BLOCK_FOR(at, size * size) {
         const int i = at / size, j = at % size, place = int(work.places[i]);
         const double value = sqrt(unit * work.values[i]);
@@ -89,6 +93,7 @@ square_svd(Strided<T> square, int size, double* spill, T* left, T* values, T* ri
     fill(work, [=](int i, int j) { return double(square(j, i)); });
     // A tighter tolerance could be lost in the rounding of the dot products.
     const double unit = orthogonalize_rows(work, (4 + sqrt(double(size))) * EPS);
+    left = own(left, size * size), values = own(values, size), right = own(right, size * size);
     BLOCK_FOR(at, size * size) {
         const int i = at / size, j = at % size, place = int(work.places[i]);
         if (j == 0) values[place] = T(unit * work.values[i]);
@@ -102,6 +107,7 @@ square_svd(Strided<T> square, int size, double* spill, T* left, T* values, T* ri
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
 transform(Strided<T> tall, const double* factor, Index rows, int size, T* out) {
+    factor = own(factor, size * size), out = own(out, rows * size);
     GRID_FOR(at, rows * size) {
         const Index i = at / size, j = at % size;
         double total = 0;

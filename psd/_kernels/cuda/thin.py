@@ -1,9 +1,13 @@
-"""Factorisations of tall matrices, and the power method. Nothing here waits for the device."""
+"""Factorisations of tall matrices, and the power method. Nothing here waits for the device.
+
+Each function also takes a stack of matrices.
+"""
 
 import cupy
 import numpy as np
 
 from ..._backend import Array
+from ..steps import Stack
 from .launch import blocks_for, launch
 from .program import SHARED_DOUBLES
 
@@ -16,22 +20,22 @@ def _workspace_size(side: int) -> int:
     return 2 * side * (side + 1)
 
 
-def _spill(side: int) -> Array | None:
+def _spill(stack: Stack, side: int) -> Array | None:
     """Room for a one-block kernel's matrices, if shared memory is too small for them."""
     size = _workspace_size(side)
-    return cupy.empty(size, np.float64) if size > SHARED_DOUBLES else None
+    return cupy.empty((*stack, size), np.float64) if size > SHARED_DOUBLES else None
 
 
 def _by_factor(name: str, tall: Array, setting: float, *outputs: Array) -> Array:
     """``tall`` times the factor that the named kernel makes of its Gram matrix."""
-    (rows, side), dtype = tall.shape, tall.dtype
+    stack, (rows, side), dtype = tall.shape[:-2], tall.shape[-2:], tall.dtype
     tiles = blocks_for(side, _GRAM_TILE) ** 2
     count = min(blocks_for(rows, 2 * _GRAM_TILE), blocks_for(4 * _MAX_PARTS, tiles), _MAX_PARTS)
-    parts, factor = cupy.empty((count, side, side), np.float64), cupy.empty(side**2, np.float64)
-    out = cupy.empty(tall.shape, dtype)
-    launch("gram_parts", dtype, count * tiles, tall, rows, side, count, parts)
-    launch(name, dtype, 1, parts, count, side, _spill(side), setting, factor, *outputs)
-    launch("transform", dtype, blocks_for(out.size), tall, factor, rows, side, out)
+    parts, factor = (cupy.empty((*stack, n, side, side), np.float64) for n in (count, 1))
+    out, spill = cupy.empty(tall.shape, dtype), _spill(stack, side)
+    launch("gram_parts", dtype, count * tiles, tall, rows, side, count, parts, stack=stack)
+    launch(name, dtype, 1, parts, count, side, spill, setting, factor, *outputs, stack=stack)
+    launch("transform", dtype, blocks_for(rows * side), tall, factor, rows, side, out, stack=stack)
     return out
 
 
@@ -42,16 +46,19 @@ def cholesky_qr(tall: Array, shift: float) -> Array:
 
 def gram_svd(tall: Array, resolution: float) -> tuple[Array, Array, Array]:
     """``U, s, V``. ``U`` divides by no less than ``resolution`` times the largest value."""
-    side = tall.shape[1]
-    values, right = cupy.empty(side, tall.dtype), cupy.empty((side, side), tall.dtype)
+    *stack, _, side = tall.shape
+    values = cupy.empty((*stack, side), tall.dtype)
+    right = cupy.empty((*stack, side, side), tall.dtype)
     return _by_factor("gram_factors", tall, resolution, values, right), values, right
 
 
 def square_svd(square: Array) -> tuple[Array, Array, Array]:
     """``U, s, V`` of a small square matrix."""
-    side, dtype = len(square), square.dtype
-    left, values, right = (cupy.empty(shape, dtype) for shape in (square.shape, side, square.shape))
-    launch("square_svd", dtype, 1, square, side, _spill(side), left, values, right)
+    shape, stack, side, dtype = square.shape, square.shape[:-2], square.shape[-1], square.dtype
+    left, values, right = (cupy.empty(each, dtype) for each in (shape, shape[:-1], shape))
+    launch(
+        "square_svd", dtype, 1, square, side, _spill(stack, side), left, values, right, stack=stack
+    )
     return left, values, right
 
 
@@ -59,15 +66,13 @@ def residual_norm(
     matrix: Array, right: Array, values: Array, rank: int, steps: int, exhausted: float
 ) -> Array:
     """The norm of ``matrix`` outside the first ``rank`` columns of ``right``."""
-    length, dtype = len(right), matrix.dtype
-    basis, probe = cupy.empty((rank + 1 + 2 * steps, length), dtype), cupy.empty(length, dtype)
-    room, norm = (
-        cupy.empty(max(rank + 2, _workspace_size(steps)), np.float64),
-        cupy.empty((), dtype),
-    )
-    known = values, rank, length
-    launch("lanczos_start", dtype, blocks_for((rank + 1) * length), right, *known, basis, probe)
+    stack, length, dtype = matrix.shape[:-2], matrix.shape[-1], matrix.dtype
+    basis = cupy.empty((*stack, rank + 1 + 2 * steps, length), dtype)
+    probe, norm = cupy.empty((*stack, length, 1), dtype), cupy.empty(stack, dtype)
+    room = cupy.empty((*stack, rank + _workspace_size(steps)), np.float64)
+    known, blocks = (values, values.shape[-1], rank, length, steps), blocks_for((rank + 1) * length)
+    launch("lanczos_start", dtype, blocks, right, *known, basis, probe, stack=stack)
     for step in range(steps):
-        back, outputs = (matrix @ probe) @ matrix, (basis, room, probe, norm)
-        launch("lanczos_step", dtype, 1, back, *known, step, steps, exhausted, *outputs)
+        back, outputs = (matrix @ probe).mT @ matrix, (basis, room, probe, norm)
+        launch("lanczos_step", dtype, 1, back, *known, step, exhausted, *outputs, stack=stack)
     return norm

@@ -118,6 +118,7 @@ class ndarray:
     tolist = _reading(np.ndarray.tolist)
     reshape = on_device(np.ndarray.reshape, launches=0)
     T = property(on_device(np.transpose, launches=0))
+    mT = property(on_device(np.matrix_transpose, launches=0))
 
 
 for name in "shape", "dtype", "ndim", "size", "nbytes", "strides":

@@ -52,12 +52,12 @@ class RawModule:
 
     def _launch(self, name, body, layout, grid, block, args):
         counts["launches"] += 1
-        values, (blocks,), (threads,) = list(map(_bytes_of, args)), grid, block
+        values, grid, (threads,) = list(map(_bytes_of, args)), (*grid, 1)[:2], block
         given = [-v.nbytes if v.dtype.kind == "f" else v.nbytes for v in values]
         assert given == layout, f"{name} takes {layout}, and was given {given}"
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         with _one_at_a_time:
-            converged = self._library.run(body, addresses, blocks, threads, self.backwards)
+            converged = self._library.run(body, addresses, *grid, threads, self.backwards)
         assert converged, f"the threads of {name} wait at different barriers"
         arrays = [value for value in args if isinstance(value, ndarray)]
         assert all(map(guards_are_intact, arrays)), f"{name} wrote outside an array"

@@ -15,7 +15,7 @@
 #define __launch_bounds__(...)
 
 struct Dimension {
-    unsigned x;
+    unsigned x, y;
 };
 static Dimension threadIdx, blockIdx, blockDim, gridDim;
 
@@ -133,12 +133,14 @@ struct Entry<kernel> {
 }  // namespace shim
 
 extern "C" bool
-run(void (*body)(void**), void** arguments, int blocks, int threads, bool backwards) {
+run(void (*body)(void**), void** arguments, int blocks, int members, int threads, bool backwards) {
     shim::body = body, shim::arguments = arguments;
     gridDim.x = blocks, blockDim.x = threads;
     while (shim::started < blockDim.x) shim::start(shim::started++);
-    for (int block = 0; block < blocks; ++block) {
-        blockIdx.x = backwards ? blocks - 1 - block : block;
+    for (int turn = 0; turn < blocks * members; ++turn) {
+        // Members take turns, so that any scratch space that they share would show.
+        const int block = backwards ? blocks * members - 1 - turn : turn;
+        blockIdx.x = block / members, blockIdx.y = block % members;
         if (!shim::run_block(backwards)) {
             shim::started = 0;
             return false;
