@@ -10,6 +10,8 @@ import numpy as np
 
 from ._backend import Array, cast, detached, foreign_library, is_numpy, is_sparse, namespace
 
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+
 
 def _is_real(value: Any) -> bool:
     if isinstance(value, numbers.Real):
@@ -41,6 +43,8 @@ def integer(name: str, value: Any) -> int:
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
     """An integer of at least ``minimum``."""
+    if type(value) is int and value >= minimum:
+        return value
     if integer(name, value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
     return int(value)
@@ -102,6 +106,8 @@ def floats(name: str, value: Any, allow_complex: bool = False) -> Array:
 
     A tensor leaves PyTorch's graph, which would otherwise grow with every step.
     """
+    if type(value) is np.ndarray and value.dtype in _FLOATS:
+        return value
     x = detached(array(name, value))
     xp = namespace(x)
     if x.dtype == xp.float32 or x.dtype == xp.float64:

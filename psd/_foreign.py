@@ -25,6 +25,8 @@ from ._tree import leaves_of, map_arrays, map_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_PLAIN = frozenset({np.ndarray, int, float, bool, str, type(None)})
+
 
 def _split(tree: Any, is_wanted: Callable[[Any], Any]) -> tuple[list[Any], Callable[..., Any]]:
     """Some leaves, and a function that puts others in their places. JAX's own would sort dicts."""
@@ -199,8 +201,15 @@ def any_library(operator: Function) -> Function:
 
     @functools.wraps(operator)
     def wrapped(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(x) is np.ndarray or not (bridge := bridge_for(x)):
+        if type(x) is np.ndarray or not (library := foreign_library(x)):
             return operator(x, *args, **kwargs)
+        if library == "torch" and x.is_cpu and x.dtype.is_floating_point and x.itemsize >= 4:
+            # The usual tensor needs so little of the bridge that it would cost more than the work.
+            results = operator(to_numpy(x), *args, **kwargs)
+            if type(results) is np.ndarray:
+                return sys.modules["torch"].from_numpy(results)
+            return _Torch(x).give(results)
+        bridge = (_Torch if library == "torch" else _Jax)(x)
 
         def apply(array: Array) -> Any:
             return operator(array, *args, **kwargs)
@@ -212,13 +221,19 @@ def any_library(operator: Function) -> Function:
     return cast(Function, wrapped)
 
 
+def _is_plain(value: Any) -> bool:
+    """True for the usual arguments that hold no other library's array, with no walk of a tree."""
+    kind = type(value)
+    return kind in _PLAIN or (kind is dict and _PLAIN.issuperset(map(type, value.values())))
+
+
 def bridge_among(*arguments: Any) -> Bridge | None:
     """The bridge for the arguments' arrays of PyTorch's or JAX's, if any. NumPy's may join them."""
     if "torch" not in sys.modules and "jax" not in sys.modules:
         return None
     # A list that stands for one array may be long, and its first entry tells its library.
-    trees = [x[:1] if type(x) is list else x for x in arguments if type(x) is not np.ndarray]
-    if not (arrays := [leaf for _, leaf in leaves_of(trees) if foreign_library(leaf)]):
+    trees = [x[:1] if type(x) is list else x for x in arguments if not _is_plain(x)]
+    if not trees or not (arrays := [leaf for _, leaf in leaves_of(trees) if foreign_library(leaf)]):
         return None
     if any(foreign_library(x) == "jax" and is_tracer(x) for x in arrays):
         raise TypeError(

@@ -14,6 +14,8 @@ _MASK = 2**64 - 1
 
 def key_of(rng: Rng) -> int:
     """The 64-bit key for a seed, the next one from a generator, or a fresh one for None."""
+    if type(rng) is int and 0 <= rng < 2**63:
+        return derive(0, rng)
     if rng is None:
         return int.from_bytes(os.urandom(8)) >> 1
     if isinstance(rng, np.random.Generator):

@@ -36,7 +36,9 @@ from .stacks import (
     has_small_kernel,
     small_newton_schulz,
     small_spectral_norm,
+    small_svd,
     small_truncated_sharp,
+    weighted_signs,
 )
 from .steps import (
     MAX_STACK,
@@ -51,5 +53,5 @@ from .steps import (
     smallest_normal,
     zero_if_negligible,
 )
-from .units import activate, add_noise, add_normal, softplus_sums, weighted_signs
+from .units import activate, add_noise, add_normal, softplus_sums
 from .windows import Axis, Window, col2im, im2col, pool, unpool

@@ -9,7 +9,7 @@ from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
-_FEW_ROWS, _FEW_FOR_HALF = 8, 64
+_FEW_ROWS, _FEW_FOR_DOTS, _FEW_FOR_HALF = 8, 40, 64
 _SMALL_MATRIX = 256**2
 _SAMPLES = 400
 
@@ -68,8 +68,8 @@ def matmul(
     small = rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
     cpu = None if small else cpu_kernels(left)
     if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
-        # For an outer product, NumPy's `@` has only a slow loop.
-        return left.dot(right) if inner == 1 and is_numpy(left) else left @ right
+        # NumPy's `@` has twice the overhead, and for an outer product only a slow loop.
+        return left.dot(right) if type(left) is np.ndarray is type(right) else left @ right
     if rows <= _FEW_ROWS < columns and packed is None:
         # So few rows would not repay the packing of the right factor.
         return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)
@@ -85,6 +85,10 @@ def matmul(
 
 def gram(tall: Array) -> Array:
     """``tall.T @ tall``."""
+    rows, columns = tall.shape[-2:]
+    is_narrow = columns <= _FEW_FOR_DOTS and rows * columns**2 > _SMALL_PRODUCT
+    if is_narrow and (cpu := cpu_kernels(tall)) and tall.flags.f_contiguous:
+        return cpu.row_gram(tall.T)
     return matmul(tall.T, tall, symmetric=True)
 
 

@@ -1,14 +1,16 @@
 """Operators that take one CPU kernel each, for a finite small matrix or a stack of them.
 
-Their portable definitions are the general methods in `psd.linalg`.
+The portable definitions of the ``small`` ones are the general methods in `psd.linalg`.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from .._backend import Array
-from .dispatch import cpu_kernels, empty_flat
+from .._backend import Array, namespace
+from .allocation import aligned_empty
+from .dispatch import cpu_kernels
 from .spectrum import noise_levels
 
 # One matrix gets one thread, so the limit is the size at which all threads would do better.
@@ -37,11 +39,24 @@ def small_truncated_sharp(x: Array, rank: int, scales: bool) -> tuple[Array, Arr
     The first ``rank`` values become their sum, or 1 unless it ``scales``, and the rest keep their
     ratios to the next. Those that are rounding noise become 0.
     """
-    out = empty_flat(x)
+    out = aligned_empty(x.shape, x.dtype)
     # Equal terms round the same way, so the Gram matrix's error can grow as fast as its sums.
     noise = max(noise_levels(x)[0], (2.0**-53 * max(x.shape[-2:])) ** 0.5)
-    values = cpu_kernels(x).truncated_sharp(_as_stack(x), rank, scales, noise, out)
-    return out.reshape(x.shape), values.reshape(*x.shape[:-2], -1)
+    values = cpu_kernels(x).truncated_sharp(_as_stack(x), rank, scales, noise, out.ravel())
+    return out, values.reshape(*x.shape[:-2], -1)
+
+
+def small_svd(x: Array, rank: int) -> tuple[Array, Array, Array]:
+    """The leading ``U, s, Vh``, from a float64 Gram matrix.
+
+    The vectors on the longer side lose accuracy with the square of ``s[0] / s[-1]``.
+    """
+    stack, (*leading, rows, columns) = _as_stack(x), x.shape
+    long = np.empty((*leading, max(rows, columns), rank), x.dtype)
+    short = np.empty((*leading, min(rows, columns), rank), x.dtype)
+    values = np.empty((*leading, rank), x.dtype)
+    cpu_kernels(x).svd(stack, long.ravel(), values.reshape(-1, rank), short.ravel())
+    return (short, values, long.mT) if rows < columns else (long, values, short.mT)
 
 
 def small_spectral_norm(x: Array) -> Array:
@@ -53,6 +68,17 @@ def small_spectral_norm(x: Array) -> Array:
 
 def small_newton_schulz(x: Array, quintics: Sequence[tuple[float, float, float]]) -> Array:
     """The odd quintics applied in turn to the singular values of ``x / ‖x‖_F``."""
-    out = empty_flat(x)
-    cpu_kernels(x).newton_schulz(_as_stack(x), np.array(quintics), out)
-    return out.reshape(x.shape)
+    out = aligned_empty(x.shape, x.dtype)
+    cpu_kernels(x).newton_schulz(_as_stack(x), np.array(quintics), out.ravel())
+    return out
+
+
+def weighted_signs(x: Array) -> tuple[Array, bool]:
+    """The signs times the sum of the magnitudes along the last axis, and whether all are finite."""
+    if cpu := cpu_kernels(x):
+        out = aligned_empty(x.shape, x.dtype)
+        return out, cpu.weighted_signs(x.ravel(), x.shape[-1], out.ravel())
+    xp = namespace(x)
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = xp.sum(xp.abs(x), axis=-1, keepdims=True)
+        return sums * xp.sign(x), math.isfinite(xp.max(sums))

@@ -1,4 +1,4 @@
-"""Passes over rows: binary units, the noise that drives them, and signs.
+"""Passes over rows: binary units, and the noise that drives them.
 
 A draw depends on its key, row and column alone, so every back end draws the same bits.
 """
@@ -10,7 +10,7 @@ import numpy as np
 from .._backend import Array, asarray_like, cast, device_of, namespace
 from .._keys import derive
 from . import formulas
-from .dispatch import cpu_kernels, empty_like, kernels_for
+from .dispatch import empty_like, kernels_for
 
 
 def _words(key: int) -> tuple[int, int]:
@@ -86,16 +86,3 @@ def softplus_sums(field: Array, bias: Array, gain: float) -> Array:
         return out
     linear, factor = formulas.softplus_parts(xp, gain * (field + bias))
     return xp.sum(linear + xp.log(factor), axis=1, dtype=xp.float64)
-
-
-def weighted_signs(x: Array) -> tuple[Array, Array]:
-    """The signs times the sum of the magnitudes along the last axis, and the largest such sum."""
-    if cpu := cpu_kernels(x):
-        rows = x.ravel().reshape(-1, x.shape[-1])
-        out, sums = empty_like(x, x.shape), np.empty(len(rows), x.dtype)
-        cpu.weighted_signs(rows, sums, out.ravel())
-        return out, np.maximum.reduce(sums)
-    xp = namespace(x)
-    with np.errstate(over="ignore", invalid="ignore"):
-        sums = xp.sum(xp.abs(x), axis=-1, keepdims=True)
-        return sums * xp.sign(x), xp.max(sums)

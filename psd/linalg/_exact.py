@@ -190,14 +190,14 @@ def flat(x: Any, p: float = math.inf) -> Array:
     array([ 7.,  0., -7.])
     """
     x, p = _checks.floats("x", x, allow_complex=True), _order(p)
-    xp = namespace(x)
     if 0 in x.shape or x.ndim == 0:
-        return xp.asarray(_finite(x), copy=True)
+        return namespace(x).asarray(_finite(x), copy=True)
     if p < math.inf:
+        xp = namespace(x)
         with np.errstate(over="ignore", invalid="ignore"):
             return representable(_dual_magnitudes(xp.abs(_finite(x)), p) * xp.sign(x))
-    result, peak = _kernels.weighted_signs(x)
-    if not math.isfinite(peak):
+    result, is_finite = _kernels.weighted_signs(x)
+    if not is_finite:
         _finite(x)
-        representable(peak)
+        representable(result)
     return result

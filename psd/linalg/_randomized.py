@@ -9,7 +9,15 @@ from .. import _checks, _kernels, _keys
 from .._backend import Array, namespace
 from .._foreign import any_library
 from .._kernels import Direction, matmul
-from ._common import checked_matrices, each_matrix, normalized, representable, rescaled, tall
+from ._common import (
+    SURELY_FINITE,
+    checked_matrices,
+    each_matrix,
+    normalized,
+    representable,
+    rescaled,
+    tall,
+)
 from ._exact import is_stack_of_small, sharp, truncated_sharp
 from ._lanczos import random_columns, random_vector
 
@@ -180,10 +188,24 @@ def _leading_svd(matrix: Array, width: int, power_steps: int, key: int) -> tuple
 
 
 def _truncated_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
-    _checks.require_finite("x", _kernels.largest_magnitude(stack))
+    peak = _checks.require_finite("x", _kernels.largest_magnitude(stack))
+    rank = min(rank, *stack.shape[-2:])
+    if (
+        _kernels.has_small_kernel(stack)
+        and stack.itemsize == 4
+        and peak * stack.size < SURELY_FINITE
+    ):
+        left, values, right = _kernels.small_svd(stack, rank)
+        # The Gram matrix gives orthonormal vectors only for values that are not too far apart.
+        if np.count_nonzero(is_hard := (values.T[-1] <= values.T[0] / 1e4).T):
+            left[is_hard], values[is_hard], right[is_hard] = _library_svd(stack[is_hard], rank)
+        return left, values, right
+    return _library_svd(stack, rank)
+
+
+def _library_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
     with np.errstate(over="ignore"):
         left, values, right = _kernels.svd(stack)
-    rank = min(rank, values.shape[-1])
     return left[..., :rank], representable(values[..., :rank]), right[..., :rank, :]
 
 

@@ -77,7 +77,7 @@ def test_matmul_refuses_shapes_that_do_not_fit(xp):
         _kernels.matmul(xp.ones((100, 100)), xp.ones((99, 100)))
 
 
-@pytest.mark.parametrize("shape", [(5, 3), (300, 47), (70, 65), (259, 129), (33, 301)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 3), (300, 47), (70, 65), (33, 301), (9001, 9)], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_gram(xp, dtype, rng, shape, transposed):
     x = rng.standard_normal(shape).astype(dtype)

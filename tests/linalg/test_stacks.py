@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import psd
-from tests.helpers import assert_close, to_numpy, to_xp
+from tests.helpers import assert_close, to_numpy, to_xp, with_spectrum
 
 SHAPES = [(1, 1), (1, 7), (9, 1), (10, 10), (5, 3, 3), (2, 3, 17, 8), (11, 33, 70), (2, 130, 101)]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -40,6 +40,27 @@ def test_randomized_operators_are_exact_here(xp, dtype, rng, shape):
     left, values, right = to_numpy(psd.linalg.randomized_svd(to_xp(xp, x), 3))
     leading = with_values(x, lambda s: s * (np.arange(s.shape[-1]) < 3))
     assert_close((left * values[..., None, :]) @ right, leading, tolerance(dtype))
+
+
+@pytest.mark.parametrize("shape", [(9, 12), (12, 9)], ids=str)
+def test_singular_vectors_are_orthonormal_at_any_rank(shape):
+    spectra = [0], [1, 1], *(np.geomspace(1, least, 9) for least in (1, 1e-3, 2e-4, 1e-6))
+    stack = np.float32([with_spectrum(shape, values) for values in spectra]).reshape(2, 3, *shape)
+    for x in stack, *stack[0], *stack[1]:
+        left, values, right = psd.linalg.randomized_svd(x, 9)
+        assert_close(left * values[..., None, :] @ right, x, 1e-6)
+        for vectors in left.mT, right:
+            assert abs(vectors @ vectors.mT - np.eye(9)).max() < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(40, 3), (2, 5, 8), (3, 70_000), (9000, 7)], ids=str)
+def test_flat_of_short_and_long_rows(dtype, rng, shape):
+    x = rng.integers(-3, 4, shape).astype(dtype)
+    assert_close(psd.flat(x), np.sign(x) * abs(x).sum(axis=-1, keepdims=True), 0)
+    for value, message in (np.nan, "must be finite"), (np.finfo(dtype).max, "too large"):
+        x[-1, ..., -2:] = value
+        with pytest.raises(ValueError, match=message):
+            psd.flat(x)
 
 
 @every_shape

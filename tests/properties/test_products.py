@@ -87,11 +87,18 @@ def test_inverse_root(rng, dtype, layouts, side, more):
         assert_twins("inverse_root_times", psd.polar, [x], layouts, 1e-4)
 
 
-@for_all(side=sizes(5, 300), more=sizes(0, 300), **anything)
+@for_all(side=sizes(41, 300), more=sizes(0, 300), **anything)
 def test_gram(rng, dtype, layouts, side, more):
     tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
     is_long = side <= 64 and len(tall[0]) > 8 * side
     assert_twins("thin_product" if is_long else "multiply", _kernels.gram, tall, layouts, 0)
+
+
+@for_all(rng=rngs, dtype=dtypes, side=sizes(9, 40), more=sizes(0, 9000))
+def test_gram_of_few_columns(rng, dtype, side, more):
+    tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
+    assert_twins("row_gram", _kernels.gram, tall, ["fortran"], 0)
+    assert_twins("thin_product", _kernels.gram, tall, ["among_nans"], 0)
 
 
 @for_all(columns=sizes(1, 2100), more=sizes(1, 9), **anything)

@@ -9,14 +9,14 @@ from .descent import descend
 from .factorizations import cholesky_qr, gram_svd
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import cross_entropy, gate, sigmoid_backward
-from .matvec import gram_matvec, residual_norm
+from .matvec import gram_matvec, residual_norm, row_gram
 from .neighbours import count_neighbours
 from .normalization import centered_sum, deviation_sums, normalize, normalize_backward
 from .products import contiguous, is_thin, multiply, pack, thin_product
 from .sparse import sparse_cost, sparse_product
-from .stacks import newton_schulz, spectral_norm, truncated_sharp
+from .stacks import newton_schulz, spectral_norm, svd, truncated_sharp, weighted_signs
 from .steps import diagonal_step, largest_magnitude, precondition
-from .units import activate, add_noise, softplus_sums, weighted_signs
+from .units import activate, add_noise, softplus_sums
 from .windows import col2im, im2col, pool, unpool
 from .winograd import winograd, winograd_backward
 

@@ -1,4 +1,4 @@
-"""The power method. Both products of a step are taken while each row is in the cache."""
+"""Products that read rows where they lie: the power method, and the Gram matrix of a few rows."""
 
 import math
 
@@ -8,12 +8,55 @@ from ..._backend import Array
 from . import simd, small
 from .compiler import compiled
 from .memory import full, lanes, load, prefetch, store
-from .products import ceil_div, copy_transposed
+from .products import ceil_div, copy_transposed, share
 from .small import dot_rows, mix_rows
 from .team import parallel
 
 # Fixed, so that the order of the sum does not depend on the number of threads.
 _MAX_ROW_BLOCKS = 16
+_PIECE = 1024
+
+
+@parallel
+def _row_gram(task: int, matrix: Array, parts: Array) -> None:
+    (rows, columns), width = matrix.shape, lanes(matrix)
+    first, last = share(task, len(parts), columns, width)
+    for start in range(first, last, _PIECE):
+        stop = min(start + _PIECE, last)
+        for i in range(0, rows, 2):
+            for k in range(i, rows, 2):
+                # Two rows meet two rows. Past the edge the last one repeats.
+                i1, k1 = min(i + 1, rows - 1), min(k + 1, rows - 1)
+                s0 = s1 = s2 = s3 = full(matrix, 0)
+                for j in range(start, stop, width):
+                    a, b = (
+                        load(matrix, i * columns + j, stop - j),
+                        load(matrix, i1 * columns + j, stop - j),
+                    )
+                    c, d = (
+                        load(matrix, k * columns + j, stop - j),
+                        load(matrix, k1 * columns + j, stop - j),
+                    )
+                    s0, s1, s2, s3 = s0 + a * c, s1 + a * d, s2 + b * c, s3 + b * d
+                for row, column, sums in (
+                    (i, k, s0),
+                    (i, k + 1, s1),
+                    (i + 1, k, s2),
+                    (i + 1, k + 1, s3),
+                ):
+                    if row <= column < rows:
+                        parts[task, row, column] += simd.sum(sums)
+                        parts[task, column, row] = parts[task, row, column]
+
+
+def row_gram(matrix: Array) -> Array:
+    """``matrix @ matrix.T``. A tile would first have to transpose the long rows."""
+    (rows, columns), work = matrix.shape, matrix.size * len(matrix) // 32
+    parts = np.zeros(
+        (min(2 * ceil_div(columns, 8 * _PIECE), _MAX_ROW_BLOCKS), rows, rows), matrix.dtype
+    )
+    _row_gram(len(parts), work, matrix, parts)
+    return np.add.reduce(parts)
 
 
 @parallel

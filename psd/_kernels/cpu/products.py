@@ -73,17 +73,17 @@ def copy_transposed(
 ) -> None:
     """Write the transpose of a block of ``source`` into the flat array ``target``."""
     never_inline()
-    for j in range(0, columns, SQUARE):
-        for i in range(0, rows, SQUARE):
+    if min(rows, columns) < SQUARE:
+        for i in range(rows):
+            for j in range(columns):
+                target[to + j * to_stride + i] = item(source, start + i * stride + j)
+        return
+    # The last square each way overlaps the one before it.
+    for first in range(0, columns, SQUARE):
+        for top in range(0, rows, SQUARE):
+            i, j = min(top, rows - SQUARE), min(first, columns - SQUARE)
             at, to_at = start + i * stride + j, to + j * to_stride + i
-            if i + SQUARE <= rows and j + SQUARE <= columns:
-                transpose_square(source, at, stride, target, to_at, to_stride)
-                continue
-            for row in range(min(SQUARE, rows - i)):
-                for column in range(min(SQUARE, columns - j)):
-                    target[to_at + column * to_stride + row] = item(
-                        source, at + row * stride + column
-                    )
+            transpose_square(source, at, stride, target, to_at, to_stride)
 
 
 @parallel

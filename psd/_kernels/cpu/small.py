@@ -172,17 +172,24 @@ def tridiagonalize(
 
 @compiled
 def outer_eigenvalue(work: Array, size: int, inside: float, outside: float, error: float) -> float:
-    """The least or greatest eigenvalue of the bands, by bisection between two positive bounds."""
-    side, sign = work.shape[1], math.copysign(1.0, outside - inside)
+    """The least or greatest eigenvalue of the bands, between two positive bounds.
+
+    It is bisection, but for trying one point in each lane.
+    """
+    side, sign, one = work.shape[1], math.copysign(1.0, outside - inside), full(work, 1)
     while abs(outside - inside) > error * inside:
-        middle, pivot, coupling = math.sqrt(outside * inside), 1.0, 0.0
-        # It is outside the spectrum just if all these pivots are positive.
+        step, coupling = (inside - outside) * (1 / (lanes(work) + 1)), 0.0
+        points = outside + step * (simd.as_floats(simd.lane_numbers(one), one) + one)
+        pivots = are_outside = one
+        # A point is outside the spectrum just if all these pivots are positive.
         for i in range(size):
-            pivot = sign * (middle - item(work, DIAGONAL * side + i)) - coupling * coupling / pivot
+            pivots = (
+                sign * (points - item(work, DIAGONAL * side + i)) - coupling * coupling / pivots
+            )
+            are_outside = simd.where(pivots > 0.0, are_outside, 0.0)
             coupling = item(work, COUPLINGS * side + i)
-            if pivot <= 0:
-                break
-        inside, outside = (inside, middle) if pivot > 0 else (middle, outside)
+        outside += step * simd.sum(are_outside)
+        inside = outside + step
     return outside
 
 
@@ -237,7 +244,7 @@ def greatest_eigenvalue(gram: Array, size: int, work: Array) -> float:
     for i in range(size):
         largest, trace = max(largest, gram[i, i]), trace + gram[i, i]
     tridiagonalize(gram, 0, size, work, 1, -math.inf)
-    return outer_eigenvalue(work, size, largest, trace, 5e-16)
+    return outer_eigenvalue(work, size, largest, trace, 1e-15)
 
 
 @compiled

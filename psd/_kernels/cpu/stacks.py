@@ -4,18 +4,23 @@ A task takes some matrices of a stack in turn. It copies each, tall and scaled t
 into rows of whole vectors.
 """
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from ..._backend import Array
 from ..allocation import aligned_empty
-from . import small
-from .compiler import inline, subroutine
-from .memory import item, lanes, load, never_inline, store
+from . import simd, small
+from .compiler import compiled, inline, subroutine
+from .memory import full, item, lanes, load, never_inline, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, share
 from .team import parallel, thread_count
 from .tiles import TILE_ROWS, clear, dense_tile, put_tile, row_starts, zero_tile
+
+_FLOAT64 = np.dtype(float)
+_FEW_COLUMNS, _SERIAL_ENTRIES = 8, 2**15
 
 
 @subroutine
@@ -59,19 +64,44 @@ def _copy_out(tall: Array, factor: float, out: Array, start: int, strides: Any, 
             )
 
 
+@subroutine
+def _decompose(matrix: Array, tall: Array, squares: Array, values: Array) -> float:
+    """As `_copy_in`. Then ``V`` is in ``squares[0]``, and ``V / values`` in ``squares[2]``."""
+    never_inline()
+    peak = _copy_in(matrix, tall)
+    clear(squares, 0, squares.size)
+    _multiply(tall, 1, tall.shape[1], tall, len(values), squares[0])
+    small.gram_factors(squares[0], len(values), 1e-8, squares[1:], values)
+    return peak
+
+
+@parallel
+def _svd(
+    task: int, stack: Array, talls: Array, squares: Array, left: Array, values: Array, right: Array
+) -> None:
+    side, pitch = min(stack[0].shape), talls.shape[3]
+    tall, result, rank = talls[task, 0], talls[task, 1], values.shape[1]
+    first, last = share(task, len(talls), len(stack), 1)
+    for number in range(first, last):
+        own = result[0, :side]
+        peak = _decompose(stack[number], tall, squares[task], own)
+        for k in range(rank):
+            values[number, k] = peak * own[k]
+        _multiply(tall, pitch, 1, squares[task, 2, :side], len(tall), result)
+        _copy_out(result, 1.0, left, number * len(tall) * rank, (rank, 1), rank)
+        _copy_out(squares[task, 0, :side], 1.0, right, number * side * rank, (rank, 1), rank)
+
+
 @parallel
 def _truncated_sharp(
-    task: int, stack: Array, rule: Any, talls: Array, squares: Array, values: Array, out: Array
+    task: int, stack: Array, talls: Array, squares: Array, rule: Any, values: Array, out: Array
 ) -> None:
     (rank, scales, of_entries), side, pitch = rule, values.shape[1], talls.shape[3]
     tall, result, gram, factor = talls[task, 0], talls[task, 1], squares[task, 0], squares[task, 1]
     first, last = share(task, len(talls), len(stack), 1)
     for number in range(first, last):
         matrix, own = stack[number], values[number]
-        peak = _copy_in(matrix, tall)
-        clear(squares[task], 0, 3 * pitch * pitch)
-        _multiply(tall, 1, pitch, tall, side, gram)
-        small.gram_factors(gram, side, 0.0, squares[task, 1:], own)
+        peak = _decompose(matrix, tall, squares[task], own)
         frobenius, total = 0.0, 0.0
         for k in range(side):
             frobenius += own[k] * own[k]
@@ -105,10 +135,10 @@ def _spectral_norm(task: int, stack: Array, talls: Array, squares: Array, out: A
 
 @parallel
 def _newton_schulz(
-    task: int, stack: Array, quintics: Array, talls: Array, squares: Array, out: Array
+    task: int, stack: Array, talls: Array, squares: Array, quintics: Array, out: Array
 ) -> None:
-    side, pitch, width = squares.shape[2], squares.shape[3], lanes(out)
-    gram, factor = squares[task, 0], squares[task, 1]
+    side, pitch, width = min(stack[0].shape), squares.shape[3], lanes(out)
+    gram, factor = squares[task, 0, :side], squares[task, 1, :side]
     first, last = share(task, len(talls), len(stack), 1)
     for number in range(first, last):
         matrix, tall, result = stack[number], talls[task, 0], talls[task, 1]
@@ -132,32 +162,79 @@ def _newton_schulz(
         _copy_out(tall, 1.0, out, number * matrix.size, _strides(matrix), side)
 
 
-def _plan(stack: Array, dtype: np.dtype) -> tuple[int, int, Array]:
-    """The number of tasks, their work, and room for two tall matrices each."""
-    long, side = max(stack.shape[1:]), min(stack.shape[1:])
-    pitch, tasks = small.padded(side, dtype.itemsize), min(len(stack), 4 * thread_count())
-    work = 8 * len(stack) * long * pitch * pitch // MULTIPLY_ADDS_PER_ENTRY
-    return tasks, work, aligned_empty((tasks, 2, long, pitch), dtype)
+@functools.lru_cache(maxsize=256)
+def _plan(shape: tuple[int, ...], itemsize: int, threads: int) -> tuple[int, int, Any, Any]:
+    """The number of tasks, their work, and the shapes of their tall and square matrices."""
+    count, long, side = shape[0], max(shape[1:]), min(shape[1:])
+    pitch, tasks = small.padded(side, itemsize), min(count, 4 * threads)
+    work = 8 * count * long * pitch * pitch // MULTIPLY_ADDS_PER_ENTRY
+    return tasks, work, (tasks, 2, long, pitch), (tasks, 3, pitch, pitch)
+
+
+def _launch(kernel: Any, dtype: np.dtype, stack: Array, *args: Any) -> None:
+    threads = thread_count() if len(stack) > 1 else 1
+    tasks, work, talls, squares = _plan(stack.shape, dtype.itemsize, threads)
+    kernel(tasks, work, stack, aligned_empty(talls, dtype), aligned_empty(squares, dtype), *args)
+
+
+def svd(stack: Array, left: Array, values: Array, right: Array) -> None:
+    """Fill in the leading ``U, s, V`` of each matrix or its transpose, whichever is tall."""
+    _launch(_svd, _FLOAT64, stack, left, values, right)
 
 
 def truncated_sharp(stack: Array, rank: int, scales: bool, of_entries: float, out: Array) -> Array:
     """Fill the flat ``out``, and return the singular values in float64."""
-    tasks, work, talls = _plan(stack, np.dtype(float))
-    squares = aligned_empty((tasks, 3, talls.shape[3], talls.shape[3]), talls.dtype)
     values = np.empty((len(stack), min(stack.shape[1:])))
-    _truncated_sharp(tasks, work, stack, (rank, scales, of_entries), talls, squares, values, out)
+    _launch(_truncated_sharp, _FLOAT64, stack, (rank, scales, of_entries), values, out)
     return values
 
 
 def spectral_norm(stack: Array, out: Array) -> None:
     """Fill ``out`` with each matrix's largest singular value."""
-    tasks, work, talls = _plan(stack, np.dtype(float))
-    squares = aligned_empty((tasks, 2, talls.shape[3], talls.shape[3]), talls.dtype)
-    _spectral_norm(tasks, work, stack, talls, squares, out)
+    _launch(_spectral_norm, _FLOAT64, stack, out)
 
 
 def newton_schulz(stack: Array, quintics: Array, out: Array) -> None:
     """Fill the flat ``out`` with each matrix after the polynomials."""
-    tasks, work, talls = _plan(stack, stack.dtype)
-    squares = aligned_empty((tasks, 2, min(stack.shape[1:]), talls.shape[3]), stack.dtype)
-    _newton_schulz(tasks, work, stack, quintics, talls, squares, out)
+    _launch(_newton_schulz, stack.dtype, stack, quintics, out)
+
+
+@compiled
+def _weigh_signs(x: Array, columns: int, first: int, last: int, out: Array) -> float:
+    """For some rows of a flat array. Returns a number that is finite if their results are."""
+    width, check = lanes(x), 0.0
+    for start in range(first * columns, last * columns, columns):
+        total, stop = 0.0, start + columns
+        if columns < _FEW_COLUMNS:
+            for at in range(start, stop):
+                total += abs(item(x, at))
+            for at in range(start, stop):
+                out[at] = math.copysign(total, item(x, at)) * (item(x, at) != 0) + 0.0
+        else:
+            # Short sums keep rounding errors small.
+            for piece in range(start, stop, 64 * width):
+                part = full(x, 0)
+                for at in range(piece, min(piece + 64 * width, stop), width):
+                    part += simd.abs(load(x, at, stop - at))
+                total += simd.sum(part)
+            for at in range(start, stop, width):
+                entries, weight = load(x, at, stop - at), full(x, total)
+                negative = simd.where(entries == 0.0, 0.0, 0.0 - weight)
+                store(out, at, stop - at, simd.where(entries > 0.0, weight, negative))
+        check += 0 * x.dtype.type(total)
+    return check
+
+
+@parallel
+def _weighted_signs(task: int, x: Array, columns: int, checks: Array, out: Array) -> None:
+    first, last = share(task, len(checks), len(x) // columns, 1)
+    checks[task] = _weigh_signs(x, columns, first, last, out)
+
+
+def weighted_signs(x: Array, columns: int, out: Array) -> bool:
+    """Fill ``out`` with each row's signs times its sum of magnitudes. True if all are finite."""
+    if x.size <= _SERIAL_ENTRIES:
+        return _weigh_signs(x, columns, 0, x.size // columns, out) == 0
+    checks = np.empty(4 * thread_count())
+    _weighted_signs(len(checks), x.size, x, columns, checks, out)
+    return not np.count_nonzero(checks)

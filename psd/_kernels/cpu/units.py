@@ -121,26 +121,3 @@ def _softplus_sums(
 def softplus_sums(field: Array, *args: Any) -> None:
     """Fill the last argument with each row's sum."""
     over_rows(_softplus_sums, field, *args)
-
-
-@parallel
-def _weighted_signs(task: int, height: int, x: Array, sums: Array, out: Array) -> None:
-    columns, width = x.shape[1], lanes(x)
-    for i in rows_of(task, height, x):
-        total = 0.0
-        # Short sums keep rounding errors small.
-        for first in range(0, columns, 64 * width):
-            part = full(x, 0)
-            for j in range(first, min(first + 64 * width, columns), width):
-                part += simd.abs(load(x, i * columns + j, columns - j))
-            total += simd.sum(part)
-        sums[i], weight = total, full(x, total)
-        for j in range(0, columns, width):
-            entries = load(x, i * columns + j, columns - j)
-            negative = simd.where(entries == 0.0, 0.0, 0.0 - weight)
-            store(out, i * columns + j, columns - j, simd.where(entries > 0.0, weight, negative))
-
-
-def weighted_signs(x: Array, *args: Any) -> None:
-    """Fill the last two arguments with each row's sum of magnitudes, and its signs times that."""
-    over_rows(_weighted_signs, x, *args)
