@@ -124,8 +124,12 @@ def _is_flat(tree: Tree) -> bool:
 
 def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]:
     """The leaves of a user's argument as they are, by name. As in JAX, None is an empty place."""
+    if type(tree) is np.ndarray:
+        return {_ROOT: tree}
     if _is_flat(tree):
         return dict(tree)
+    if type(tree) is list and {*map(type, tree)} == {np.ndarray}:
+        return {f"{index}": leaf for index, leaf in enumerate(tree)}
     if hasattr(tree, "__next__") or hasattr(tree, "named_parameters"):
         raise TypeError(
             f"{argument} must be an array, or a dict, list or tuple of them, not a "

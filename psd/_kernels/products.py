@@ -89,7 +89,7 @@ def gram(tall: Array) -> Array:
     is_narrow = columns <= _FEW_FOR_DOTS and rows * columns**2 > _SMALL_PRODUCT
     if is_narrow and (cpu := cpu_kernels(tall)) and tall.flags.f_contiguous:
         return cpu.row_gram(tall.T)
-    return matmul(tall.T, tall, symmetric=True)
+    return matmul(tall.mT, tall, symmetric=True)
 
 
 def column_sums(matrix: Array) -> Array:
@@ -125,5 +125,5 @@ def combine(a: float, b: float, first: Array, c: float, second: Array) -> Array:
     out = mix(b, first, c, second)
     if kernels_for(out) is None:
         return a * identity_like(out) + out
-    out.ravel()[:: out.shape[0] + 1] += a
+    out.reshape(*out.shape[:-2], -1)[..., :: out.shape[-1] + 1] += a
     return out

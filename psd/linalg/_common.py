@@ -25,7 +25,7 @@ def checked_matrices(x: Any, allow_complex: bool = False) -> Array:
 
 def tall(matrix: Array) -> Array:
     """The matrix or its transpose, whichever has no more columns than rows."""
-    return matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
+    return matrix.mT if matrix.shape[-2] < matrix.shape[-1] else matrix
 
 
 def normalized(x: Array) -> tuple[Array, float]:

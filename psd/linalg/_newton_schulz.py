@@ -35,15 +35,19 @@ def quintics(polynomial: str, steps: int) -> list[Quintic]:
 
 
 def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
-    """Apply the polynomials to the singular values of ``matrix / ‖matrix‖_F``, with no wait."""
+    """Apply the polynomials to the singular values of ``matrix / ‖matrix‖_F``, with no wait.
+
+    It takes a stack of small matrices, and on a GPU any stack.
+    """
     if _kernels.has_small_kernel(matrix):
         return _kernels.small_newton_schulz(matrix, polynomials)
     xp = namespace(matrix)
     tiny = float(xp.finfo(matrix.dtype).smallest_normal)
-    matrix = matrix / (_kernels.largest_magnitude(matrix) + tiny)
+    peak = _kernels.largest_magnitude(matrix, matrix.shape[:-2])
+    matrix = matrix / (peak + tiny)[..., None, None]
     gram = _kernels.gram(tall(matrix))
     # The trace is at least 1 by now, unless the matrix is zero or subnormal.
-    scale = 1 / (xp.linalg.trace(gram) + tiny)
+    scale = 1 / (xp.linalg.trace(gram) + tiny)[..., None, None]
     # Steps on the small Gram matrix are cheap, but they amplify its rounding errors, most of all
     # at the start. So it is rebuilt after two steps, and then after every three.
     multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)

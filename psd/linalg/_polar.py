@@ -38,7 +38,7 @@ _LEAST_EIGENVALUE = 2.0**-44
 
 def times_on_short_side(matrix: Array, square: Array) -> Array:
     """Multiply by a symmetric matrix on the shorter side."""
-    is_wide = matrix.shape[0] < matrix.shape[1]
+    is_wide = matrix.shape[-2] < matrix.shape[-1]
     return _kernels.matmul(square, matrix) if is_wide else _kernels.matmul(matrix, square)
 
 

@@ -5,7 +5,7 @@ import math
 from .. import _kernels
 from .._backend import Array, namespace, on_host, zeros_like
 from .._kernels import Direction
-from ._common import normalized
+from ._common import normalized, tall
 from ._exact import small_truncated_sharp
 from ._polar import polar_and_nuclear_norm
 from ._randomized import algorithm_5, power_step
@@ -27,18 +27,17 @@ def _takes_thin_svd(matrix: Array, cutoff: float) -> bool:
 
 def takes_stacks(matrix: Array, is_sketched: bool, cutoff: float) -> bool:
     """Whether the functions below also take a stack of matrices like this one."""
-    needs_thin_kernels = is_sketched or _takes_thin_svd(matrix, cutoff)
-    # A CPU's threads share the rows of a thin factorisation, and a GPU's blocks share a stack.
-    return bool(
-        (_kernels.cuda_kernels if needs_thin_kernels else _kernels.has_small_kernel)(matrix)
-    )
+    if is_sketched or _takes_thin_svd(matrix, cutoff):
+        # A CPU's threads share the rows of a thin factorisation, and a GPU's blocks share a stack.
+        return bool(_kernels.cuda_kernels(matrix))
+    return _kernels.has_small_kernel(matrix)
 
 
 def exact_direction(matrix: Array, cutoff: float = 0.0) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
     (rows, columns), side = matrix.shape[-2:], min(matrix.shape[-2:])
     if _takes_thin_svd(matrix, cutoff):
-        left, values, right = _kernels.thin_svd(matrix if rows >= columns else matrix.mT)
+        left, values, right = _kernels.thin_svd(tall(matrix))
         values, right = _kernels.drop_noise(values, right, matrix, cutoff)
         right = right * namespace(matrix).sum(values, axis=-1, keepdims=True)[..., None]
         factors = (left, right) if rows >= columns else (right, left)

@@ -158,7 +158,7 @@ class NewtonSchulz(Geometry):
         _checks.store(self, steps=_newton_schulz.checked_steps(self.steps), polynomial=polynomial)
 
     def _takes_stacks(self, matrix: Array) -> bool:
-        return _kernels.has_small_kernel(matrix)
+        return _kernels.has_small_kernel(matrix) or bool(_kernels.cuda_kernels(matrix))
 
     def _factored(self, x: Array, slots: Leaves, step: int) -> tuple[Direction, Leaves]:
         quintics = _newton_schulz.quintics(self.polynomial, self.steps)

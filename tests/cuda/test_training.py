@@ -108,6 +108,48 @@ def test_a_warm_spectral_step_takes_few_launches(emulated, rng):
     assert emulated.arrays.counts == {"launches": 25, "reads": 1}
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_matrices_of_one_shape_share_their_launches(emulated, rng, dtype, optimizer):
+    def second_step(count):
+        # Each is of another scale, so a number that went to the wrong member would show.
+        grads = portable(
+            [(10.0**i * rng.standard_normal((9, 14))).astype(dtype) for i in range(count)]
+        )
+        params, state = optimizer.step(grads, grads, optimizer.init(grads))
+        grads = [x * x for x in grads]
+        inputs = psd.to_device((params, grads, state), "cuda")
+        emulated.arrays.counts.clear()
+        moved, _ = optimizer.step(*inputs)
+        counts = emulated.arrays.counts.copy()
+        assert_all_close(moved, optimizer.step(params, grads, state)[0], tolerance_for(dtype))
+        return counts
+
+    # The first makes the scratch space of the reductions.
+    _, few, many = map(second_step, (1, 2, 4))
+    assert few == many
+    assert many["reads"] == 1
+
+
+def test_more_parameters_than_one_launch_takes(emulated, rng):
+    params = [rng.standard_normal(size) for size in [3000, *range(1, 50)]]
+    optimizer, there = optim.adam(0.1), psd.to_device(params, "cuda")
+    state = optimizer.init(there)
+    optimizer.step(there, there, state)
+    emulated.arrays.counts.clear()
+    results = optimizer.step(there, there, state)
+    assert emulated.arrays.counts == {"launches": 2, "reads": 1}
+    assert_all_close(results, optimizer.step(params, params, optimizer.init(params)), 1e-12)
+
+
+def test_a_missing_gradient_adds_no_wait(emulated):
+    optimizer, params = optim.adam(), psd.to_device([np.ones(3), np.ones(3)], "cuda")
+    _, state = optimizer.step(params, [None, params[1]], optimizer.init(params))
+    state = psd.to_device(state, "cuda")
+    emulated.arrays.counts.clear()
+    optimizer.step(params, params, state)
+    assert emulated.arrays.counts["reads"] == 1
+
+
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_fit_agrees_with_the_portable_path(cupy, rng, model):
     data = portable(data_for(model, rng))

@@ -23,10 +23,9 @@ from ..windows import Axis, Window
 from . import program
 from .program import MAX_BLOCKS
 
-# From a value and the number of the current device to what CuPy is given.
-Converter: TypeAlias = Callable[[Any, int], Any]
+# From a value to what CuPy is given.
+Converter: TypeAlias = Callable[[Any], Any]
 
-_NULL = np.uint64(0)
 _SCALARS = {"double": "f8", "int": "i4", "unsigned": "u4", "Index": "i8", "bool": "?"}
 
 
@@ -36,23 +35,32 @@ def _packer(layout: str) -> Callable[..., Array]:
     return lambda *fields: np.frombuffer(pack(*fields), dtype)
 
 
-def _require_array(value: Any, dtype: np.dtype, device: int) -> None:
-    if not isinstance(value, cupy.ndarray):
-        raise TypeError(f"must be a CuPy array, not {type(value).__name__}")
-    if value.dtype != dtype:
-        raise TypeError(f"must have dtype {dtype}, not {value.dtype}")
-    if value.data.device_id != device:
-        raise ValueError(
-            f"is on GPU {value.data.device_id}, but the current one is {device}; "
-            "call psd inside `with array.device:`"
-        )
+def _address(dtype: np.dtype, device: int) -> Callable[[Any], int]:
+    """From an array, which must be of this dtype and on this device, to its address."""
 
-
-def _pointer(dtype: np.dtype, is_input: bool) -> Converter:
-    def convert(value: Array | None, device: int) -> Any:
+    def convert(value: Any) -> int:
         if value is None:
-            return _NULL
-        _require_array(value, dtype, device)
+            return 0
+        if not isinstance(value, cupy.ndarray):
+            raise TypeError(f"must be a CuPy array, not {type(value).__name__}")
+        if value.dtype != dtype:
+            raise TypeError(f"must have dtype {dtype}, not {value.dtype}")
+        if (memory := value.data).device_id != device:
+            raise ValueError(
+                f"is on GPU {memory.device_id}, but the current one is {device}; "
+                "call psd inside `with array.device:`"
+            )
+        return memory.ptr
+
+    return convert
+
+
+def _pointer(dtype: np.dtype, device: int, is_input: bool) -> Converter:
+    address = _address(dtype, device)
+
+    def convert(value: Any) -> Any:
+        if not address(value):
+            return 0
         if value.flags.c_contiguous:
             return value
         if not is_input:
@@ -63,39 +71,30 @@ def _pointer(dtype: np.dtype, is_input: bool) -> Converter:
     return convert
 
 
-def _strided(dtype: np.dtype) -> Converter:
-    pack, itemsize = _packer("4q"), dtype.itemsize
+def _strided(dtype: np.dtype, device: int) -> Converter:
+    address, pack, itemsize = _address(dtype, device), _packer("4q"), dtype.itemsize
 
-    def convert(value: Array, device: int) -> Any:
-        _require_array(value, dtype, device)
+    def convert(value: Array) -> Any:
+        start = address(value)
         if value.ndim not in (2, 3):
             raise ValueError(f"must be a matrix or a stack, not of shape {value.shape}")
         member, down, across = (0, *value.strides)[-3:]
-        return pack(value.data.ptr, member // itemsize, down // itemsize, across // itemsize)
+        return pack(start, member // itemsize, down // itemsize, across // itemsize)
 
     return convert
 
 
-def _table(dtype: np.dtype) -> Converter:
-    def convert(rows: list[tuple[Any, ...]], device: int) -> Any:
-        words = []
-        for *arrays, size, first_block, blocks in rows:
-            for array in arrays:
-                if array is not None:
-                    _require_array(array, dtype, device)
-                words.append(0 if array is None else array.data.ptr)
-            words += size, first_block, blocks
-        table = np.zeros(program.TABLE_ROWS * len(rows[0]), np.int64)
-        table[: len(words)] = words
-        return table.view((np.void, table.nbytes))
-
-    return convert
+def _table(dtype: np.dtype, device: int) -> Converter:
+    """Each row is seven contiguous arrays and three integers."""
+    address, row = _address(dtype, device), struct.Struct("10q")
+    pack = _packer(f"{program.TABLE_ROWS * row.size}s")
+    return lambda rows: pack(b"".join([row.pack(*map(address, x[:7]), *x[7:]) for x in rows]))
 
 
 def _record(kind: type, layout: str) -> Converter:
     pack = _packer(layout)
 
-    def convert(value: Any, device: int) -> Any:
+    def convert(value: Any) -> Any:
         if not isinstance(value, kind):
             raise TypeError(f"must be a {kind.__name__}, not {type(value).__name__}")
         return pack(*(itertools.chain(*value) if kind is Window else value))
@@ -104,33 +103,35 @@ def _record(kind: type, layout: str) -> Converter:
 
 
 def _scalar(dtype: np.dtype) -> Converter:
-    def real(value: Any, device: int) -> Any:
+    def real(value: Any) -> Any:
         # `float` of an array would wait for the device.
-        if not isinstance(value, float | numbers.Real):
+        if type(value) is not float and not isinstance(value, numbers.Real):
             raise TypeError(f"must be a number on the host, not {type(value).__name__}")
         return dtype.type(value)
 
-    def integer(value: Any, device: int) -> Any:
+    # Most are sizes, which are the same at each step.
+    @functools.lru_cache(typed=True)
+    def integer(value: Any) -> Any:
         # NumPy refuses a Python integer that does not fit.
         return dtype.type(operator.index(value))
 
     return real if dtype.kind == "f" else integer
 
 
-def _converter(c_type: str, dtype: np.dtype) -> Converter:
+def _converter(c_type: str, dtype: np.dtype, device: int) -> Converter:
     """For a parameter of this C++ type, in a kernel whose ``T`` is ``dtype``."""
     if c_type == "Strided<T>":
-        return _strided(dtype)
+        return _strided(dtype, device)
+    if c_type == "Table<T>":
+        return _table(dtype, device)
     if c_type == "History<T>":
         return _record(History, dtype.char * len(History._fields))
-    if c_type == "Table<T>":
-        return _table(dtype)
     if c_type == "Window":
         return _record(Window, "i" * len(Window._fields) * len(Axis._fields))
     base = c_type.removeprefix("const ").removesuffix("*")
     element = dtype if base == "T" else np.dtype(_SCALARS[base])
     if c_type.endswith("*"):
-        return _pointer(element, is_input=c_type.startswith("const "))
+        return _pointer(element, device, is_input=c_type.startswith("const "))
     return _scalar(element)
 
 
@@ -148,7 +149,7 @@ def _kernel(name: str, dtype: np.dtype, device: int) -> tuple[Any, int, list[Con
     threads, parameters = program.signatures()[name]
     with compiling():
         kernel = _module(dtype).get_function(program.instances(dtype.char)[name])
-    return kernel, threads, [_converter(c_type, dtype) for c_type, _ in parameters]
+    return kernel, threads, [_converter(c_type, dtype, device) for c_type, _ in parameters]
 
 
 def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()) -> None:
@@ -157,14 +158,13 @@ def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = (
     ``blocks`` is how many the work could use, for each member of the ``stack``. Kernels loop over
     what a smaller grid leaves.
     """
-    device = cupy.cuda.runtime.getDevice()
-    kernel, threads, converters = _kernel(name, dtype, device)
+    kernel, threads, converters = _kernel(name, dtype, cupy.cuda.runtime.getDevice())
     if len(args) != len(converters):
         raise TypeError(f"{name} takes {len(converters)} arguments, not {len(args)}")
     values: list[Any] = []
     try:
-        for convert, value in zip(converters, args, strict=True):
-            values.append(convert(value, device))
+        # After an error, the list has the values before the one at fault.
+        values += map(operator.call, converters, args)
     except (TypeError, ValueError, OverflowError) as error:
         parameter = program.signatures()[name].parameters[len(values)][1]
         raise type(error)(f"{name}'s {parameter}: {error}") from None
