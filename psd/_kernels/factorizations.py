@@ -163,7 +163,10 @@ def tridiagonal_form(gram: Array, floor: float) -> Any:
 
 
 def inverse_root_times(form: Any, matrix: Array, shift: float = 0.0) -> Array:
-    """``(gram + shift * I) ** -0.5 @ matrix``, in the precision of ``matrix``."""
+    """``(gram + shift * I) ** -0.5 @ matrix``, in the precision of ``matrix``.
+
+    The rounding error grows with ``form.greatest_past_head``, which leaves out the top few values.
+    """
     if len(matrix) != len(form.normals):
         raise ValueError(f"expected {len(form.normals)} rows, not shape {matrix.shape}")
     return cpu_kernels(matrix).inverse_root_times(form, matrix, shift)

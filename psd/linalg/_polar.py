@@ -30,8 +30,9 @@ _LANCZOS_STEPS = 16
 # The Gram matrix squares the condition number, and the error grows with that square.
 _ITERATION_CONDITION = 12.0
 FLOAT64_GRAM_CONDITION = 1e3
-# A product's rounding error grows with the root mean square of the singular values over the least.
-_FLOAT32_PRODUCT_SPREAD = 100.0
+# A float32 product's rounding error grows with the condition number, and a solve's with the root
+# mean square of the singular values over the least.
+_FLOAT32_PRODUCT_CONDITION, _FLOAT32_SOLVE_SPREAD = 300.0, 100.0
 # In float32 this is the square of `above_noise`'s limit, relative to the Gram matrix's trace.
 _LEAST_EIGENVALUE = 2.0**-44
 
@@ -76,7 +77,7 @@ def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     values = values[:rank]
     half = vectors[:, vectors.shape[0] - rank :] / xp.sqrt(xp.flip(values))
     inverse_root = _kernels.gram(half.T)
-    if rank and xp.mean(values**2) <= (_FLOAT32_PRODUCT_SPREAD * values[-1]) ** 2:
+    if rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]:
         precise, inverse_root = matrix, cast(inverse_root, matrix.dtype)
     return cast(times_on_short_side(precise, inverse_root), matrix.dtype), xp.sum(values)
 
@@ -115,9 +116,13 @@ def _by_inverse_root(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     # a far lower condition, and goes round again.
     is_hard = precise is matrix and form.greatest > FLOAT64_GRAM_CONDITION**2 * form.least
     shift = form.greatest / FLOAT64_GRAM_CONDITION**2 if is_hard else 0.0
-    x = matrix if trace / side <= _FLOAT32_PRODUCT_SPREAD**2 * form.least else precise
+    limit = _FLOAT32_PRODUCT_CONDITION**2 * form.least
+    is_mild = (
+        form.greatest_past_head <= limit and trace / side <= _FLOAT32_SOLVE_SPREAD**2 * form.least
+    )
+    x = matrix if is_mild else precise
     # The root costs as much to apply as two products, so a long matrix has it formed first.
-    if max(x.shape) > 2 * side:
+    if max(x.shape) > 2 * side and (x is precise or form.greatest <= limit):
         root = _kernels.inverse_root_times(form, np.eye(side, dtype=x.dtype), shift)
         factor = times_on_short_side(x, root)
     elif tall(x) is x:

@@ -79,6 +79,15 @@ def test_the_inverse_root_serves_its_range(dtype, shape, spectrum):
         assert relative_error(float(norm) * factor, svd_sharp(x)) < TOLERANCE[dtype] / 2, condition
 
 
+@pytest.mark.parametrize("shape", [(330, 330), (200, 500)], ids=str)
+@pytest.mark.parametrize("large", [1, 30])
+def test_large_values_do_not_swamp_the_small_ones_in_any_direction(shape, large):
+    for least in 4e-3, 1e-3:
+        values = np.r_[1 / np.arange(1, large + 1) ** 0.2, np.full(min(shape) - large, least)]
+        factor = psd.polar(with_spectrum(shape, values).astype(np.float32))
+        assert_close(np.linalg.svdvals(factor.astype(float)), np.ones(min(shape)), 1e-4)
+
+
 @pytest.mark.parametrize("least", [0, 1e-9, 2e-7])
 @pytest.mark.parametrize("spectrum", ["one_small", "halves"])
 def test_the_inverse_root_declines_what_may_be_noise(dtype, spectrum, least):

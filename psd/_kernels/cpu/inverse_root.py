@@ -7,15 +7,15 @@ tridiagonal solves. Each panel of columns is reflected, solved and reflected bac
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._backend import Array
 from ..allocation import aligned_empty
-from . import small
+from . import simd, small
 from .compiler import compiled, inline, subroutine
-from .memory import full, item, lanes, load, never_inline, store
+from .memory import full, item, lanes, load, load_like, never_inline, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, pack, share
 from .small import COUPLINGS, DIAGONAL, PARTS
 from .team import parallel, thread_count
@@ -24,6 +24,9 @@ from .tiles import TILE_ROWS, clear, dense_tile, row_starts, zero_tile
 # With fewer rows left, a step of the reduction is too short to share among threads.
 _SHARED_ROWS = 320
 _MAX_PARTS = 16
+# The first reflections are Lanczos's steps, and gather the largest singular values in the first
+# rows. They are applied in float64, so that those values' rounding does not swamp the least.
+_HEAD = 3 * TILE_ROWS
 
 
 class TridiagonalForm(NamedTuple):
@@ -33,6 +36,7 @@ class TridiagonalForm(NamedTuple):
     bands: Array
     least: float
     greatest: float
+    greatest_past_head: float
 
 
 @inline
@@ -64,11 +68,10 @@ def tridiagonal_form(gram: Array, floor: float) -> TridiagonalForm | None:
         _reflect_rows(parts, gram.size, matrix, k + 1, size, work)
     if not small.tridiagonalize(matrix, shared, size, work, parts, floor):
         return None
-    trace = work[DIAGONAL].sum()
-    least, greatest = (
-        small.outer_eigenvalue(work, size, trace / size, x, 0.1) for x in (floor, trace)
-    )
-    return TridiagonalForm(matrix[:size, :size], work, least, greatest)
+    trace, head = work[DIAGONAL].sum(), min(_HEAD, size - 1)
+    least = small.outer_eigenvalue(work, 0, size, trace / size, floor, 0.1)
+    greatest = (small.outer_eigenvalue(work, first, size, least, trace, 0.1) for first in (0, head))
+    return TridiagonalForm(matrix[:size, :size], work, least, *greatest)
 
 
 @functools.cache
@@ -111,18 +114,34 @@ def _combine(normals: Array, combined: Array) -> None:
             small.mix_rows(combined, k, 1.0, combined, earlier, -overlap)
 
 
+def _tiles(normals: Array, dtype: np.dtype) -> Array:
+    """``V`` and ``W``, in whole tiles and whole vectors."""
+    count, size = normals.shape
+    tiles = np.zeros((2, count + -count % TILE_ROWS, small.padded(size, dtype.itemsize)), dtype)
+    tiles[0, :count, :size] = normals
+    _combine(tiles[0], tiles[1])
+    return tiles
+
+
 @subroutine
-def _reflect(panel: Array, left: Array, right: Array, k: int) -> None:
-    """Multiply by ``I - left.T @ right``, for the tile of their rows from ``k``."""
+def _reflect(panel: Array, j: int, left: Array, right: Array, k: int) -> None:
+    """Multiply the columns from ``j`` by ``I - left.T @ right``, for the tile from row ``k``."""
     never_inline()
-    side, width = left.shape[1], lanes(panel)
-    rows, at = range(k + 1, len(panel)), row_starts(k * side, side, TILE_ROWS)
-    s0, s1, s2, s3, s4, s5 = dense_tile(zero_tile(panel), right, at, 1, panel, 0, width, rows)
+    (size, pitch), side, width = panel.shape, left.shape[1], lanes(panel)
+    rows, at = range(k + 1, size), row_starts(k * side, side, TILE_ROWS)
+    s0, s1, s2, s3, s4, s5 = dense_tile(zero_tile(panel), right, at, 1, panel, j, pitch, rows)
     for i in rows:
-        row = load(panel, i * width, width) - item(left, at[0] + i) * s0
+        row = load(panel, i * pitch + j, width) - item(left, at[0] + i) * s0
         row = row - item(left, at[1] + i) * s1 - item(left, at[2] + i) * s2
         row = row - item(left, at[3] + i) * s3 - item(left, at[4] + i) * s4
-        store(panel, i * width, width, row - item(left, at[5] + i) * s5)
+        store(panel, i * pitch + j, width, row - item(left, at[5] + i) * s5)
+
+
+@inline
+def _convert(source: Array, target: Array, like: Any) -> None:
+    for at in range(0, source.size, source.shape[1]):
+        entries = load_like(source, at, source.shape[1], like)
+        store(target, at, source.shape[1], simd.convert(entries, target))
 
 
 @subroutine
@@ -145,22 +164,29 @@ def _add_solutions(panel: Array, factors: Array, p: int, room: Array, total: Arr
 
 
 @parallel
-def _apply(
-    task: int, panels: Array, tiles: Array, factors: Array, rooms: Array, out: Array
-) -> None:
-    (size, columns), width, total = out.shape, lanes(out), rooms[task, 0]
-    first, last = share(task, len(rooms), len(panels), 1)
+def _apply(task: int, panels: Array, steps: Any, rooms: Array, wides: Array, out: Array) -> None:
+    (head, tiles, factors), (size, columns), width = steps, out.shape, lanes(out)
+    (first, last), total, wide = (
+        share(task, len(rooms), len(panels), 1),
+        rooms[task, 0],
+        wides[task],
+    )
     for number in range(first, last):
-        for k in range(0, size, TILE_ROWS):
-            _reflect(panels[number], tiles[0], tiles[1], k)
+        panel, left_edge = panels[number], number * width
+        _convert(panel, wide, full(out, 0))
+        for j in range(0, width, lanes(wide)):
+            for k in range(0, head.shape[1], TILE_ROWS):
+                _reflect(wide, j, head[0], head[1], k)
+        _convert(wide, panel, full(out, 0))
+        for k in range(head.shape[1], size, TILE_ROWS):
+            _reflect(panel, 0, tiles[0], tiles[1], k)
         clear(total, 0, total.size)
         for p in range(0, len(factors), 2):
-            _add_solutions(panels[number], factors, p, rooms[task, 1:], total)
+            _add_solutions(panel, factors, p, rooms[task, 1:], total)
         for k in range(tiles.shape[1] - TILE_ROWS, -1, -TILE_ROWS):
-            _reflect(total, tiles[1], tiles[0], k)
+            _reflect(total, 0, tiles[1], tiles[0], k)
         for i in range(size):
-            j = number * width
-            store(out, i * columns + j, columns - j, load(total, i * width, width))
+            store(out, i * columns + left_edge, columns - left_edge, load(total, i * width, width))
 
 
 def inverse_root_times(form: TridiagonalForm, matrix: Array, shift: float) -> Array:
@@ -170,17 +196,10 @@ def inverse_root_times(form: TridiagonalForm, matrix: Array, shift: float) -> Ar
     poles, weights = _partial_fractions(octaves, np.finfo(dtype).nmant)
     factors = np.empty((len(poles), size, 2), dtype)
     _factorize(form.bands, least * poles + shift, least**0.5 * weights, factors)
-    tiles = np.zeros((2, size + -size % TILE_ROWS, small.padded(size, dtype.itemsize)), dtype)
-    tiles[0, :size, :size] = form.normals
-    _combine(tiles[0], tiles[1])
-    packed = pack(matrix)
-    panels = packed.entries.reshape(-1, size, packed.down)
-    tasks = min(len(panels), 8 * thread_count())
-    rooms, out = (
-        aligned_empty((tasks, 3, *panels.shape[1:]), dtype),
-        aligned_empty(matrix.shape, dtype),
-    )
-    _apply(
-        tasks, 2 * out.size * size // MULTIPLY_ADDS_PER_ENTRY, panels, tiles, factors, rooms, out
-    )
+    steps = _tiles(form.normals[:_HEAD], form.normals.dtype), _tiles(form.normals, dtype), factors
+    panels = pack(matrix).entries.reshape(-1, size, simd.VECTOR_BYTES // dtype.itemsize)
+    tasks, out = min(len(panels), 8 * thread_count()), aligned_empty(matrix.shape, dtype)
+    rooms = aligned_empty((tasks, 3, *panels.shape[1:]), dtype)
+    wides = aligned_empty((tasks, *panels.shape[1:]), form.normals.dtype)
+    _apply(tasks, 2 * out.size * size // MULTIPLY_ADDS_PER_ENTRY, panels, steps, rooms, wides, out)
     return out

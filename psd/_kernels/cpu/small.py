@@ -171,8 +171,10 @@ def tridiagonalize(
 
 
 @compiled
-def outer_eigenvalue(work: Array, size: int, inside: float, outside: float, error: float) -> float:
-    """The least or greatest eigenvalue of the bands, between two positive bounds.
+def outer_eigenvalue(
+    work: Array, first: int, size: int, inside: float, outside: float, error: float
+) -> float:
+    """The least or greatest eigenvalue of some rows of the bands, between two positive bounds.
 
     It is bisection, but for trying one point in each lane.
     """
@@ -182,7 +184,7 @@ def outer_eigenvalue(work: Array, size: int, inside: float, outside: float, erro
         points = outside + step * (simd.as_floats(simd.lane_numbers(one), one) + one)
         pivots = are_outside = one
         # A point is outside the spectrum just if all these pivots are positive.
-        for i in range(size):
+        for i in range(first, size):
             pivots = (
                 sign * (points - item(work, DIAGONAL * side + i)) - coupling * coupling / pivots
             )
@@ -244,7 +246,7 @@ def greatest_eigenvalue(gram: Array, size: int, work: Array) -> float:
     for i in range(size):
         largest, trace = max(largest, gram[i, i]), trace + gram[i, i]
     tridiagonalize(gram, 0, size, work, 1, -math.inf)
-    return outer_eigenvalue(work, size, largest, trace, 1e-15)
+    return outer_eigenvalue(work, 0, size, largest, trace, 1e-15)
 
 
 @compiled
