@@ -30,7 +30,17 @@ from .normalization import (
     normalize,
     normalize_backward,
 )
-from .products import Factor, column_sums, combine, contiguous, factor, gram, gram_matvec, matmul
+from .products import (
+    Factor,
+    column_sums,
+    combine,
+    contiguous,
+    factor,
+    gram,
+    gram_matvec,
+    matmul,
+    mix,
+)
 from .spectrum import above_noise, drop_noise, low_rank_term
 from .stacks import (
     has_small_kernel,

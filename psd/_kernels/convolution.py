@@ -27,6 +27,8 @@ _FEWEST_IMAGES = 4
 # With fewer channels, Winograd's transforms cost more than they save. With them, a tile costs as
 # much as so many plain products, and transforming the filters as much as so many tiles.
 _WINOGRAD_CHANNELS, _TILE_COST, _FILTER_TILES = 8, 50, 16
+# The sparse pass takes as long for a pooled position as the dense one for so many.
+_POOLED_COST = 2.8
 
 
 def _image_slices(images: Array, window: Window) -> Iterator[slice]:
@@ -129,7 +131,7 @@ def convolve_backward(
         return _backward_by_patches(images, weight, gradient, window, wants_images)
     gradient = contiguous_as(gradient, _output_shape(images, weight, pooling or window))
     is_sparse = pooling or np.count_nonzero(gradient[0]) < _SPARSE_SHARE * gradient[0].size
-    cost = window.taps * math.prod(gradient.shape[1:3]) * (4 if pooling else 1)
+    cost = window.taps * math.prod(gradient.shape[1:3]) * (_POOLED_COST if pooling else 1)
     tiled = _suits_winograd(images, window, pooling, cost)
     if not (tiled or is_sparse) and _needs_strips(images, window):
         return _backward_by_strips(images, weight, gradient, window, wants_images)

@@ -13,6 +13,7 @@ from .._backend import Array, cast, namespace, reshaped, zeros_like
 from . import formulas
 from .dispatch import as_flat, cpu_kernels, empty_like
 from .products import column_sums
+from .windows import contiguous_as
 
 _KINDS = {
     None: formulas.IDENTITY,
@@ -21,6 +22,8 @@ _KINDS = {
     "silu": formulas.SILU,
 }
 _SAMPLE_ROWS = 64
+# The passes, which share one kernel.
+MOMENTS, FORWARD, BACKWARD, COMBINE = range(4)
 
 
 @functools.cache
@@ -56,8 +59,12 @@ def _sums(weights: Array, deviations: Array) -> Array:
     return xp.stack([column_sums(each) for each in terms])
 
 
-def _by_row(weights: Array, x: Array) -> Array:
-    return reshaped(weights, (-1,) + (1,) * (x.ndim - 1))
+def _checked(weights: Array | None, x: Array) -> Array | None:
+    return None if weights is None else contiguous_as(cast(weights, x.dtype), x.shape[:1])
+
+
+def _weighted(x: Array, weights: Array | None) -> Array:
+    return x if weights is None else x * reshaped(weights, (-1,) + (1,) * (x.ndim - 1))
 
 
 def moments(x: Array, weights: Array | None = None) -> tuple[Array, Array]:
@@ -65,27 +72,23 @@ def moments(x: Array, weights: Array | None = None) -> tuple[Array, Array]:
 
     ``weights`` has one entry for each row. If all are 0, the results are finite but mean nothing.
     """
-    xp = namespace(x)
+    xp, pixels = namespace(x), math.prod(x.shape[1:-1])
+    typical, count = x, x.shape[0] * pixels
     if weights is not None:
-        heaviest = xp.take(x, xp.argmax(weights, keepdims=True), axis=0)
-        center, total = cast(moments(heaviest)[0], x.dtype), xp.sum(cast(weights, xp.float64))
-        deviations = x - center
-        sums = _sums(_by_row(weights, x) * deviations, deviations)
-        excess, square = xp.unstack(
-            sums / xp.where(total > 0, total * math.prod(x.shape[1:-1]), 1.0)
-        )
-        return center + excess, xp.abs(square - excess * excess)
-    rows = xp.reshape(x, (-1, x.shape[-1]))
+        typical = xp.take(x, xp.argmax(weights, keepdims=True), axis=0)
+        total = xp.sum(cast(weights, xp.float64))
+        count = xp.where(total > 0, total * pixels, 1.0)
     # Squares are taken about a rough mean, so that an offset cannot swamp them.
+    rows = xp.reshape(typical, (-1, x.shape[-1]))
     first, sample = rows[0, :], rows[:: rows.shape[0] // _SAMPLE_ROWS | 1, :]
-    center = first + xp.mean(sample - first, axis=0)
+    center = first + column_sums(sample - first) / sample.shape[0]
     if cpu := cpu_kernels(x):
-        sums = cpu.deviation_sums(x.ravel(), center)
+        sums = cpu.channel_pass(MOMENTS, x, (center,), _formula(x, None), _checked(weights, x))
     else:
-        deviations = rows - center
-        sums = _sums(deviations, deviations)
-    excess, square = xp.unstack(sums / rows.shape[0])
-    return center + excess, xp.abs(square - excess * excess)
+        deviations = x - center
+        sums = _sums(_weighted(deviations, weights), deviations)
+    excess = sums[0, :] / count
+    return center + excess, xp.abs(sums[1, :] / count - excess * excess)
 
 
 def normalize(x: Array, mean: Array, scale: Array, shift: Array, name: str | None) -> Array:
@@ -93,7 +96,7 @@ def normalize(x: Array, mean: Array, scale: Array, shift: Array, name: str | Non
     center, scale, shift = vectors = _about(x, mean, scale, shift)
     if cpu := cpu_kernels(x):
         out = empty_like(x, x.shape)
-        cpu.normalize(x.ravel(), vectors, *_formula(x, name), out)
+        cpu.channel_pass(FORWARD, x, vectors, _formula(x, name), out=out)
         return out
     return formulas.activated(namespace(x), (x - center) * scale + shift, *_formula(x, name))[0]
 
@@ -104,8 +107,8 @@ def normalize_backward(
     """The gradient before the activation, and the sums of it and of it times ``x - mean``."""
     center, scale, shift = vectors = _about(x, mean, scale, shift)
     if cpu := cpu_kernels(x):
-        inner = empty_like(x, x.shape)
-        sums = cpu.normalize_backward(*as_flat(x, x, gradient), vectors, *_formula(x, name), inner)
+        inner, (flat,) = empty_like(x, x.shape), as_flat(x, gradient)
+        sums = cpu.channel_pass(BACKWARD, x, vectors, _formula(x, name), None, flat, inner)
     else:
         deviations = x - center
         _, slope = formulas.activated(namespace(x), deviations * scale + shift, *_formula(x, name))
@@ -123,13 +126,11 @@ def centered_sum(
     It may overwrite ``inner``.
     """
     (center, b, c), a = _about(x, mean, b, c), cast(a, x.dtype)
-    if weights is not None:
-        return a * inner + _by_row(weights, x) * (b * (x - center) + c)
     if cpu := cpu_kernels(x):
-        flat, out = as_flat(x, x, inner)
-        cpu.centered_sum(flat, (center, b, c, a), out)
-        return reshaped(out, x.shape)
-    return a * inner + b * (x - center) + c
+        (out,), weights = as_flat(x, inner), _checked(weights, x)
+        cpu.channel_pass(COMBINE, x, (center, b, c, a), _formula(x, None), weights, out=out)
+        return out.reshape(x.shape)
+    return a * inner + _weighted(b * (x - center) + c, weights)
 
 
 def activation(x: Array, name: str) -> Array:

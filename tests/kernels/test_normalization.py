@@ -59,6 +59,17 @@ def test_the_passes_lose_nothing_to_an_offset(xp, dtype, rng, shape, name, offse
     assert total.dtype == found.dtype == x.dtype
 
 
+@pytest.mark.parametrize("shape", [(300, 200), (7, 40, 45, 24)], ids=str)
+def test_weights_count_as_repeated_rows(xp, dtype, rng, shape):
+    x, counts = rng.normal(1e4, 1, shape).astype(dtype), rng.integers(4, size=shape[0])
+    repeated, tolerance = x.repeat(counts, axis=0).reshape(-1, shape[-1]), 100 * np.finfo(dtype).eps
+    given, weights, one = to_xp(xp, [x, counts, np.ones(shape[-1])], dtype)
+    mean, variance = _kernels.moments(given, weights)
+    assert_close(variance, (repeated.astype(float) - 1e4).var(axis=0), tolerance)
+    total = _kernels.centered_sum(0 * given, one, given, mean, one, one, weights)
+    assert_close(total, ((x - to_numpy(mean) + 1).T * counts).T, tolerance)
+
+
 def test_constant_channels_have_exact_moments(xp, dtype):
     row = np.array([0, 0.1, -12345.678, 1e30], dtype)
     mean, variance = to_numpy(_kernels.moments(to_xp(xp, np.tile(row, (1001, 1)))))

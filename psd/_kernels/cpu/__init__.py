@@ -11,7 +11,7 @@ from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import cross_entropy, gate, sigmoid_backward
 from .matvec import gram_matvec, residual_norm, row_gram
 from .neighbours import count_neighbours
-from .normalization import centered_sum, deviation_sums, normalize, normalize_backward
+from .normalization import channel_pass
 from .products import contiguous, is_thin, multiply, pack, thin_product
 from .sparse import sparse_cost, sparse_product
 from .stacks import newton_schulz, spectral_norm, svd, truncated_sharp, weighted_signs

@@ -8,11 +8,14 @@ from .. import formulas
 from ..windows import Axis, Window
 from . import simd
 from .compiler import inline, subroutine
-from .memory import full, lanes, load, load_like, never_inline, on_stack, store
+from .memory import full, lanes, load, load_like, never_inline, on_stack, prefetch, store
 from .products import ceil_div, pack
 from .team import parallel
 from .tiles import TILE_ROWS, dense_tile, row_starts
 from .windows import NO_WINNERS, running_max, taps_inside
+
+# With few input channels, stores would wait for memory. So it is fetched this many pixels before.
+_AHEAD = 8
 
 
 @subroutine
@@ -78,6 +81,7 @@ def _convolve(
                     if first_image + i < count:
                         pixel = finished(sums[i], rectifies)
                         store(out, to + i * apart, channels - channel, pixel)
+                        prefetch(out, to + i * apart + _AHEAD * channels)
                 continue
             left, first, last = taps_inside(pooling.columns, x)
             for i in range(0, TILE_ROWS * vector, vector):
@@ -110,6 +114,8 @@ def _convolve(
                 pixel = finished(load(maxima, i * vector, vector), rectifies)
                 store(out, to, channels - channel, pixel)
                 store(winners, to, channels - channel, load_like(taps, i * vector, vector, offsets))
+                prefetch(out, to + _AHEAD * channels)
+                prefetch(winners, to + _AHEAD * channels)
 
 
 def no_pooling(window: Window) -> Window:

@@ -1,7 +1,7 @@
-"""Batch normalisation and activations, on flat arrays.
+"""Batch normalisation and activations: one kernel for the four passes.
 
-A *line* is as many whole pixels as fill several vectors, so that few channels waste no lanes.
-``table`` has a row for each of the channels' vectors, repeated to the length of a line.
+It runs along *lines*: as many whole pixels as fill several vectors, so that few channels waste no
+lanes. Each of the channels' vectors is repeated to the length of a line.
 """
 
 from typing import Any
@@ -11,122 +11,91 @@ import numpy as np
 from ..._backend import Array
 from .. import formulas
 from ..allocation import aligned_empty
+from ..normalization import BACKWARD, COMBINE, FORWARD, MOMENTS
 from . import simd
 from .compiler import inline
-from .memory import lanes, load, store
+from .memory import item, lanes, load, store
 from .products import ceil_div
 from .team import parallel
-from .tiles import clear, put
+from .tiles import clear, copy_run, put
 
-# The usual numbers of channels divide this one.
+# The usual numbers of channels divide this length.
 _LINE = 384
 # A task sums so few lines that the precision of x is enough.
-_LINES = 64
-
-
-def _over_lines(kernel: Any, x: Array, vectors: tuple[Array, ...], *args: Any) -> Array:
-    """Run a kernel, whose last argument has room for each task's two sums."""
-    channels = len(vectors[0])
-    table = np.empty((len(vectors), ceil_div(_LINE, channels), channels), x.dtype)
-    table[...] = np.array(vectors)[:, None]
-    tasks = ceil_div(x.size, _LINES * table[0].size)
-    partials = aligned_empty((tasks, 2, *table.shape[1:]), x.dtype)
-    kernel(tasks, 2 * x.size, x, table.reshape(len(vectors), -1), *args, partials)
-    return partials
-
-
-def _total(partials: Array) -> Array:
-    return np.add.reduce(np.add.reduce(partials, dtype=np.float64), axis=1)
+_LINES = 96
 
 
 @inline
-def _lines(task: int, x: Array, width: int) -> range:
-    return range(task * _LINES * width, min((task + 1) * _LINES * width, x.size), width)
-
-
-@inline
-def _affine(x: Array, at: int, count: int, table: Array, j: int) -> tuple[Any, Any]:
-    """``x - center``, and that times a factor plus an offset: the table's first three rows."""
+def _line(mode: int, arrays: Any, formula: Any, weight: Any, start: int, size: int) -> None:
+    x, gradient, out, table = arrays
     width = table.shape[1]
-    deviation = load(x, at, count) - load(table, j, count)
-    return deviation, deviation * load(table, width + j, count) + load(table, 2 * width + j, count)
+    for j in range(0, size, lanes(x)):
+        at, count = start + j, size - j
+        deviation = load(x, at, count) - load(table, j, count)
+        value = deviation * load(table, width + j, count) + load(table, 2 * width + j, count)
+        if mode == FORWARD:
+            store(out, at, count, formulas.activated(simd, value, *formula)[0])
+        elif mode == COMBINE:
+            scaled = load(out, at, count) * load(table, 3 * width + j, count)
+            store(out, at, count, scaled + weight * value)
+        else:
+            term = weight * deviation
+            if mode == BACKWARD:
+                term = load(gradient, at, count) * formulas.activated(simd, value, *formula)[1]
+                store(out, at, count, term)
+            put(table, 4 * width + j, count, term, True)
+            put(table, 5 * width + j, count, term * deviation, True)
 
 
 @parallel
-def _deviation_sums(task: int, x: Array, table: Array, partials: Array) -> None:
-    width = table.shape[1]
-    clear(partials, 2 * task * width, 2 * width)
-    for line in _lines(task, x, width):
-        size = min(width, x.size - line)
-        for j in range(0, size, lanes(x)):
-            deviation = load(x, line + j, size - j) - load(table, j, size - j)
-            put(partials, 2 * task * width + j, size - j, deviation, True)
-            put(partials, (2 * task + 1) * width + j, size - j, deviation * deviation, True)
-
-
-def deviation_sums(x: Array, center: Array) -> Array:
-    """The sums of ``x - center`` and of its squares."""
-    return _total(_over_lines(_deviation_sums, x, (center,)))
-
-
-@parallel
-def _normalize(
-    task: int, x: Array, table: Array, kind: int, series: Any, out: Array, _: Array
-) -> None:
-    for line in _lines(task, x, table.shape[1]):
-        size = min(table.shape[1], x.size - line)
-        for j in range(0, size, lanes(x)):
-            value = _affine(x, line + j, size - j, table, j)[1]
-            store(out, line + j, size - j, formulas.activated(simd, value, kind, series)[0])
-
-
-def normalize(x: Array, vectors: tuple[Array, ...], kind: int, series: Any, out: Array) -> None:
-    """Fill ``out`` with the activations."""
-    _over_lines(_normalize, x, vectors, kind, series, out.ravel())
-
-
-@parallel
-def _normalize_backward(
+def _pass(
     task: int,
-    x: Array,
-    table: Array,
-    gradient: Array,
-    kind: int,
-    series: Any,
-    out: Array,
-    partials: Array,
+    mode: int,
+    arrays: Any,
+    vectors: Array,
+    formula: Any,
+    weights: Array,
+    layout: tuple[int, int],
+    tables: Array,
+    sums: Array,
 ) -> None:
-    width = table.shape[1]
-    clear(partials, 2 * task * width, 2 * width)
-    for line in _lines(task, x, width):
-        size = min(width, x.size - line)
-        for j in range(0, size, lanes(x)):
-            at, count = line + j, size - j
-            deviation, value = _affine(x, at, count, table, j)
-            inner = load(gradient, at, count) * formulas.activated(simd, value, kind, series)[1]
-            store(out, at, count, inner)
-            put(partials, 2 * task * width + j, count, inner, True)
-            put(partials, (2 * task + 1) * width + j, count, inner * deviation, True)
+    """A table has four rows for the vectors, and two for sums. A segment has one weight."""
+    (x, gradient, out), (segment, span), table = arrays, layout, tables[task]
+    channels, width = vectors.shape[1], table.shape[1]
+    clear(table, 0, table.size)
+    for row in range(len(vectors)):
+        for j in range(0, width, channels):
+            copy_run(vectors, row * channels, table, row * width + j, channels, False)
+    for first in range(task * span, min(task * span + span, x.size), segment):
+        weight = item(weights, first // segment if weights.size > 1 else 0)
+        last = min(first + segment, x.size)
+        for start in range(first, last, width):
+            _line(mode, (x, gradient, out, table), formula, weight, start, min(width, last - start))
+    for row in range(2 if mode in (MOMENTS, BACKWARD) else 0):
+        for channel in range(channels):
+            total = 0.0
+            for j in range(channel, width, channels):
+                total += item(table, (4 + row) * width + j)
+            sums[task, row, channel] = total
 
 
-def normalize_backward(
-    x: Array, gradient: Array, vectors: tuple[Array, ...], kind: int, series: Any, out: Array
+def channel_pass(
+    mode: int,
+    x: Array,
+    vectors: tuple[Array, ...],
+    formula: Any,
+    weights: Array | None = None,
+    gradient: Array | None = None,
+    out: Array | None = None,
 ) -> Array:
-    """Fill ``out`` with the gradient before the activation, and return its two sums."""
-    return _total(_over_lines(_normalize_backward, x, vectors, gradient, kind, series, out.ravel()))
-
-
-@parallel
-def _centered_sum(task: int, x: Array, table: Array, inner: Array, _: Array) -> None:
-    width = table.shape[1]
-    for line in _lines(task, x, width):
-        size = min(width, x.size - line)
-        for j in range(0, size, lanes(x)):
-            at, count = line + j, size - j
-            scaled = load(inner, at, count) * load(table, 3 * width + j, count)
-            store(inner, at, count, scaled + _affine(x, at, count, table, j)[1])
-
-
-def centered_sum(x: Array, vectors: tuple[Array, ...], inner: Array) -> None:
-    """Multiply ``inner`` by the fourth vector, and add the affine function of ``x``."""
-    _over_lines(_centered_sum, x, vectors, inner)
+    """Fill or change ``out``, and return the two sums, for the passes that have them."""
+    flat, channels = x.ravel(), x.shape[-1]
+    width = ceil_div(_LINE, channels) * channels
+    segment = _LINES * width if weights is None else x.size // len(weights)
+    span = ceil_div(_LINES * width, segment) * segment
+    tasks, weights = ceil_div(x.size, span), np.ones(1, x.dtype) if weights is None else weights
+    arrays = flat, flat if gradient is None else gradient, flat if out is None else out.ravel()
+    tables, sums = aligned_empty((tasks, 6, width), x.dtype), np.empty((tasks, 2, channels))
+    arguments = arrays, np.array(vectors), formula, weights.ravel(), (segment, span), tables, sums
+    _pass(tasks, 2 * x.size, mode, *arguments)
+    return np.add.reduce(sums) if mode in (MOMENTS, BACKWARD) else None
