@@ -23,7 +23,7 @@ def is_numpy(array: Array) -> bool:
 
 def is_sparse(value: Any) -> bool:
     """Whether this is one of SciPy's sparse arrays or matrices. They go with NumPy's arrays."""
-    sparse = sys.modules.get("scipy.sparse")
+    sparse = None if type(value) is np.ndarray else sys.modules.get("scipy.sparse")
     return sparse is not None and sparse.issparse(value)
 
 
@@ -49,7 +49,7 @@ def _foreign_namespace(library: str) -> Namespace:
 def namespace(array: Array) -> Namespace:
     """The array API namespace of an array."""
     # NumPy follows the standard itself, and a step asks this dozens of times.
-    if is_numpy(array):
+    if isinstance(array, _NUMPY_TYPES):
         return np
     if library := foreign_library(array):
         return _foreign_namespace(library)

@@ -5,6 +5,7 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 """
 
 from .allocation import aligned_empty
+from .checks import are_finite_floats, extremes
 from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
 from .convolution import convolve, convolve_backward
 from .dispatch import compile_seconds, cpu_kernels, cuda_kernels
@@ -20,6 +21,7 @@ from .factorizations import (
     tridiagonal_form,
 )
 from .formulas import History, propagate_nan, reciprocal
+from .gibbs import has_sweep_kernel, sweep
 from .layers import cross_entropy, gate, sigmoid_backward
 from .neighbours import count_neighbours
 from .normalization import (

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, is_numpy, on_host
+from .._backend import Array, on_host
 from .allocation import MIN_ALIGNED_BYTES, aligned_empty
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
@@ -70,14 +70,14 @@ def _cuda() -> Any:
 
 def kernels_for(array: Array) -> Any:
     """The module of kernels for this array, or None where the portable definitions serve."""
-    if type(array) is np.ndarray and array.dtype in _FLOATS and array.size:
-        return _cpu()
+    if type(array) is np.ndarray:
+        return _cpu() if array.dtype in _FLOATS and array.size else None
     return cuda_kernels(array)
 
 
 def cpu_kernels(array: Array) -> Any:
     """The CPU's kernels, for what the GPU leaves to its libraries, or None."""
-    return kernels_for(array) if is_numpy(array) else None
+    return _cpu() if type(array) is np.ndarray and array.dtype in _FLOATS and array.size else None
 
 
 def cuda_kernels(array: Array) -> Any:

@@ -12,7 +12,7 @@ from .. import _kernels, _keys
 from .._backend import Array, cast, namespace, reshaped, zeros_like
 from .._tree import Leaves
 from ._rows import row_slices
-from ._units import Units
+from ._units import Binary, Spin, Units
 
 # The parameters that every RBM has. The others belong to its visible units.
 COMMON = "weight", "visible_bias", "hidden_bias"
@@ -138,6 +138,11 @@ class Machine(NamedTuple):
 
     def sweep(self, visible: Array, key: int, first: int, last: int) -> Array:
         """Run the sweeps numbered from ``first`` up to ``last``."""
+        units, halves = self.visible.units, range(2 * first, 2 * last)
+        is_plain = type(units) is type(self.hidden.units) in (Binary, Spin)
+        if is_plain and _kernels.has_sweep_kernel(visible, self.visible.weight):
+            layers = [(x.factor or _kernels.factor(x.weight), x.bias) for x in self]
+            return _kernels.sweep(visible, layers, units.low, key, halves, self.visible.first_row)
         for number in range(first, last):
             hidden = self.hidden.given(visible, _keys.derive(key, 2 * number))
             visible = self.visible.given(hidden, _keys.derive(key, 2 * number + 1))

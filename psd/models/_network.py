@@ -256,7 +256,7 @@ class Network(Model):
         return tuple(self._body.initial_state(self.input_shape))
 
     def check_params(self, params: Any) -> Leaves:
-        if not (isinstance(params, Mapping) and INPUT_UNITS[0] in params):
+        if not (isinstance(params, (dict, Mapping)) and INPUT_UNITS[0] in params):
             return super().check_params(params)
         return with_shapes(params, self._shapes | dict.fromkeys(INPUT_UNITS, self.input_shape[-1:]))
 

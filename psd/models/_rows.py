@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from .. import _checks, _kernels
 from .._backend import (
     Array,
     cast,
     holds_floats,
-    is_numpy,
-    namespace,
     require_same_place,
     reshaped,
     to_numpy,
@@ -22,6 +22,8 @@ _SAMPLE_ROWS = 256
 
 def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
     """Consecutive slices that cover the rows, each of a bounded number of entries."""
+    if 0 < rows * entries_per_row <= _CHUNK_ENTRIES:
+        return iter([slice(0, rows)])
     size = max(_CHUNK_ENTRIES // max(entries_per_row, 1), 1)
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
@@ -42,15 +44,9 @@ def finite_range(name: str, x: Array) -> tuple[float, float]:
     """The least and greatest entry of a data set, which must be finite and have rows."""
     if x.shape[0] == 0:
         raise ValueError(f"{name} has no rows")
-    xp = namespace(x)
     low, high = math.inf, -math.inf
     for chunk in chunks(x):
-        if is_numpy(chunk):
-            # The methods take half as long as the functions on a small batch.
-            least, most = chunk.min(), chunk.max()
-        else:
-            numbers = cast(chunk, xp.uint8) if chunk.dtype == xp.bool else chunk
-            least, most = xp.min(numbers), xp.max(numbers)
+        least, most = _kernels.extremes(chunk)
         low = min(low, _checks.require_finite(name, least))
         high = max(high, _checks.require_finite(name, most))
     return low, high
@@ -60,12 +56,14 @@ def require_finite_rows(name: str, x: Array) -> None:
     """As `finite_range`, without the range: one pass on all threads, and none for integers."""
     if x.shape[0] == 0:
         raise ValueError(f"{name} has no rows")
-    if holds_floats(x):
+    if not _kernels.are_finite_floats([x]) and holds_floats(x):
         for chunk in chunks(x):
             _checks.require_finite(name, _kernels.largest_magnitude(chunk))
 
 
 def as_input(name: str, x: Array, like: Array, row_shape: tuple[int, ...]) -> Array:
     """Rows of data, in the dtype of the parameter ``like`` and the shape that a model takes."""
+    if type(x) is np.ndarray is type(like) and x.dtype is like.dtype and x.shape[1:] == row_shape:
+        return x
     require_same_place({"params": like, name: x})
     return reshaped(cast(x, like.dtype), (x.shape[0], *row_shape))

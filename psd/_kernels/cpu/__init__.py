@@ -3,10 +3,12 @@
 import numpy as np
 
 from .binary import binary_cost, binary_product
+from .checks import extremes
 from .convolution import convolve
 from .convolution_backward import dense_backward, sparse_backward
 from .descent import descend
 from .factorizations import cholesky_qr, gram_svd
+from .gibbs import sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import cross_entropy, gate, sigmoid_backward
 from .matvec import gram_matvec, residual_norm, row_gram

@@ -31,12 +31,14 @@ def rows_of(task: int, height: int, matrix: Array) -> range:
 
 
 @inline
-def _stream(like: Any, row: int, key_low: int, key_high: int) -> Any:
+def row_stream(like: Any, row: int, key_low: int, key_high: int) -> Any:
+    """The key of a row's random numbers, in every lane."""
     return formulas.row_key(simd.lane_numbers(like) * 0 + row, key_low, key_high)
 
 
 @inline
-def _odds(like: Any, column: int, stream: Any) -> Any:
+def odds_at(like: Any, column: int, stream: Any) -> Any:
+    """The random numbers from this column on, as floats."""
     odds = formulas.random_odd(simd.lane_numbers(like) + column, stream[0], stream[1])
     return simd.as_floats(odds, like)
 
@@ -53,9 +55,9 @@ def _add_noise(
 ) -> None:
     columns, zero = matrix.shape[1], full(matrix, 0)
     for i in rows_of(task, height, matrix):
-        stream = _stream(zero, first_row + i, key_low, key_high)
+        stream = row_stream(zero, first_row + i, key_low, key_high)
         for j in range(0, columns, lanes(matrix)):
-            at, noise = i * columns + j, formulas.centred(_odds(zero, j, stream), amplitude)
+            at, noise = i * columns + j, formulas.centred(odds_at(zero, j, stream), amplitude)
             store(matrix, at, columns - j, load(matrix, at, columns - j) + noise)
 
 
@@ -80,13 +82,13 @@ def _activate(
 ) -> None:
     columns, one = field.shape[1], full(field, 1)
     for i in rows_of(task, height, field):
-        stream = _stream(one, first_row + i, key_low, key_high)
+        stream = row_stream(one, first_row + i, key_low, key_high)
         for j in range(0, columns, lanes(field)):
             at, count = i * columns + j, columns - j
             logit = gain * (load(field, at, count) + load(bias, j, count))
             if draws:
                 units = simd.where(
-                    formulas.switches_on(simd, logit, _odds(one, j, stream)), one, off
+                    formulas.switches_on(simd, logit, odds_at(one, j, stream)), one, off
                 )
             else:
                 units = off + (1.0 - off) * formulas.logistic(simd, logit)
