@@ -164,6 +164,11 @@ def centred(odd: Array, amplitude: float) -> Array:
     return odd * (2.0 * amplitude / _ODD_RANGE) - amplitude
 
 
+def part_of(odd: Array, total: Array) -> Array:
+    """A number from `random_odd`, mapped to above 0 and at most ``total``."""
+    return odd * (1.0 / _ODD_RANGE) * total
+
+
 def logistic(xp: Namespace, logit: Array) -> Array:
     """``1 / (1 + exp(-logit))``."""
     return 1.0 / (1.0 + xp.exp(0.0 - logit))

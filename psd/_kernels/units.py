@@ -13,19 +13,22 @@ from . import formulas
 from .dispatch import empty_like, kernels_for
 
 
-def _words(key: int) -> tuple[int, int]:
+def key_words(key: int) -> tuple[int, int]:
+    """A key as two 32-bit words."""
     return key & 0xFFFFFFFF, key >> 32
 
 
-def _random_odds(like: Array, key: int, first_row: int = 0) -> Array:
+def random_odds(like: Array, key: int, first_row: int = 0) -> Array:
+    """`formulas.random_odd` for each entry."""
     # In NumPy, since not every library has arithmetic on unsigned integers.
     rows = np.arange(first_row, first_row + like.shape[0], dtype=np.uint32)
     columns = np.arange(like.shape[1], dtype=np.uint32)
-    odds = formulas.random_odd(columns, *formulas.row_key(rows[:, None], *_words(key)))
+    odds = formulas.random_odd(columns, *formulas.row_key(rows[:, None], *key_words(key)))
     return cast(asarray_like(odds.astype(np.int32), like), like.dtype)
 
 
-def _checked(field: Array, bias: Array) -> tuple[Array, Array]:
+def checked_field(field: Array, bias: Array) -> tuple[Array, Array]:
+    """A field and its bias, as the kernels take them."""
     if bias.shape != field.shape[1:] or bias.dtype != field.dtype:
         raise ValueError(f"a {bias.dtype} bias {bias.shape} does not fit a field {field.shape}")
     return namespace(field).ascontiguousarray(field), bias.ravel()
@@ -36,9 +39,9 @@ def add_noise(matrix: Array, amplitude: float, key: int, first_row: int = 0) -> 
     if kernels := kernels_for(matrix):
         out = empty_like(matrix, matrix.shape)
         out[...] = matrix
-        kernels.add_noise(out, amplitude, *_words(key), first_row)
+        kernels.add_noise(out, amplitude, *key_words(key), first_row)
         return out
-    return matrix + formulas.centred(_random_odds(matrix, key, first_row), amplitude)
+    return matrix + formulas.centred(random_odds(matrix, key, first_row), amplitude)
 
 
 def add_normal(matrix: Array, key: int, first_row: int = 0) -> Array:
@@ -65,15 +68,17 @@ def activate(
     xp = namespace(field)
     if kernels := kernels_for(field):
         out = empty_like(field, field.shape)
-        words = _words(key or 0)
-        kernels.activate(*_checked(field, bias), gain, off, key is not None, *words, first_row, out)
+        words = key_words(key or 0)
+        kernels.activate(
+            *checked_field(field, bias), gain, off, key is not None, *words, first_row, out
+        )
         return out
     logit = gain * (field + bias)
     # An exponential that overflows gives the right answer: the unit is off.
     with np.errstate(over="ignore"):
         if key is None:
             return off + (1.0 - off) * formulas.logistic(xp, logit)
-        on = formulas.switches_on(xp, logit, _random_odds(field, key, first_row))
+        on = formulas.switches_on(xp, logit, random_odds(field, key, first_row))
     return xp.where(on, xp.ones_like(field), off)
 
 
@@ -82,7 +87,7 @@ def softplus_sums(field: Array, bias: Array, gain: float) -> Array:
     xp = namespace(field)
     if kernels := kernels_for(field):
         out = xp.empty(field.shape[0], dtype=xp.float64)
-        kernels.softplus_sums(*_checked(field, bias), gain, out)
+        kernels.softplus_sums(*checked_field(field, bias), gain, out)
         return out
     linear, factor = formulas.softplus_parts(xp, gain * (field + bias))
     return xp.sum(linear + xp.log(factor), axis=1, dtype=xp.float64)

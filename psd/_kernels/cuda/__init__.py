@@ -9,6 +9,7 @@ from .passes import (
     activate,
     add_noise,
     col2im,
+    draw_classes,
     drop_noise,
     gate,
     im2col,

@@ -28,6 +28,12 @@ def activate(field: Array, *args: Any) -> None:
     _over_matrix("activate", field, *args)
 
 
+def draw_classes(field: Array, *args: Any) -> None:
+    """Fill the last argument with class numbers."""
+    out: Array = args[-1]
+    launch("draw_classes", field.dtype, blocks_for(out.size), field, *args, out.size, out.shape[1])
+
+
 def softplus_sums(field: Array, *args: Any) -> None:
     """Fill the last argument with each row's sum."""
     launch("softplus_sums", field.dtype, blocks_for_warps(len(field)), field, *args, *field.shape)

@@ -1,4 +1,4 @@
-// Binary and rectified units, and the counter-based noise that drives them.
+// Binary, Potts and rectified units, and the counter-based noise that drives them.
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
@@ -48,6 +48,26 @@ __global__ void __launch_bounds__(THREADS) activate(
         return draws ? (switches_on(logit, odd) ? 1 : off) : off + (1 - off) * logistic(logit);
     };
     map_with_odds(field, size, columns, key_low, key_high, first_row, out, change);
+}
+
+// One thread for each site.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) draw_classes(
+    const T* field, const T* bias, int q, T gain, unsigned key_low, unsigned key_high,
+    Index first_row, int* out, Index size, Index sites
+) {
+    GRID_FOR(at, size) {
+        const Index site = at % sites;
+        const auto logit = [=](int k) { return gain * (field[at * q + k] + bias[site * q + k]); };
+        T peak = logit(0), total = 0, running = 0;
+        ROLLED for (int k = 1; k < q; ++k) peak = Peak()(peak, logit(k));
+        ROLLED for (int k = 0; k < q; ++k) total += exp(logit(k) - peak);
+        const RowKey key = row_key(unsigned(first_row + at / sites), key_low, key_high);
+        const T level = T(random_odd(unsigned(site), key)) / ODD_RANGE * total;
+        int chosen = 0;
+        while (chosen < q - 1 && (running += exp(logit(chosen) - peak)) < level) ++chosen;
+        out[at] = chosen;
+    }
 }
 
 // One warp for each row.

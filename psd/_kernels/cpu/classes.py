@@ -1,0 +1,196 @@
+"""Softmax over the classes of many sites, and products with one-hot rows.
+
+A site has too few classes to fill a vector. So a vector's worth of sites is transposed in the
+workspace, and each lane follows one site through its classes.
+"""
+
+import math
+from typing import Any
+
+from ..._backend import Array
+from .. import formulas
+from ..classes import MOST_CLASSES
+from . import simd
+from .compiler import inline
+from .memory import SQUARE, full, in_workspace, item, lanes, load, store, transpose_square
+from .products import ceil_div, copy_transposed
+from .team import parallel
+from .units import odds_at, over_rows, row_stream, rows_of
+
+# In entries of the narrower dtype, with room for whole squares.
+_ROOM = (MOST_CLASSES + SQUARE) * simd.VECTOR_BYTES // 4
+
+
+@inline
+def _exponentials(
+    workspace: int, field: Array, bias: Array, q: int, gain: float, row: int, first: int
+) -> tuple[Array, Any, Any]:
+    """A vector of ``exp(logit - peak)`` for each class of the sites from ``first``; peaks; sums."""
+    logits, terms = (
+        in_workspace(workspace, 0, field, _ROOM),
+        in_workspace(workspace, 1, field, _ROOM),
+    )
+    width, columns, start = lanes(field), field.shape[1], first * q
+    for j in range(0, (q + 1) * width, width):
+        count = columns - start - j
+        sums = load(field, row * columns + start + j, count) + load(bias, start + j, count)
+        store(logits, j, width, gain * sums)
+    for k in range(0, q, SQUARE):
+        for site in range(0, width, SQUARE):
+            transpose_square(logits, site * q + k, q, terms, k * width + site, width)
+    peak, total = load(terms, 0, width), full(field, 0)
+    for at in range(width, q * width, width):
+        logit = load(terms, at, width)
+        peak = simd.where(logit > peak, logit, peak)
+    for at in range(0, q * width, width):
+        term = simd.exp(load(terms, at, width) - peak)
+        store(terms, at, width, term)
+        total += term
+    return terms, peak, total
+
+
+@parallel
+def _softmax(
+    task: int,
+    workspace: int,
+    height: int,
+    field: Array,
+    bias: Array,
+    q: int,
+    gain: float,
+    out: Array,
+) -> None:
+    width, sites = lanes(field), field.shape[1] // q
+    for i in rows_of(task, height, field):
+        for first in range(0, sites, width):
+            terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
+            for at in range(0, q * width, width):
+                store(terms, at, width, load(terms, at, width) * (1.0 / total))
+            count = min(width, sites - first)
+            copy_transposed(terms, 0, width, q, count, out, (i * sites + first) * q, q)
+
+
+@parallel
+def _draw_classes(
+    task: int,
+    workspace: int,
+    height: int,
+    field: Array,
+    bias: Array,
+    q: int,
+    gain: float,
+    key_low: int,
+    key_high: int,
+    first_row: int,
+    out: Array,
+) -> None:
+    width, sites, zero = lanes(field), field.shape[1] // q, full(field, 0)
+    for i in rows_of(task, height, field):
+        stream = row_stream(zero, first_row + i, key_low, key_high)
+        for first in range(0, sites, width):
+            terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
+            level, running, below = (
+                formulas.part_of(odds_at(zero, first, stream), total),
+                zero,
+                zero,
+            )
+            for at in range(0, q * width, width):
+                running += load(terms, at, width)
+                below = simd.where(level > running, below + 1.0, below)
+            store(terms, 0, width, below)
+            for site in range(min(width, sites - first)):
+                out[i, first + site] = item(terms, site)
+
+
+@parallel
+def _log_softmax_sums(
+    task: int, workspace: int, height: int, field: Array, bias: Array, q: int, out: Array
+) -> None:
+    sites = field.shape[1] // q
+    for i in rows_of(task, height, field):
+        out[i] = 0.0
+        for first in range(0, sites, lanes(field)):
+            _, peak, total = _exponentials(workspace, field, bias, q, 1.0, i, first)
+            total = simd.where(simd.first_lanes(total, sites - first), total, 1.0)
+            logarithm = math.log(simd.prod(simd.convert(total, out)))
+            out[i] += simd.sum(simd.convert(peak, out)) + logarithm
+
+
+def softmax(field: Array, *args: Any) -> None:
+    """Fill the last argument, which is flat, with the probabilities."""
+    over_rows(_softmax, field, *args)
+
+
+def draw_classes(field: Array, *args: Any) -> None:
+    """Fill the last argument with class numbers."""
+    over_rows(_draw_classes, field, *args)
+
+
+def log_softmax_sums(field: Array, *args: Any) -> None:
+    """Fill the last argument with each row's sum."""
+    over_rows(_log_softmax_sums, field, *args)
+
+
+@inline
+def _class_at(classes: Array, q: int, row: int, site: int) -> int:
+    """Clipped, so that unchecked data cannot lead outside an array."""
+    return min(max(item(classes, row * classes.shape[1] + site), 0), q - 1)
+
+
+@parallel
+def _one_hot(task: int, height: int, out: Array, classes: Array, q: int) -> None:
+    columns = out.shape[1]
+    for i in rows_of(task, height, out):
+        for j in range(0, columns, lanes(out)):
+            store(out, i * columns + j, columns - j, full(out, 0))
+        for site in range(classes.shape[1]):
+            out[i, site * q + _class_at(classes, q, i, site)] = 1
+
+
+def one_hot(classes: Array, q: int, out: Array) -> None:
+    """Fill ``out`` with the one-hot rows."""
+    over_rows(_one_hot, out, classes, q)
+
+
+@parallel
+def _gather_sums(task: int, height: int, classes: Array, q: int, matrix: Array, out: Array) -> None:
+    columns, width = out.shape[1], lanes(out)
+    for j in range(0, columns, 2 * width):
+        for i in rows_of(task, height, out):
+            left = right = full(out, 0)
+            for site in range(classes.shape[1]):
+                at = (site * q + _class_at(classes, q, i, site)) * columns + j
+                left += load(matrix, at, columns - j)
+                right += load(matrix, at + width, columns - j - width)
+            store(out, i * columns + j, columns - j, left)
+            store(out, i * columns + j + width, columns - j - width, right)
+
+
+def gather_sums(classes: Array, q: int, matrix: Array, out: Array) -> None:
+    """Fill ``out`` with the sums of the rows of ``matrix`` that the classes pick."""
+    height, work = 32, classes.size * out.shape[1] // 4
+    _gather_sums(ceil_div(len(out), height), work, height, classes, q, matrix, out)
+
+
+@parallel
+def _scatter_sums(
+    site: int, workspace: int, classes: Array, q: int, weights: Array, out: Array
+) -> None:
+    (rows, columns), width, pitch = weights.shape, lanes(out), classes.shape[1] * q
+    sums = in_workspace(workspace, 0, out, _ROOM)
+    for j in range(0, columns, width):
+        for at in range(0, q * width, width):
+            store(sums, at, width, full(out, 0))
+        for i in range(rows):
+            at = _class_at(classes, q, i, site) * width
+            store(
+                sums, at, width, load(sums, at, width) + load(weights, i * columns + j, columns - j)
+            )
+        copy_transposed(
+            sums, 0, width, q, min(width, columns - j), out, j * pitch + site * q, pitch
+        )
+
+
+def scatter_sums(classes: Array, q: int, weights: Array, out: Array) -> None:
+    """Fill ``out``, which is flat, with each class's sum of the rows of ``weights``, as columns."""
+    _scatter_sums(classes.shape[1], classes.size * weights.shape[1] // 2, classes, q, weights, out)
