@@ -12,6 +12,7 @@ from .._kinds import storable
 from .._tree import Leaves
 from ..optim._stepping import is_optimizer, stepper
 from ._gibbs import COMMON, flattened, unflattened
+from ._units import Gaussian, Potts
 
 BATCH_SIZE = 250
 # Jumps between some modes are rare, and the modes' weights settle only after hundreds of them.
@@ -24,6 +25,9 @@ _WEIGHT_STEP, _BIAS_STEP, _USUAL_STEPS, _SHORT_STEPS = 0.05, 0.1, 1500, 250
 # The weight decay acts as a Gaussian prior on the weights, which each row of data weakens. With
 # few rows for each column, chance correlations are strong and need a tighter one.
 _DECAY, _MOST_DECAY = 0.1, 5.0
+# Factors on the step, the reach and the decay. Gaussian weights are in units of the noise, and so
+# grow several times as large as binary ones. A Potts weight acts only where its class is present.
+_FACTORS = {Gaussian: (4, 15, 8), Potts: (3, 2, 6)}
 _BIAS_SHARE = 0.2
 _MEANS_MEMORY = 10
 
@@ -37,9 +41,10 @@ def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> "TrustRegio
     """RMSspectral in a trust region. Momentum helps networks, but it outruns persistent chains."""
     # A smaller batch has more noise. A weight between spins acts as four between binary units.
     pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
-    rate = pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
+    longer, further, tighter = _FACTORS.get(type(rbm.visible_units), (1, 1, 1))
+    rate = longer * pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
     prior = _DECAY * (rbm.n_visible * rbm.n_hidden) ** 0.75 * (1 + rbm.n_visible / rows)
-    decay = min(pace * prior / rows, _MOST_DECAY)
+    decay = tighter * min(pace * prior / rows, _MOST_DECAY)
     for_weight = optim.steepest(
         rate * _WEIGHT_STEP / width**2,
         optim.Spectral(rank=30),
@@ -49,7 +54,7 @@ def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> "TrustRegio
     )
     for_biases = optim.rmsprop(rate * _BIAS_STEP / width, damping=1e-2)
     both = optim.partition({"weight": for_weight}, default=for_biases)
-    return TrustRegion(both, pace * _LIMIT / width**2, optim.CosineDecay(1.0, steps))
+    return TrustRegion(both, further * pace * _LIMIT / width**2, optim.CosineDecay(1.0, steps))
 
 
 @storable("trust_region_state")
