@@ -152,7 +152,8 @@ class Path:
             own_log_q = xp.sum(xp.where(k[:, None] == numbers, log_q, 0.0), axis=1)
             total += (beta - old) * (log_p - own_log_q)
             if beta > 0:
-                k = draw_columns((1 - beta) * log_q, _keys.derive(key, step, 0))
+                logits = with_gumbel_noise((1 - beta) * log_q, _keys.derive(key, step, 0))
+                k = xp.argmax(logits, axis=1)
                 field = visible.field(h) + take_rows((1 / beta - 1) * self.inputs[0], k)
                 v = visible.activate(field, _keys.derive(key, step, 1), beta)
                 field = hidden.field(v)
@@ -166,11 +167,11 @@ def _evened(weights: np.ndarray, part: float) -> np.ndarray:
     return (1 - part) * weights / weights.sum() + part / len(weights)
 
 
-def draw_columns(logits: Array, key: int) -> Array:
-    """A column for each row, with the probabilities ``softmax(logits)``, by Gumbel's trick."""
+def with_gumbel_noise(logits: Array, key: int) -> Array:
+    """A row's largest entry is then in each column with the probability ``softmax(logits)``."""
     xp = namespace(logits)
     uniform = _kernels.add_noise(xp.zeros_like(logits) + 0.5, 0.5, key)
-    return xp.argmax(logits - xp.log(-xp.log(uniform)), axis=1)
+    return logits - xp.log(-xp.log(uniform))
 
 
 def _noise(layer: Layer, key: int) -> Array:

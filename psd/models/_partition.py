@@ -82,8 +82,10 @@ class Enumeration:
         )
         fitting = int(math.log(_TABLE_ENTRIES / summed.size, listed.units._n_states))
         first = min(listed.n_units, max(fitting, 1))
-        self.heads = listed.units._all_states(first, listed.bias)
-        self.tails = listed.units._all_states(listed.n_units - first, listed.bias)
+        self.heads, self.tails = (
+            listed.units._states(np.arange(listed.units._n_states**count), count, listed.bias)
+            for count in (first, listed.n_units - first)
+        )
         self._cut = cut = first * listed.units._span
         self._fields = listed.times(self.heads, summed.weight[:cut, :])
         self._own = listed.times(self.heads, listed.bias[:cut, None])[:, 0]

@@ -13,7 +13,8 @@ from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
 from .._tree import Leaves
-from . import _partition, _rbm_defaults, _sampling
+from . import _partition, _rbm_defaults, _sampling, _sparsity
+from ._conditional import conditional_samples
 from ._contrastive import chains_in, contrast
 from ._gibbs import Machine
 from ._model import Model
@@ -49,6 +50,9 @@ class RBM(Model):
     balance_modes : bool
         Whether, in `psd.fit`, persistent chains also jump between modes, so that each mode gets its
         true weight. With False they are those of plain PCD-k.
+    l1 : float
+        In `psd.fit`, this times the sum of the weights' magnitudes is added to the mean negative
+        log-likelihood. Weights that do not earn that are exactly 0, under any optimizer.
 
     Examples
     --------
@@ -69,6 +73,7 @@ class RBM(Model):
     _: KW_ONLY
     n_chains: int | None = None
     balance_modes: bool = True
+    l1: float = 0.0
     takes_views = True
     takes_labels = False
 
@@ -82,6 +87,7 @@ class RBM(Model):
             units=checked_units(self.units),
             n_chains=None if self.n_chains is None else _checks.count("n_chains", self.n_chains),
             balance_modes=_checks.flag("balance_modes", self.balance_modes),
+            l1=_checks.number("l1", self.l1),
         )
 
     @property
@@ -202,6 +208,8 @@ class RBM(Model):
         n_samples: int,
         rng: Rng = None,
         *,
+        given: Any = None,
+        observed: Any = None,
         start: Any = None,
         method: str = "auto",
         burn_in: int = 1000,
@@ -216,6 +224,9 @@ class RBM(Model):
         params : dict
         n_samples : int
         rng : int, numpy.random.Generator or None
+        given, observed : arrays of shape (n_visible,) or (n_samples, n_visible), or None
+            The units at which the mask ``observed`` is True are held at the values of ``given``,
+            and the others are drawn given those. The rest of ``given`` is ignored, and may be NaN.
         start : array of shape (rows, n_visible), or None
             Likely states, such as data. They show annealing where the modes are, and plain Gibbs
             chains start from them in turn.
@@ -246,6 +257,8 @@ class RBM(Model):
             _checks.count("thin", thin),
             1000 if n_chains is None else _checks.count("n_chains", n_chains),
         )
+        if given is not None or observed is not None:
+            return conditional_samples(machine, given, observed, count, key, options)
         return machine.visible.write(_sampling.samples(machine, count, key, options))
 
     @across_bridge
@@ -279,7 +292,7 @@ class RBM(Model):
         params, v = self.check_params(params), self._visible("v", v)
         chains = None if chains is None else self._hidden("chains", chains)
         batch = _weighted(v, sample_weight)
-        _, grads, carry = self.batch_gradient(params, batch, chains, _keys.key_of(rng))
+        grads, carry = self._gradient(params, _whole(batch), chains, _keys.key_of(rng))
         return grads, chains_in(carry)
 
     @across_bridge
@@ -449,7 +462,22 @@ class RBM(Model):
     def split_gradient(
         self, params: Leaves, share: Share, carry: Any, key: int
     ) -> tuple[None, Leaves, dict[str, Array]]:
-        grads, next_carry = contrast(self, params, share, carry, key)
+        grads, next_carry = self._gradient(params, share, carry, key)
+        if self.l1:
+            grads["weight"], kept = _sparsity.penalised(
+                params["weight"], grads["weight"], self.l1, carry
+            )
+            next_carry |= kept
+        return None, grads, next_carry
+
+    def after_step(self, params: Leaves, carry: Any) -> Leaves:
+        if self.l1:
+            params = params | {"weight": _sparsity.projected(params["weight"], carry["signs"])}
+        return self.visible_units._constrained(params, is_sparse=self.l1 > 0)
+
+    def _gradient(self, params: Leaves, share: Share, carry: Any, key: int) -> tuple[Leaves, Any]:
+        """That of the likelihood alone, and the next carry."""
+        grads, carry = contrast(self, params, share, carry, key)
         if len(grads) < len(params):
             machine, (x, *weights) = self._machine(params), share.take(share.of(share.rows))
             states = machine.visible.read("x", x)
@@ -459,10 +487,7 @@ class RBM(Model):
             )
             sums = share.sum([*own.values()], [*own.values()])
             grads = dict.fromkeys(params) | grads | dict(zip(own, sums, strict=True))
-        return None, grads, next_carry
-
-    def after_step(self, params: Leaves, carry: Any) -> Leaves:
-        return self.visible_units._constrained(params, is_sparse=False)
+        return grads, carry
 
     def _machine(self, params: Leaves, first_chain: int = 0) -> Machine:
         return Machine.of(self.visible_units, self.hidden_units, params, first_chain)

@@ -144,9 +144,9 @@ class Units:
         is_on = _kernels.add_noise(means, self.width / 2, key) > (1 + self.low) / 2
         return xp.where(is_on, xp.ones_like(means), self.low)
 
-    def _all_states(self, count: int, like: Array) -> Array:
-        """Every state of so many units, as rows."""
-        return asarray_like(np.where(_digits(2, count), 1.0, self.low), like, like.dtype)
+    def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
+        """Of all the states of so many units, those with these numbers."""
+        return asarray_like(np.where(_digits(numbers, 2, count), 1.0, self.low), like, like.dtype)
 
     def _pack(self, states: Array) -> np.ndarray:
         """Rows of states as short rows of floats, for MPI."""
@@ -288,8 +288,8 @@ class Potts(_ManyValued):
     def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
         return (sums + 2 / self.q) / (rows + 2)
 
-    def _all_states(self, count: int, like: Array) -> Array:
-        return asarray_like(_digits(self.q, count).astype(np.int32), like)
+    def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
+        return asarray_like(_digits(numbers, self.q, count).astype(np.int32), like)
 
     def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
         if least >= 0 and most < self.q and _is_whole(x):
@@ -419,9 +419,8 @@ def _is_whole(x: Array) -> bool:
     return not holds_floats(x) or all(xp.all(chunk == xp.round(chunk)) for chunk in chunks(x))
 
 
-def _digits(base: int, count: int) -> np.ndarray:
-    """A row for each number of ``count`` digits."""
-    return np.arange(base**count)[:, None] // base ** np.arange(count) % base
+def _digits(numbers: np.ndarray, base: int, count: int) -> np.ndarray:
+    return numbers[:, None] // base ** np.arange(count) % base
 
 
 def _deviations(own: Leaves) -> Array:

@@ -140,3 +140,58 @@ def test_fit_learns_the_distribution(table):
     run = psd.fit(table.rbm, x, steps=400)
     found = table.rbm.log_likelihood(run.params, x).value
     assert found > table.log_prob(table.params, x).mean() - 0.02
+
+
+@pytest.mark.parametrize("method", ["exact", "anneal", "gibbs"])
+@pytest.mark.parametrize("rows", [1, 6000], ids=["one row", "a row for each"])
+def test_clamped_samples_follow_the_conditional(xp, table, method, rows):
+    """With many rows, odd samples hold the last unit and even ones the first."""
+    row, size = table.rows(1)[0], table.v.shape[1]
+    observed = np.eye(size, dtype=bool)[-(np.arange(rows) % 2)]
+    given = np.where(observed, row, np.nan if table.cell != 1 else -1)
+    params, given, mask = to_xp(xp, (table.params, given, observed))
+    options = {"given": given, "observed": mask, "method": method, "burn_in": 20, "thin": 5}
+    samples = to_numpy(table.rbm.sample(params, 6000, rng=0, **options))
+    for first, unit in [(0, 0), (1, -1)][:rows]:
+        assert (samples[first::2, unit] == row[unit]).all()
+        assert table.fits(samples[first::2], table.masses() * (table.v[:, unit] == row[unit]))
+
+
+@pytest.mark.parametrize(("units", "off"), [("binary", 0.0), ("spin", -1.0)])
+@pytest.mark.parametrize("rows", [1, 2000])
+@pytest.mark.parametrize("n_hidden", [11, 40])
+def test_clamped_samples_find_modes_that_sweeps_cannot_cross(units, off, rows, n_hidden):
+    """All spins agree, and the bias of the held one, which has no weights, favours neither."""
+    weight, bias = np.full((n_hidden, 21), 12 / n_hidden), np.full(21, 0.02)
+    weight[:, 0] = 0
+    params = {"weight": weight, "visible_bias": bias, "hidden_bias": np.zeros(n_hidden)}
+    if units == "binary":
+        biases = {"visible_bias": 2 * bias - 2 * weight.sum(0), "hidden_bias": -2 * weight.sum(1)}
+        params = {"weight": 4 * weight} | biases
+    given, observed = np.full((rows, 21), off), np.arange(21) == 0
+    options = {"given": given, "observed": observed, "burn_in": 100}
+    samples = RBM(21, n_hidden, units=units).sample(params, 2000, rng=0, **options)
+    assert (samples[:, 0] == off).all()
+    assert np.mean(samples[:, 1:] == 1) == pytest.approx(1 / (1 + np.exp(-0.8)), abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"given": [0, 1, 2]}, "go together"),
+        ({"given": [0, 1, 2], "observed": [0, 1, 2]}, "booleans"),
+        ({"given": np.zeros((4, 3)), "observed": [True] * 3}, r"given must have shape \(3,\)"),
+        ({"given": [0, 1, 3], "observed": [True] * 3}, "given must hold whole numbers"),
+    ],
+)
+def test_bad_clamps(options, message):
+    table = Table("potts")
+    with pytest.raises((TypeError, ValueError), match=message):
+        table.rbm.sample(table.params, 5, **options)
+
+
+def test_all_or_none_of_the_units_may_be_held(table):
+    row, is_held = table.rows(1)[0], np.ones(table.v.shape[1], bool)
+    assert (table.rbm.sample(table.params, 3, given=row, observed=is_held) == row).all()
+    free = table.rbm.sample(table.params, 3, rng=0, given=row, observed=~is_held)
+    np.testing.assert_array_equal(free, table.rbm.sample(table.params, 3, rng=0))
