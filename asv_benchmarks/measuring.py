@@ -13,7 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 # Idle threads of OpenBLAS and OpenMP spin for a while, and would slow the next contestant.
-_SETTLE_SECONDS = 0.15
+_SETTLE_SECONDS, _SETTLE_LOOKS = 0.015, 10
 # psd keeps large freed blocks for a while, and reusing one would hide it from the count.
 _RECYCLING_SECONDS = 3.1
 
@@ -39,10 +39,19 @@ def seconds(function, device="cpu"):
     return time.perf_counter() - start
 
 
+def _settle():
+    """Sleep until no thread of this process is busy."""
+    for _ in range(_SETTLE_LOOKS):
+        used = time.process_time()
+        time.sleep(_SETTLE_SECONDS)
+        if time.process_time() - used < _SETTLE_SECONDS / 20:
+            return
+
+
 def times(function, budget, device="cpu"):
     """The seconds of as many calls as fill the budget, once the machine is quiet."""
     synchronize(device)
-    time.sleep(_SETTLE_SECONDS)
+    _settle()
     found, end = [], time.perf_counter() + budget
     while not found or time.perf_counter() < end:
         found.append(seconds(function, device))

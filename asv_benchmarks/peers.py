@@ -37,15 +37,15 @@ def muon_iterations(x):
     return wide
 
 
-def _draw(logits):
+def draw(logits):
     # Several times faster on the CPU than torch.bernoulli.
     return torch.rand_like(logits).lt_(logits.sigmoid_())
 
 
 def gibbs(params, visible, sweeps):
     for _ in range(sweeps):
-        hidden = _draw(torch.addmm(params["hidden_bias"], visible, params["weight"].T))
-        visible = _draw(torch.addmm(params["visible_bias"], hidden, params["weight"]))
+        hidden = draw(torch.addmm(params["hidden_bias"], visible, params["weight"].T))
+        visible = draw(torch.addmm(params["visible_bias"], hidden, params["weight"]))
     return visible
 
 

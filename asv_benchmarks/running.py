@@ -24,11 +24,11 @@ from . import (
 )
 from .measuring import typical_seconds
 from .racing import Race, label
-from .survey import matrices, models, on_gpu, slow, ways_in
+from .survey import matrices, models, on_gpu, slow, units, ways_in
 
 GROUPS = {
     "races": [operators, optimizers, rbm, networks, estimators],
-    "survey": [matrices, models, ways_in],
+    "survey": [matrices, models, units, ways_in],
     "startup": [startup],
     "growth": [growth],
     "quality": [quality],

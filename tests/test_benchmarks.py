@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 
 from asv_benchmarks import __main__ as command  # noqa: E402
 from asv_benchmarks import floors, measuring, peers, running, transformer  # noqa: E402
-from asv_benchmarks.survey import matrices, matrix_peers, models  # noqa: E402
+from asv_benchmarks.survey import matrices, matrix_peers, models, units  # noqa: E402
 from asv_benchmarks.survey.cases import Case  # noqa: E402
 
 
@@ -56,9 +56,36 @@ def test_steps_agree_with_their_peers(function):
     np.testing.assert_allclose(weight.numpy(), ours, atol=1e-3 * abs(ours).max())
 
 
-@pytest.mark.parametrize("name", ["MLP 77-131-7, logistic", "tiny CNN", "3x3 filters, odd, tanh"])
-def test_networks_agree_with_their_peers(name):
-    assert_agree(contestants(models.Networks, "apply", Case(name)))
+@pytest.mark.parametrize("function", ["apply", "input_gradient"])
+@pytest.mark.parametrize(
+    "name",
+    ["MLP 77-131-7, logistic", "tiny CNN", "3x3 filters, odd, tanh", "tiny ResNet",
+     "batch norm, SiLU, width 10", "layer norm, GELU, width 10"],
+)  # fmt: skip
+def test_networks_agree_with_their_peers(function, name):
+    assert_agree(contestants(models.Networks, function, Case(name)))
+
+
+@pytest.mark.parametrize("kind", ["potts", "gaussian", "exact", "given"])
+def test_samplers_agree_with_their_peers_on_average(kind, monkeypatch):
+    survey, function, size = {
+        "potts": (units.PottsUnits, "gibbs", (4, 3, 5)),
+        "gaussian": (units.GaussianUnits, "gibbs", (4, 5)),
+        "exact": (units.ExactSamples, "", (4, 5)),
+        "given": (units.ConditionalSamples, "", (4, 5)),
+    }[kind]
+    # The weights that a model starts with are too small to tell a right peer from a wrong one.
+    start = psd.models.RBM.init
+    monkeypatch.setattr(
+        psd.models.RBM,
+        "init",
+        lambda rbm, rng: (p := start(rbm, rng)) | {"weight": 60 * p["weight"]},
+    )
+    torch.manual_seed(0)
+    survey = contestants(survey, function, Case(size, rows=20_000))
+    for peer in survey.peers:
+        found = np.asarray(peer()).mean(axis=0)
+        np.testing.assert_allclose(found, survey.ours().mean(axis=0), atol=0.05)
 
 
 @pytest.mark.parametrize("function", ["hidden_means", "free_energy", "reconstruction_error"])

@@ -2,9 +2,13 @@
 
 import math
 
-import psd
+import torch
+from torch.optim import AdamW
 
-from .. import floors
+import psd
+from psd.torch import Spectral
+
+from .. import floors, peers
 from ..optimizers import stepper
 from . import matrix_peers
 from .cases import Case, Survey
@@ -97,3 +101,48 @@ class LargeSteps(Steps):
         """The peer's first step, and our first two, take their memory fresh from the system."""
         for step in *self.peers, self.ours, self.ours:
             step()
+
+
+def _cycle(step):
+    """Steps differ in cost, so a call takes one of each kind."""
+    return lambda: [step() for _ in range(matrix_peers.KRONECKER_CYCLE)][-1]
+
+
+class KroneckerSteps(Steps):
+    """Twelve steps."""
+
+    params = (["kronspectral"], [*PARAMETERS, Case((3000, 500))])
+
+    def work(self, function, case):
+        return None
+
+    def contestants(self, function, case):
+        return [*map(_cycle, super().contestants(function, case))]
+
+
+class TorchSteps(Survey):
+    """Twelve steps on a module. By default they stand in for those of Muon and AdamW."""
+
+    params = (
+        ["Spectral.step", "Spectral.step, Adam's rule"],
+        [
+            Case((10, 10, 10, 3)),
+            Case((77, 131, 131, 7), threads=1),
+            Case((200, 500, 1500, 500, 10)),
+        ],
+    )
+
+    def module(self, sizes):
+        torch.manual_seed(0)
+        module = peers.mlp(sizes)
+        for param in module.parameters():
+            param.grad = torch.randn_like(param)
+        return module
+
+    def contestants(self, function, case):
+        ours, theirs = self.module(case.size), [*self.module(case.size).parameters()]
+        if function != "Spectral.step":
+            steps = Spectral(ours.parameters(), rule=psd.optim.adam), AdamW(theirs, fused=True)
+            return [_cycle(optimizer.step) for optimizer in steps]
+        muon, adam = peers.Muon(theirs[:-2:2], 3e-3), AdamW([*theirs[1::2], theirs[-2]], fused=True)
+        return _cycle(Spectral(ours).step), _cycle(lambda: (muon.step(), adam.step()))

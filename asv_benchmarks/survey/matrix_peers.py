@@ -1,6 +1,7 @@
 """The operators and steps in other libraries, for one matrix or a stack, in either precision."""
 
 import functools
+import itertools
 
 import numpy as np
 import scipy.linalg
@@ -11,6 +12,8 @@ from .. import peers
 
 # Up to this side, a whole decomposition may beat an iterative or a randomized one.
 _SMALL_SIDE = 200
+# The steps from one eigendecomposition of a Kronecker factor to the next.
+KRONECKER_CYCLE = 12
 
 
 def is_small(x):
@@ -176,6 +179,28 @@ def _adamspectral(weight, gradient, mean, square, operator):
     weight.addcdiv_(direction, direction.norm(), value=-3e-3 * 0.2 * weight.numel() ** 0.5)
 
 
+def kronspectral(weight, gradient):
+    """The lightest step of its kind: one factor, on the shorter side, renewed as seldom as ours."""
+    weight, gradient = (x.flatten(1) for x in (weight, gradient))
+    weight, gradient = (
+        (weight.T, gradient.T) if len(weight) > weight.shape[1] else (weight, gradient)
+    )
+    covariance, root = torch.eye(len(weight)).to(weight).repeat(2, 1, 1)
+    mean, counter = torch.zeros_like(weight), itertools.count()
+
+    def step(operator):
+        if (count := next(counter)) % 3 == 0:
+            covariance.addmm_(gradient, gradient.T, beta=0.7, alpha=0.3)
+        if count % KRONECKER_CYCLE == 0:
+            values, vectors = torch.linalg.eigh(covariance)
+            torch.mm(vectors * (values / values.mean() + 1e-4) ** -0.5, vectors.T, out=root)
+        direction = operator(root @ gradient.lerp(mean.lerp_(gradient, 0.1), 0.9))
+        weight.addcdiv_(direction, direction.norm(), value=-3e-3 * 0.2 * weight.numel() ** 0.5)
+
+    choices = [lambda x: peers.approx_sharp(x, 6), *([lambda x: levelled(x, 6)] * is_small(weight))]
+    return [functools.partial(step, operator) for operator in choices]
+
+
 # From a weight and its gradient to the functions that take the optimizer's step, in place.
 STEPS = {
     "sgd": builtin(torch.optim.SGD, momentum=0.9, fused=True),
@@ -187,4 +212,5 @@ STEPS = {
     "adaspectral": _in_place(_adaspectral, approximate=True),
     "rmsspectral": _in_place(_rmsspectral, approximate=True),
     "adamspectral": _in_place(_adamspectral, approximate=True),
+    "kronspectral": kronspectral,
 }

@@ -8,41 +8,81 @@ from psd import models
 
 from .. import peers
 
-_ACTIVATIONS = {
+_PLAIN = {
     models.ReLU: lambda: nn.ReLU(inplace=True),
     models.Tanh: nn.Tanh,
     models.Logistic: nn.Sigmoid,
+    models.GELU: nn.GELU,
+    models.SiLU: nn.SiLU,
+    models.GlobalMaxPool: lambda: nn.AdaptiveMaxPool2d(1),
+    models.GlobalAveragePool: lambda: nn.AdaptiveAvgPool2d(1),
 }
 
 
-def _holding(module, weight, bias):
-    module.weight, module.bias = nn.Parameter(weight), nn.Parameter(bias)
+class _Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def _holding(module, weight, bias, trains=True):
+    module.weight, module.bias = (
+        x if x is None else nn.Parameter(x, trains) for x in (weight, bias)
+    )
     return module
 
 
-def _layer(layer, params):
-    """``params`` yields the weights and biases that no earlier layer has taken."""
+def _layer(layer, own, shape):
+    """``own`` has the layer's parameters, and ``shape`` is that of a row of its input."""
     match layer:
         case models.Dense():
-            return _holding(nn.Linear(1, 1), next(params), next(params))
+            return _holding(nn.Linear(1, 1), own["weight"], own["bias"])
         case models.Conv():
-            filters = next(params).permute(0, 3, 1, 2)
-            shape = filters.shape[1], layer.channels, layer.kernel_size, layer.stride
-            return _holding(nn.Conv2d(*shape, layer.padding), filters, next(params))
+            conv = nn.Conv2d(
+                shape[-1], layer.channels, layer.kernel_size, layer.stride, layer.padding
+            )
+            return _holding(
+                conv, own["weight"].permute(0, 3, 1, 2), own.get("bias"), not layer.frozen
+            )
+        case models.BatchNorm():
+            norm = (nn.BatchNorm1d if len(shape) == 1 else nn.BatchNorm2d)(shape[-1])
+            _holding(norm, own.get("scale", torch.ones_like(own["bias"])), own["bias"])
+            norm.weight.requires_grad_(layer.scale)
+            norm.running_mean, norm.running_var = own["mean"], own["variance"]
+            return norm
+        case models.LayerNorm():
+            return _holding(nn.LayerNorm(shape[-1]), own["scale"], own["bias"])
+        case models.Residual():
+            return _Residual(*_layers(layer.layers, own, shape))
         case models.MaxPool():
             return nn.MaxPool2d(layer.size, layer.stride)
         case models.AveragePool():
             return nn.AvgPool2d(layer.size, layer.stride)
-    return _ACTIVATIONS[type(layer)]()
+    return _PLAIN[type(layer)]()
+
+
+def _layers(layers, params, shape):
+    """Parameters are numbered by the layers that have any."""
+    modules, number = [], 0
+    for layer in layers:
+        prefix = f"{number}."
+        own = {k.removeprefix(prefix): x for k, x in params.items() if k.startswith(prefix)}
+        modules.append(_layer(layer, own, shape))
+        number += bool(layer.param_shapes(shape) or layer.initial_state(shape))
+        shape = layer.output_shape(shape)
+    return modules
 
 
 def module_like(net, params):
-    remaining = iter(params.values())
-    layers = [_layer(layer, remaining) for layer in net.layers]
+    layers = _layers(net.layers, params, net.input_shape)
     dense = [isinstance(layer, nn.Linear) for layer in layers].index(True)
     if dense == 0:
         return nn.Sequential(*layers)
     return nn.Sequential(peers.ChannelsLast(layers[:dense]), nn.Flatten(), *layers[dense:])
+
+
+def _input_gradient(module, x, y):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(functional.cross_entropy(module(x), y, reduction="sum"), x)[0]
 
 
 def _evaluate(module, x, y):
@@ -53,6 +93,7 @@ def _evaluate(module, x, y):
 
 NETWORK_METHODS = {
     "loss_and_grad": peers.backpropagate,
+    "input_gradient": _input_gradient,
     "apply": torch.no_grad()(lambda module, x: module(x)),
     "predict": torch.no_grad()(lambda module, x: module(x).argmax(dim=1)),
     "evaluate": torch.no_grad()(_evaluate),
@@ -90,8 +131,8 @@ def sample(params, count, burn_in):
     return peers.gibbs(params, start, burn_in)
 
 
-def log_partition(params):
-    """The sum over every hidden state, in float64 and in pieces that stay in cache."""
+def hidden_log_weights(params):
+    """Every hidden state and its weight, in float64 and in pieces that stay in cache."""
     weight, visible_bias, hidden_bias = (
         params[name].double() for name in ("weight", "visible_bias", "hidden_bias")
     )
@@ -101,4 +142,8 @@ def log_partition(params):
         functional.softplus(torch.addmm(visible_bias, piece, weight)).sum(dim=1)
         for piece in states.split(2**18 // len(visible_bias))
     ]
-    return (torch.cat(terms) + states @ hidden_bias).logsumexp(dim=0).item()
+    return states, torch.cat(terms) + states @ hidden_bias
+
+
+def log_partition(params):
+    return hidden_log_weights(params)[1].logsumexp(dim=0).item()

@@ -2,7 +2,8 @@
 
 import functools
 
-from psd.models import CNN, MLP, RBM, AveragePool, Conv, Dense, Network, ReLU, Tanh
+from psd import models
+from psd.models import CNN, MLP, RBM, AveragePool, Conv, Dense, Network, ReLU, ResNet, Tanh
 
 from .. import peers
 from ..floors import Work, counted_flops, rbm_flops
@@ -15,6 +16,13 @@ def _convolutions(side, depth, channels, size, stride=1, after=None):
     return Network((side, side, depth), [*block, *block, Dense(10)])
 
 
+def _normalized(inputs, width, outputs, norm, activation):
+    """A dense layer and then a residual one, each normalised."""
+    block = [Dense(width), norm, activation]
+    return Network(inputs, [*block, models.Residual(block), Dense(outputs)])
+
+
+_BATCH_NORM, _LAYER_NORM = (models.BatchNorm(), models.SiLU()), (models.LayerNorm(), models.GELU())
 # Each network and its batch size.
 NETWORKS = {
     "MLP 10-10-3": (MLP([10, 10, 3]), 10),
@@ -29,6 +37,12 @@ NETWORKS = {
     "7x7 filters, stride 2": (_convolutions(64, 3, 32, size=7, stride=2), 32),
     "3x3 filters, odd, tanh": (_convolutions(15, 13, 21, 3, after=(Tanh(), AveragePool())), 37),
     "3x3 filters, one image": (_convolutions(32, 16, 16, size=3), 1),
+    "batch norm, SiLU, width 10": (_normalized(10, 10, 3, *_BATCH_NORM), 10),
+    "batch norm, SiLU, width 333": (_normalized(131, 333, 7, *_BATCH_NORM), 500),
+    "layer norm, GELU, width 10": (_normalized(10, 10, 3, *_LAYER_NORM), 10),
+    "layer norm, GELU, width 333": (_normalized(131, 333, 7, *_LAYER_NORM), 500),
+    "tiny ResNet": (ResNet((8, 8, 1), [8], 10, label_smoothing=0), 8),
+    "ResNet 24-50-100": (ResNet((28, 28, 3), [24, 50, 100], 10, label_smoothing=0), 64),
 }
 NETWORK_CASES = [
     *(Case(name) for name in NETWORKS if name != "MLP 300-500-10"),
@@ -44,28 +58,28 @@ RBM_CASES = [
     Case((400, 200), "float64", rows=200),
     Case((784, 500), rows=2000),
 ]
-_SWEEPS = 5
+SWEEPS = 5
 # Each method's products with the weights, our call, and the peer's.
 RBM_METHODS = {
     "hidden_means": (1, RBM.hidden_means, model_peers.hidden_means),
     "free_energy": (1, RBM.free_energy, model_peers.free_energy),
     "reconstruction_error": (2, RBM.reconstruction_error, model_peers.reconstruction_error),
     "gibbs": (
-        2 * _SWEEPS,
-        functools.partial(RBM.gibbs, steps=_SWEEPS, rng=0),
-        functools.partial(peers.gibbs, sweeps=_SWEEPS),
+        2 * SWEEPS,
+        functools.partial(RBM.gibbs, steps=SWEEPS, rng=0),
+        functools.partial(peers.gibbs, sweeps=SWEEPS),
     ),
     "gradient": (
-        2 * _SWEEPS + 3,
+        2 * SWEEPS + 3,
         functools.partial(RBM.gradient, rng=0),
-        functools.partial(model_peers.gradient, sweeps=_SWEEPS),
+        functools.partial(model_peers.gradient, sweeps=SWEEPS),
     ),
     "sample": (
-        2 * _SWEEPS,
+        2 * SWEEPS,
         lambda rbm, params, v: rbm.sample(
-            params, len(v), 0, method="gibbs", burn_in=_SWEEPS - 1, thin=1, n_chains=len(v)
+            params, len(v), 0, method="gibbs", burn_in=SWEEPS - 1, thin=1, n_chains=len(v)
         ),
-        lambda params, v: model_peers.sample(params, len(v), _SWEEPS),
+        lambda params, v: model_peers.sample(params, len(v), SWEEPS),
     ),
 }
 
@@ -89,12 +103,16 @@ class Networks(Survey):
         if function in ("apply", "predict"):
             ours, theirs = ours[:1], theirs[:1]
         method, peer = getattr(net, function), model_peers.NETWORK_METHODS[function]
-        module = model_peers.module_like(net, tensors)
+        module = model_peers.module_like(net, tensors).train(function == "loss_and_grad")
         return lambda: method(params, *ours), lambda: peer(module, *theirs)
 
 
 class Scoring(Networks):
     params = (["predict", "evaluate"], [Case("MLP 10-10-3"), Case("MLP 50-100-10, 20,000 rows")])
+
+
+class InputGradient(Networks):
+    params = (["input_gradient"], [Case("MLP 10-10-3"), Case("ResNet 24-50-100")])
 
 
 class Rbms(Survey):
@@ -110,7 +128,7 @@ class Rbms(Survey):
 
     def contestants(self, function, case):
         (visible, hidden), (_, method, peer) = case.size, RBM_METHODS[function]
-        rbm = RBM(visible, hidden, gibbs_steps=_SWEEPS)
+        rbm = RBM(visible, hidden, gibbs_steps=SWEEPS)
         params, tensors = self.initial(rbm)
         v, tensor = self.placed(self.generator.random((case.rows, visible)) < 0.5)
         return lambda: method(rbm, params, v), lambda: peer(tensors, tensor)
