@@ -79,6 +79,23 @@ class MuonStep(_Step):
         return psd.optim.muon()
 
 
+class ManySmallArrays(Race):
+    """Forty matrices of 16 x 16, on which a step's time goes to Python."""
+
+    against = "PyTorch's foreach"
+
+    def names(self):
+        return "an adam step", "40 arrays of 16 x 16"
+
+    def contestants(self):
+        weights, gradients = ([matrix((16, 16), seed=i + j) for j in range(40)] for i in (0, 40))
+        tensors = [torch.tensor(weight) for weight in weights]
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            tensor.grad = torch.from_numpy(gradient)
+        peer = torch.optim.Adam(tensors, foreach=True)
+        return stepper(psd.optim.adam(), weights, [gradients]), peer.step
+
+
 def track_scratch(name):
     """Peak memory of a step beyond what it returns, over the parameter's size."""
     weight, optimizer = matrix((2048, 2048)), getattr(psd.optim, name)()

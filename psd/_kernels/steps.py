@@ -90,14 +90,15 @@ def zero_if_negligible(x: Array, peak: Array) -> Array:
 
 
 def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: float) -> Any:
-    """The factor for a normalised step's length, and the two new ``peaks``; see `steepest`."""
+    """Each member's factor for a normalised step, and its two new ``peaks``; see `steepest`."""
     least = _limits(namespace(peaks), peaks.dtype)[1]
     if not on_host(peaks):
         return cuda_kernels(peaks).fading(gradient_peak, peaks, decay, hold, fall, least)
-    old, fades, new = iter(_numbers(peaks)), [], []
-    for peak, recent, reference in zip(_numbers(gradient_peak), old, old, strict=True):
-        recent = decay * recent + (1 - decay) * peak
-        reference = max(recent, hold * reference - fall * peak)
+    old, fades = _numbers(peaks), []
+    new: list[float] = []
+    for member, peak in enumerate(_numbers(gradient_peak)):
+        recent = decay * old[2 * member] + (1 - decay) * peak
+        reference = max(recent, hold * old[2 * member + 1] - fall * peak)
         fade = 2 * recent / reference if 2 * recent < reference else 1.0
         fades.append(fade if fade > least else 0.0)
         new += recent, reference
@@ -114,14 +115,25 @@ def _push(gradient: Array, moments: Moments, history: History) -> tuple[Array, M
     return blend, Moments(momentum, square, unit)
 
 
+def _plain(like: Array, arrays: Sequence[Array | None]) -> list[Any]:
+    """Contiguous arrays of the class of ``like``. A state may also hold NumPy's scalars."""
+    kind = type(like)
+    return [
+        x
+        if x is None or (type(x) is kind and x.flags.c_contiguous)
+        else namespace(like).asarray(x).copy()
+        for x in arrays
+    ]
+
+
 def _checked(like: Array, *arrays: Array | None) -> list[Any]:
-    """Contiguous arrays for a kernel, which needs no more of their shapes than the size."""
-    size, dtype, checked = like.size, like.dtype, []
+    """Arrays for a kernel, which needs no more of their shapes than the size."""
     for x in arrays:
-        if x is not None and (x.size != size or x.dtype != dtype):
-            raise ValueError(f"expected shape {like.shape} and {dtype}, not {x.shape}, {x.dtype}")
-        checked.append(x if x is None or x.flags.c_contiguous else x.copy())
-    return checked
+        if x is not None and (x.size != like.size or x.dtype != like.dtype):
+            raise ValueError(
+                f"expected shape {like.shape} and {like.dtype}, not {x.shape} and {x.dtype}"
+            )
+    return _plain(like, arrays)
 
 
 def diagonal_step(
@@ -141,11 +153,11 @@ def diagonal_step(
     """
     count, dtype = len(gradients), old[0].dtype
     if kernels := kernels_for(old[0]):
-        arrays = [x if x.flags.c_contiguous else x.copy() for x in gradients + old]
+        arrays = _plain(old[0], gradients + old)
         sizes = [x.size for x in arrays if x.dtype == dtype]
         if len(sizes) < len(arrays) or sizes != sizes[:count] * (2 + kept[0] + kept[1]):
             raise ValueError(f"expected shapes {[x.shape for x in old[:count]]} and {dtype}")
-        new = arrays[count:] if in_place else empties_like(old)
+        new = arrays[count:] if in_place else empties_like(arrays[count:])
         return new, kernels.diagonal_step(arrays + new, sizes[:count], kept, history, keep, rate)
     xp, new = namespace(old[0]), list(old)
     for i, gradient in enumerate(gradients):
@@ -164,7 +176,7 @@ def precondition(
     gradient: Array,
     moments: Moments,
     history: History,
-    gradient_peak: Array | None = None,
+    gradient_peak: Array = None,
     stack: Stack = (),
     in_place: bool = False,
 ) -> tuple[Array, Array | None, Moments, Array]:
@@ -179,10 +191,10 @@ def precondition(
     if is_plain:
         return gradient, None, moments, gradient_peak
     if kernels := kernels_for(gradient):
-        gradient, *old = _checked(gradient, gradient, momentum, square)
+        gradient, momentum, square = old = _checked(gradient, gradient, momentum, square)
         scaled, scale, new_unit = empties_like((gradient, square, unit))
-        new = Moments(*(old if in_place else empties_like(old)), new_unit)
-        inputs = gradient, *old, unit, gradient_peak, history
+        new = Moments._make([*(old[1:] if in_place else empties_like(old[1:])), new_unit])
+        inputs = *old, unit, gradient_peak, history
         return scaled, scale, new, kernels.precondition(stack, *inputs, scaled, scale, *new)
     xp = namespace(gradient)
     if unit is not None:

@@ -11,6 +11,7 @@ from .. import _kernels, _tree
 from .._backend import Array, is_narrow, namespace, on_host, to_numpy
 from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
+from ._schedules import LearningRate, checked_learning_rate, rate_at
 from ._state import SKIPPED, Shapes, State, next_state, require_skipped, require_slots
 
 # An optimizer keeps the plans for this many different trees.
@@ -25,6 +26,21 @@ class Request(NamedTuple):
     extras: Mapping[str, Any]
     bridge: Bridge | None  # gives users' code its own library's arrays
     in_place: bool  # whether results may be written over the parameters and their slots
+
+    def cohorts(self, params: Leaves, rates: LearningRate) -> dict[tuple[int, float], list[str]]:
+        """The names of the parameters to move, by their count of gradients and their step size."""
+        step, slots = int(self.state.step), self.state.slots
+        if "learning_rate" in self.extras:
+            rates = checked_learning_rate(self.extras["learning_rate"])
+        # A schedule that all the parameters share is called once.
+        rate = None if isinstance(rates, dict) else rate_at(rates, "", step)
+        cohorts: dict[tuple[int, float], list[str]] = {}
+        for name in params:
+            if name in self.grads:
+                seen = step - int(slots[name][SKIPPED]) if SKIPPED in slots[name] else step
+                key = seen, rate_at(rates, name, step) if rate is None else rate
+                cohorts.setdefault(key, []).append(name)
+        return cohorts
 
 
 class Move(NamedTuple):
@@ -50,7 +66,8 @@ class Peaks(list[tuple[Sequence[str], Sequence[Array]]]):
     def read(self) -> dict[str, float]:
         """On the host, after one wait."""
         found: dict[str, float] = {}
-        remote_names, vectors = [], []
+        remote_names: list[str] = []
+        vectors = []
         for names, peaks in self:
             if type(peaks) is list or on_host(peaks):
                 found.update(zip(names, map(float, peaks), strict=True))

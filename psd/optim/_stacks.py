@@ -1,17 +1,27 @@
-"""Parameters whose leading axes count separate matrices, such as layers, experts or heads."""
+"""Stacks of matrices: those that a step makes, and parameters whose leading axes count layers."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .. import _checks
 from .._backend import Array, asarray_like, namespace, on_host
 from .._kinds import storable
 from .._tree import Leaves
 from ._optimizer import Move, Optimizer, Request, Rule
-from ._schedules import checked_learning_rate, rate_at
 from ._state import SKIPPED, Shapes, State
+
+
+def joined(members: Sequence[Array], stack: tuple[int, ...] | None = None) -> Array:
+    """Arrays of one shape along new leading axes. It is several times faster than `stack`."""
+    xp, shape = namespace(members[0]), members[0].shape
+    whole = xp.concat(members) if shape else xp.stack(members)
+    return xp.reshape(whole, (stack or (len(members),)) + shape)
+
+
+def joined_slots(members: Sequence[Leaves], stack: tuple[int, ...] | None = None) -> Leaves:
+    """Each of the members' arrays, `joined`."""
+    return {k: joined([own[k] for own in members], stack) for k in members[0] if k != SKIPPED}
 
 
 @storable("stacked")
@@ -53,44 +63,35 @@ class EachMember(Rule):
     def __post_init__(self) -> None:
         _checks.store(self, learning_rate=self.rule.learning_rate)
 
-    def _indices(self, param: Array) -> list[tuple[Any, ...]]:
-        return [(*index, ...) for index in itertools.product(*map(range, param.shape[: self.axes]))]
-
-    def _joined(self, members: Sequence[Leaves], param: Array) -> Leaves:
-        xp, leading = namespace(param), param.shape[: self.axes]
-        return {
-            slot: xp.reshape(xp.stack([own[slot] for own in members]), leading + first.shape)
-            for slot, first in members[0].items()
-            if slot != SKIPPED
-        }
+    def _members(self, stack: Array) -> Leaves:
+        indices = itertools.product(*map(range, stack.shape[: self.axes]))
+        return {str(index): stack[(*index, ...)] for index in indices}
 
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
         shapes = self.rule._slot_shapes(shape[self.axes :])
         return shapes and {slot: shape[: self.axes] + own for slot, own in shapes.items()}
 
     def _init_slots(self, param: Array) -> Leaves:
-        return self._joined([self.rule._init_slots(param[i]) for i in self._indices(param)], param)
+        members = self._members(param).values()
+        return joined_slots([*map(self.rule._init_slots, members)], param.shape[: self.axes])
 
     def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
-        rates = checked_learning_rate(request.extras.get("learning_rate", self.learning_rate))
-        for name in filter(request.grads.__contains__, params):
-            param, slots, step = params[name], request.state.slots[name], request.state.step
-            shared = {SKIPPED: slots[SKIPPED]} if SKIPPED in slots else {}
-            members, grads, own = {}, {}, {}
-            for key, index in enumerate(self._indices(param)):
-                members[str(key)], grads[str(key)] = param[index], request.grads[name][index]
-                own[str(key)] = {
-                    slot: x[index] for slot, x in slots.items() if slot != SKIPPED
-                } | shared
-            extras = {"learning_rate": rate_at(rates, name, int(step))}
-            inner = Request(grads, State(step, own), extras, request.bridge, in_place=False)
-            # The members are alike, so they are one group, and keep their order.
-            moves = [*self.rule._move(members, inner)]
-            xp, joined = namespace(param), self._joined([x for m in moves for x in m.slots], param)
-            whole = xp.reshape(xp.stack([x for move in moves for x in move.params]), param.shape)
-            peaks = xp.concat([_as_vector(move.peaks, param) for move in moves])
-            yield Move([name], [whole], [joined | shared], xp.max(peaks, keepdims=True))
+        for (step, rate), names in request.cohorts(params, self.learning_rate).items():
+            for name in names:
+                yield self._move_members(name, params[name], request, step, rate)
 
-
-def _as_vector(peaks: Sequence[Array], like: Array) -> Array:
-    return asarray_like([*map(float, peaks)], like) if on_host(peaks) else peaks
+    def _move_members(
+        self, name: str, param: Array, request: Request, step: int, rate: float
+    ) -> Move:
+        xp, stack, slots = namespace(param), param.shape[: self.axes], request.state.slots[name]
+        members, grads = self._members(param), self._members(request.grads[name])
+        split = {slot: self._members(x) for slot, x in slots.items() if slot != SKIPPED}
+        state = State(step, {key: {slot: x[key] for slot, x in split.items()} for key in members})
+        inner = Request(grads, state, {"learning_rate": rate}, request.bridge, in_place=False)
+        # The members are alike, so they keep their order.
+        _, *results, peaks = zip(*self.rule._move(members, inner), strict=True)
+        moved, new = ([*itertools.chain(*parts)] for parts in results)
+        if on_host(param):
+            peaks = (asarray_like([float(x) for own in peaks for x in own], param),)
+        peak = xp.max(xp.concat(peaks), keepdims=True)
+        return Move([name], [joined(moved, stack)], [slots | joined_slots(new, stack)], peak)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .. import _checks, _kernels
+from .. import _checks, _kernels, _tree
 from .._backend import Array, namespace, on_host, zeros_like
 from .._foreign import Bridge
 from .._kernels import Direction
@@ -36,8 +36,8 @@ from ._geometries import (
 from ._history import Momentum, Preconditioner, as_moments, as_slots, history_at
 from ._kronecker import Kronecker
 from ._optimizer import Move, Optimizer, Request, Rule
-from ._schedules import LearningRate, checked_learning_rate, rate_at
-from ._stacks import stacked
+from ._schedules import LearningRate, checked_learning_rate
+from ._stacks import joined, joined_slots, stacked
 from ._state import PEAKS, SKIPPED, Shapes
 
 # How a normalised step fades; `steepest` has the equations. The first two are Adam's decays. With
@@ -68,11 +68,6 @@ def _is_part(value: Any, role: str) -> bool:
 def _has_failed(peak: Array) -> bool:
     """Whether to stop before a part, whose SVD might never return on such an input."""
     return on_host(peak) and not math.isfinite(peak.max() if peak.ndim else peak)
-
-
-def _stacked(arrays: list[Array]) -> Array:
-    # Several times faster than `stack`, which first makes a view of each.
-    return namespace(arrays[0]).concat(arrays).reshape(len(arrays), *arrays[0].shape)
 
 
 def _unchanged(tree: Any) -> Any:
@@ -189,23 +184,8 @@ class Steepest(Rule):
             groups.setdefault((type(x), x.dtype, size), {})[name] = x
         return [(self, members) for members in groups.values() or [params]]
 
-    def _cohorts(self, params: Leaves, request: Request) -> dict[tuple[int, float], list[str]]:
-        """The names of the parameters to move, by their count of gradients and their step size."""
-        rates, step, slots = self.learning_rate, int(request.state.step), request.state.slots
-        if "learning_rate" in request.extras:
-            rates = checked_learning_rate(request.extras["learning_rate"])
-        # A schedule that all the parameters share is called once.
-        rate = None if isinstance(rates, dict) else rate_at(rates, "", step)
-        cohorts: dict[tuple[int, float], list[str]] = {}
-        for name in params:
-            if name in request.grads:
-                seen = step - int(slots[name][SKIPPED]) if SKIPPED in slots[name] else step
-                key = seen, rate_at(rates, name, step) if rate is None else rate
-                cohorts.setdefault(key, []).append(name)
-        return cohorts
-
     def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
-        for (step, rate), names in self._cohorts(params, request).items():
+        for (step, rate), names in request.cohorts(params, self.learning_rate).items():
             if self._is_elementwise:
                 yield self._move_entries(names, params, request, step, rate)
                 continue
@@ -256,15 +236,11 @@ class Steepest(Rule):
             moved, new, peak = self._step(*inputs, step, rate, request)
             peaks = [peak] if on_host(peak) else peak.reshape(1)
             return Move(names, [moved], [slots[0] | new], peaks)
-        param, gradient = (_stacked([x[name] for name in names]) for x in (params, request.grads))
-        stacks = {k: _stacked([own[k] for own in slots]) for k in slots[0] if k != SKIPPED}
+        param, gradient = (joined([x[name] for name in names]) for x in (params, request.grads))
         # The stacks are copies, so the results may take their place.
-        request = request._replace(in_place=True)
+        stacks, request = joined_slots(slots), request._replace(in_place=True)
         moved, new, peaks = self._step(param, gradient, stacks, step, rate, request, (len(names),))
-        slots = [own.copy() for own in slots]
-        for slot, stack in new.items():
-            for own, x in zip(slots, stack, strict=True):
-                own[slot] = x
+        slots = [own | {slot: x[i] for slot, x in new.items()} for i, own in enumerate(slots)]
         return Move(names, [*moved], slots, peaks)
 
     # The peaks report any overflow, and by name.
@@ -282,10 +258,7 @@ class Steepest(Rule):
         """``keep * param - rate * D``, the slots that have changed, and the result's peak."""
         keep = 1 - rate * self.weight_decay
         if 0 in param.shape:
-            copies = {
-                k: namespace(x).asarray(x, copy=True) for k, x in slots.items() if k != SKIPPED
-            }
-            return keep * param, copies, 0.0
+            return keep * param, _tree.map_arrays(lambda x: 1 * x, slots), 0.0
         fade, gradient_peak = None, None
         # The user's code might hide a gradient that is not finite.
         is_exposed = not self._is_fused or isinstance(self._geometry, FromFunction)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from psd import optim
-from tests.helpers import arrays_in, assert_close, assert_identical, to_numpy, to_xp
+from tests.helpers import arrays_in, assert_close, assert_identical, map_arrays, to_numpy, to_xp
 
 MAKERS = {
     "sgd": optim.sgd,
@@ -89,6 +89,14 @@ def test_a_step_in_place_is_the_pure_step(rng, make):
     moved, slots, _ = optimizer._plan(params).move(params, grads, state, {}, in_place=True)
     assert_identical((moved, slots, grads), (expected, new.slots, pickle.loads(before)))
     assert moved["9"] is params["9"]
+
+
+def test_a_state_may_hold_scalars(make):
+    """Arithmetic on an array of no axes gives one."""
+    optimizer, x = make(0.1), np.ones(())
+    _, state = optimizer.step(x, x, optimizer.init(x))
+    scalars = map_arrays(lambda slot: 1 * slot, state)
+    assert_identical(optimizer.step(x, x, scalars), optimizer.step(x, x, state))
 
 
 def test_a_state_is_checked_again_when_it_changes():

@@ -91,7 +91,7 @@ def _table(dtype: np.dtype, device: int) -> Converter:
     return lambda rows: pack(b"".join([row.pack(*map(address, x[:7]), *x[7:]) for x in rows]))
 
 
-def _record(kind: type, layout: str) -> Converter:
+def _record(kind: Any, layout: str) -> Converter:
     pack = _packer(layout)
 
     def convert(value: Any) -> Any:
