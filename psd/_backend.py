@@ -51,11 +51,11 @@ def namespace(array: Array) -> Namespace:
     # NumPy follows the standard itself, and a step asks this dozens of times.
     if isinstance(array, _NUMPY_TYPES):
         return np
+    if array_api_compat.is_cupy_array(array):
+        return _cupy.namespace()
     if library := foreign_library(array):
         return _foreign_namespace(library)
-    if is_sparse(array):
-        return np
-    return array_api_compat.array_namespace(array) if on_host(array) else _cupy.namespace()
+    return np if is_sparse(array) else array_api_compat.array_namespace(array)
 
 
 def device_of(array: Array) -> Any:

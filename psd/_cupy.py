@@ -68,6 +68,7 @@ def namespace() -> ModuleType:
         "array_api_compat.cupy",
         sign=cupy.sign,
         clip=clip,
+        reshape=lambda x, shape: x.reshape(shape),
         vecdot=vecdot,
         linalg=_amended(linalg.__name__, **solvers),
     )

@@ -11,15 +11,15 @@ from typing import TypeAlias
 import numpy as np
 
 from .._backend import Array, namespace, on_host, zeros_like
-from .dispatch import cpu_kernels, empty_like
+from .dispatch import cpu_kernels, cuda_kernels, empty_like
 from .layers import gate
-from .products import column_sums, matmul
+from .products import column_sums
 from .windows import Axis, Window, col2im, contiguous_as, im2col, pool, unpool
 
 Gradients: TypeAlias = tuple[Array | None, Array, Array]
 
 # Entries of patches at a time: few enough for a CPU's cache, or enough to fill a GPU.
-_HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**25
+_HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**26
 # Above this share of nonzero entries in a gradient, dense products are faster.
 _SPARSE_SHARE = 0.3
 # The dense kernels take six images at a time. Fewer than these are cut into strips first.
@@ -36,10 +36,6 @@ def _image_slices(images: Array, window: Window) -> Iterator[slice]:
     size = max((_HOST_PATCHES if on_host(images) else _DEVICE_PATCHES) // per_image, 1)
     total = images.shape[0]
     return (slice(start, min(start + size, total)) for start in range(0, total, size))
-
-
-def _as_rows(array: Array, columns: int) -> Array:
-    return namespace(array).reshape(array, (-1, columns))
 
 
 def _joined(parts: list[Array]) -> Array:
@@ -95,23 +91,32 @@ def convolve(
     rectifies: bool = False,
 ) -> tuple[Array, Array | None]:
     """Filter with ``weight`` (out, kh, kw, in) and add the bias; then `pool` and ReLU, if asked."""
+    cpu, cuda = cpu_kernels(images), cuda_kernels(images)
+    if not (cpu or cuda):
+        out = _joined([filtered for _, filtered in _by_patches(images, weight, window)])
+        return _finished(out if bias is None else out + bias, pooling, rectifies)
     bias = zeros_like(weight, weight.shape[:1]) if bias is None else bias
-    # The plain kernel leaves out the taps in the padding.
+    out = empty_like(images, _output_shape(images, weight, pooling or window))
+    winners = namespace(out).empty(out.shape, dtype=np.uint32) if pooling else None
+    arrays = *_checked(images, weight, window), contiguous_as(bias, weight.shape[:1])
+    # The CPU's plain kernel leaves out the taps in the padding.
     cost = math.prod(axis.size * axis.positions - 2 * axis.padding for axis in window)
-    if (cpu := cpu_kernels(images)) is None:
-        out = _by_patches(images, weight, bias, window)
-    elif not (tiled := _suits_winograd(images, window, pooling, cost)) and _needs_strips(
-        images, window
-    ):
+    if cuda:
+        for some, filtered in _by_patches(images, weight, window):
+            results = out[some], winners[some] if pooling else None
+            cuda.pool(filtered, pooling or window.unpooled, *results, bias, rectifies)
+    elif _suits_winograd(images, window, pooling, cost):
+        cpu.winograd(*arrays, window, pooling, rectifies, out, winners)
+    elif _needs_strips(images, window):
         strips, _, along = _strips(images, window)
-        out, _ = convolve(strips, weight, bias, along, None)
-        out = out.reshape(_output_shape(images, weight, window))
+        rows, _ = convolve(strips, weight, bias, along, None)
+        return _finished(rows.reshape(_output_shape(images, weight, window)), pooling, rectifies)
     else:
-        out = empty_like(images, _output_shape(images, weight, pooling or window))
-        winners = np.empty(out.shape, np.uint32) if pooling else None
-        arrays = *_checked(images, weight, window), contiguous_as(bias, weight.shape[:1])
-        (cpu.winograd if tiled else cpu.convolve)(*arrays, window, pooling, rectifies, out, winners)
-        return out, winners
+        cpu.convolve(*arrays, window, pooling, rectifies, out, winners)
+    return out, winners
+
+
+def _finished(out: Array, pooling: Window | None, rectifies: bool) -> tuple[Array, Array | None]:
     out, winners = pool(out, pooling, True) if pooling else (out, None)
     return gate(out, out) if rectifies else out, winners
 
@@ -159,15 +164,14 @@ def _backward_by_strips(
     return out, for_weight, for_bias
 
 
-def _by_patches(images: Array, weight: Array, bias: Array, window: Window) -> Array:
+def _by_patches(images: Array, weight: Array, window: Window) -> Iterator[tuple[slice, Array]]:
+    """A few images at a time, filtered."""
     xp, channels = namespace(images), weight.shape[0]
-    filters, parts = xp.reshape(weight, (channels, -1)), []
+    filters = xp.reshape(weight, (channels, -1)).T
     for some in _image_slices(images, window):
         patches = im2col(images[some, ...], window)
-        rows = matmul(_as_rows(patches, filters.shape[1]), filters.T)
-        rows += bias
-        parts.append(xp.reshape(rows, (*patches.shape[:3], channels)))
-    return _joined(parts)
+        rows = xp.reshape(patches, (-1, filters.shape[0])) @ filters
+        yield some, xp.reshape(rows, (*patches.shape[:3], channels))
 
 
 def _backward_by_patches(
@@ -176,10 +180,11 @@ def _backward_by_patches(
     xp, channels = namespace(images), weight.shape[0]
     filters, for_filters, parts = xp.reshape(weight, (channels, -1)), None, []
     for some in _image_slices(images, window):
-        patches, rows = im2col(images[some, ...], window), _as_rows(gradient[some, ...], channels)
-        part = matmul(rows.T, _as_rows(patches, filters.shape[1]))
+        patches = im2col(images[some, ...], window)
+        rows = xp.reshape(gradient[some, ...], (-1, channels))
+        part = rows.T @ xp.reshape(patches, (-1, filters.shape[1]))
         for_filters = part if for_filters is None else for_filters + part
         if wants_images:
-            parts.append(col2im(xp.reshape(matmul(rows, filters), patches.shape), window))
-    for_bias = column_sums(_as_rows(gradient, channels))
+            parts.append(col2im(xp.reshape(rows @ filters, patches.shape), window))
+    for_bias = column_sums(xp.reshape(gradient, (-1, channels)))
     return _joined(parts) if parts else None, xp.reshape(for_filters, weight.shape), for_bias

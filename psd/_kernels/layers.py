@@ -1,7 +1,5 @@
 """The passes of a network's activations and loss."""
 
-import numpy as np
-
 from .._backend import Array, cast, device_of, namespace
 from . import formulas
 from .dispatch import as_flat, cpu_kernels, empty_flat, empty_like, kernels_for
@@ -28,9 +26,11 @@ def sigmoid_backward(gradient: Array, output: Array, low: float) -> Array:
 
 def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
     """Each row's softmax loss, and its gradient. ``classes`` are int64, in range."""
-    if cpu := cpu_kernels(logits):
-        out, classes = empty_like(logits, logits.shape), contiguous_as(classes, logits.shape[:1])
-        return cpu.cross_entropy(np.ascontiguousarray(logits), classes, out), out
+    if kernels := kernels_for(logits):
+        losses, out = empty_like(logits, logits.shape[:1]), empty_like(logits, logits.shape)
+        arrays = contiguous_as(logits, out.shape), contiguous_as(classes, losses.shape)
+        kernels.cross_entropy(*arrays, losses, out)
+        return losses, out
     xp = namespace(logits)
     numbers = xp.arange(logits.shape[1], dtype=xp.int64, device=device_of(logits))
     targets = cast(classes[:, None] == numbers, logits.dtype)

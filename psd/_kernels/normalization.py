@@ -11,7 +11,7 @@ import numpy as np
 
 from .._backend import Array, cast, namespace, reshaped, zeros_like
 from . import formulas
-from .dispatch import as_flat, cpu_kernels, empty_like
+from .dispatch import as_flat, cpu_kernels, cuda_kernels, empty_like
 from .products import column_sums
 from .windows import contiguous_as
 
@@ -98,6 +98,9 @@ def normalize(x: Array, mean: Array, scale: Array, shift: Array, name: str | Non
         out = empty_like(x, x.shape)
         cpu.channel_pass(FORWARD, x, vectors, _formula(x, name), out=out)
         return out
+    if cuda := cuda_kernels(x):
+        cuda.normalize(x, vectors, _KINDS[name], None, out := empty_like(x, x.shape))
+        return out
     return formulas.activated(namespace(x), (x - center) * scale + shift, *_formula(x, name))[0]
 
 
@@ -109,6 +112,10 @@ def normalize_backward(
     if cpu := cpu_kernels(x):
         inner, (flat,) = empty_like(x, x.shape), as_flat(x, gradient)
         sums = cpu.channel_pass(BACKWARD, x, vectors, _formula(x, name), None, flat, inner)
+    elif cuda := cuda_kernels(x):
+        inner = empty_like(x, x.shape)
+        cuda.normalize(x, vectors, _KINDS[name], contiguous_as(gradient, x.shape), inner)
+        sums = _sums(inner, x - center)
     else:
         deviations = x - center
         _, slope = formulas.activated(namespace(x), deviations * scale + shift, *_formula(x, name))
@@ -135,16 +142,12 @@ def centered_sum(
 
 def activation(x: Array, name: str) -> Array:
     """The activation of that name: "relu", "gelu" or "silu"."""
-    if cpu_kernels(x) is None:
-        return formulas.activated(namespace(x), x, *_formula(x, name))[0]
     zero = zeros_like(x, (1,))
     return normalize(x[..., None], zero, zero + 1, zero, name)[..., 0]
 
 
 def activation_backward(x: Array, name: str, gradient: Array) -> Array:
     """The gradient for the input of `activation`."""
-    if cpu_kernels(x) is None:
-        return gradient * formulas.activated(namespace(x), x, *_formula(x, name))[1]
     zero = zeros_like(x, (1,))
     inner, _ = normalize_backward(x[..., None], zero, zero + 1, zero, name, gradient[..., None])
     return inner[..., 0]

@@ -34,6 +34,11 @@ class Window(NamedTuple):
         """How many pixels the window covers."""
         return self.rows.size * self.columns.size
 
+    @property
+    def unpooled(self) -> "Window":
+        """The pooling that leaves this window's output as it is."""
+        return Window(*(Axis(axis.positions, 1, 1, 0, axis.positions) for axis in self))
+
     def input_shape(self, like: Array) -> tuple[int, ...]:
         """The shape of as many images and channels as ``like`` has."""
         return like.shape[0], self.rows.length, self.columns.length, like.shape[-1]
@@ -47,7 +52,7 @@ def contiguous_as(array: Array, shape: tuple[int, ...]) -> Array:
     """An array for a kernel that takes its shape on trust."""
     if array.shape != shape:
         raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
-    return array.ravel().reshape(shape)
+    return array if array.flags.c_contiguous else array.copy()
 
 
 def _padded(window: Window, like: Array, fill: float) -> tuple[Array, Any]:

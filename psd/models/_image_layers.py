@@ -1,5 +1,6 @@
 """Layers for images of shape (H, W, C): convolution and pooling."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
@@ -47,11 +48,16 @@ def _require_image(layer: Layer, shape: Shape) -> None:
         raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
 
 
+@functools.lru_cache(maxsize=256)
+def _sliding(shape: Shape, size: Any, stride: Any, padding: Any) -> Window:
+    paddings = (None, None) if padding == "same" else padding
+    return Window(*map(_axis, shape[:2], size, stride, paddings))
+
+
 def _window(layer: Any, size: Any, shape: Shape) -> Window:
     _require_image(layer, shape)
-    paddings = (None, None) if layer.padding == "same" else layer.padding
-    window = Window(*map(_axis, shape[:2], size, layer.stride, paddings))
-    if min(axis.positions for axis in window) < 1:
+    window = _sliding(shape, size, layer.stride, layer.padding)
+    if window.rows.positions < 1 or window.columns.positions < 1:
         raise ValueError(f"{layer} does not fit in images of {shape[0]} x {shape[1]} pixels")
     return window
 

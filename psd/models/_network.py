@@ -459,7 +459,7 @@ class Network(Model):
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
         """The flat outputs for a few rows at a time, so that memory does not grow with the rows."""
         inputs = 0 if is_sparse(x) and self._takes_sparse else math.prod(self.input_shape)
-        for rows in row_slices(x.shape[0], max(inputs, self._widest)):
+        for rows in row_slices(x.shape[0], max(inputs, self._widest), x):
             outputs = self._body.forward(params, self._as_input(params, x[rows, ...]), None)[0]
             yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 

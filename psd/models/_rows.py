@@ -10,21 +10,23 @@ from .._backend import (
     Array,
     cast,
     holds_floats,
+    on_host,
     require_same_place,
     reshaped,
     to_numpy,
 )
 
-# A pass takes this many entries at a time.
-_CHUNK_ENTRIES = 2**20
+# A pass takes this many entries at a time: few for a CPU's cache, or enough to fill a GPU.
+_CHUNK_ENTRIES, _DEVICE_ENTRIES = 2**20, 2**25
 _SAMPLE_ROWS = 256
 
 
-def row_slices(rows: int, entries_per_row: int) -> Iterator[slice]:
-    """Consecutive slices that cover the rows, each of a bounded number of entries."""
+def row_slices(rows: int, entries_per_row: int, like: Array | None = None) -> Iterator[slice]:
+    """Consecutive slices that cover the rows, each of a size that suits the device of ``like``."""
     if 0 < rows * entries_per_row <= _CHUNK_ENTRIES:
         return iter([slice(0, rows)])
-    size = max(_CHUNK_ENTRIES // max(entries_per_row, 1), 1)
+    entries = _CHUNK_ENTRIES if like is None or on_host(like) else _DEVICE_ENTRIES
+    size = max(entries // max(entries_per_row, 1), 1)
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
@@ -32,7 +34,7 @@ def chunks(x: Array) -> Iterable[Array]:
     """Views of consecutive rows, each of a bounded size."""
     if 0 < math.prod(x.shape) <= _CHUNK_ENTRIES:
         return (x,)
-    return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:])))
+    return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:]), x))
 
 
 def host_sample(x: Array) -> Array:

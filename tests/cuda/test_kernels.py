@@ -62,6 +62,29 @@ def grid(cupy, request, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("name", [None, "relu", "gelu", "silu"])
+def test_normalisation(agrees, grid, normal, shape, name):
+    arguments = 3 * normal(*shape), *normal(3, shape[1]), name
+    agrees(_kernels.normalize, *arguments)
+    agrees(lambda *args: _kernels.normalize_backward(*args)[0], *arguments, normal(*shape))
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:], ids=str)
+def test_cross_entropy(agrees, grid, normal, rng, shape):
+    agrees(
+        _kernels.cross_entropy, 30 * normal(*shape) - 1000, rng.integers(shape[1], size=shape[0])
+    )
+
+
+@pytest.mark.parametrize("pooling", [None, Window(Axis(6, 2, 2, 0, 3), Axis(4, 3, 3, 1, 2))])
+@pytest.mark.parametrize("rectifies", [False, True])
+def test_a_convolution_with_what_follows_it(agrees, normal, monkeypatch, pooling, rectifies):
+    monkeypatch.setattr("psd._kernels.convolution._DEVICE_PATCHES", 4000)
+    arrays = normal(5, 6, 4, 3), normal(7, 5, 5, 3), normal(7)
+    agrees(_kernels.convolve, *arrays, WINDOWS["same"], pooling, rectifies)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("kept", ["", "momentum", "square", "momentum square"])
 def test_passes_over_the_moments(agrees, grid, normal, shape, kept):
     param, gradient = normal(*shape), normal(*shape)

@@ -63,7 +63,7 @@ def test_every_formula_has_one_twin(cuda):
     # On a GPU this one is left to CuPy's operators.
     names.remove("sigmoid_slope")
     text = Path(cuda.__file__).with_name("formulas.cu").read_text()
-    assert sorted(re.findall(r"__device__ [\w ]+ (\w+)\(", text)) == sorted(names)
+    assert sorted(re.findall(r"__device__ [\w<> ]+ (\w+)\(", text)) == sorted(names)
 
 
 def test_the_gpu_has_every_kernel_that_entry_points_ask_of_any_back_end(cuda):

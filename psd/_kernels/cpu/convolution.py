@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._backend import Array
 from .. import formulas
-from ..windows import Axis, Window
+from ..windows import Window
 from . import simd
 from .compiler import inline, subroutine
 from .memory import full, lanes, load, load_like, never_inline, on_stack, prefetch, store
@@ -118,10 +118,6 @@ def _convolve(
                 prefetch(winners, to + _AHEAD * channels)
 
 
-def no_pooling(window: Window) -> Window:
-    return Window(*(Axis(axis.positions, 1, 1, 0, axis.positions) for axis in window))
-
-
 def convolve(
     images: Array,
     weight: Array,
@@ -135,5 +131,5 @@ def convolve(
     """Fill ``out`` and, with pooling, ``winners``."""
     panels = pack(weight.reshape(len(weight), -1).T).entries
     tasks, work = ceil_div(len(out), TILE_ROWS) * out.shape[1], out.size * weight[0].size // 16
-    pooling, winners = pooling or no_pooling(window), NO_WINNERS if winners is None else winners
+    pooling, winners = pooling or window.unpooled, NO_WINNERS if winners is None else winners
     _convolve(tasks, work, images, panels, bias, window, pooling, rectifies, out, winners)

@@ -13,7 +13,6 @@ from ..allocation import aligned_empty
 from ..windows import Axis, Window
 from . import simd, small
 from .compiler import inline, subroutine
-from .convolution import no_pooling
 from .memory import full, item, lanes, load, never_inline, on_stack, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, pack, share
 from .team import parallel
@@ -288,7 +287,7 @@ def sparse_backward(
     """Fill ``out``, if given, for the images. Return the gradients for the filters and the bias."""
     (channels, rows, columns, depth), dtype = weight.shape, weight.dtype
     width, pitch = simd.VECTOR_BYTES // dtype.itemsize, window.columns.padded * depth
-    tables = _tables(window, pooling or no_pooling(window), depth, width)
+    tables = _tables(window, pooling or window.unpooled, depth, width)
     size = channels * len(tables[2]) * width
 
     def real_part(flat: Array) -> Array:

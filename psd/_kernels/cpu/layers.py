@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from ..._backend import Array
 from .. import formulas
 from . import simd
@@ -64,8 +62,6 @@ def _cross_entropy(
         losses[i] = math.log(total) + (peak - item(logits, start + label))
 
 
-def cross_entropy(logits: Array, classes: Array, out: Array) -> Array:
-    """Fill ``out`` with the gradient, and return the rows' losses."""
-    losses = np.empty(len(logits), logits.dtype)
+def cross_entropy(logits: Array, classes: Array, losses: Array, out: Array) -> None:
+    """Fill in the rows' losses, and ``out`` with the gradient."""
     over_rows(_cross_entropy, logits, classes, losses, out)
-    return losses

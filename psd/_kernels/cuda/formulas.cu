@@ -78,6 +78,28 @@ __device__ T gated(T value, T gate) {
     return gate <= 0 ? 0 : value;
 }
 
+enum Kind { IDENTITY, RELU, GELU, SILU };
+
+template <typename T>
+struct Activated {
+    T value, slope;
+};
+
+template <typename T>
+__device__ Activated<T> activated(T x, int kind) {
+    if (kind == IDENTITY) return {x, 1};
+    if (kind == RELU) return {gated(x, x), gated(T(1), x)};
+    T below, density;
+    if (kind == GELU) {
+        below = erfc(T(-0.7071067811865476) * x) / 2;
+        density = exp(-x * x / 2) * T(0.3989422804014327);
+    } else {
+        below = 1 / (1 + exp(-x));
+        density = below / (1 + exp(x));
+    }
+    return {x * below, below + x * density};
+}
+
 __device__ inline unsigned scramble(unsigned counter, unsigned salt) {
     unsigned bits = (counter ^ counter >> 16) * 0x21F0AAADu;
     bits = (bits ^ bits >> 15 ^ salt) * 0x735A2D97u;

@@ -18,6 +18,19 @@ def gate(values: Array, gates: Array, out: Array) -> None:
     launch("gate", out.dtype, blocks_for_packs(out), values, gates, out, out.size)
 
 
+def normalize(
+    x: Array, vectors: tuple[Array, ...], kind: int, gradient: Array | None, out: Array
+) -> None:
+    """Fill ``out`` with the activations or, given a gradient, with that times their slopes."""
+    _over_images("normalize", out, x, *vectors, kind, gradient, out)
+
+
+def cross_entropy(logits: Array, classes: Array, losses: Array, out: Array) -> None:
+    """Fill in the rows' losses, and ``out`` with the gradient."""
+    blocks = blocks_for_warps(len(out))
+    launch("cross_entropy", out.dtype, blocks, logits, classes, losses, out, *out.shape)
+
+
 def add_noise(matrix: Array, *args: Any) -> None:
     """Add uniform noise in place."""
     _over_matrix("add_noise", matrix, *args)
@@ -39,7 +52,7 @@ def softplus_sums(field: Array, *args: Any) -> None:
     launch("softplus_sums", field.dtype, blocks_for_warps(len(field)), field, *args, *field.shape)
 
 
-def _over_images(name: str, out: Array, *args: Array | Window | None) -> None:
+def _over_images(name: str, out: Array, *args: Any) -> None:
     launch(name, out.dtype, blocks_for(out.size), *args, out.size, out.shape[-1])
 
 
@@ -54,9 +67,16 @@ def col2im(patches: Array, window: Window, out: Array) -> None:
     _over_images("col2im", out, patches, window, out)
 
 
-def pool(images: Array, window: Window, out: Array, winners: Array | None) -> None:
+def pool(
+    images: Array,
+    window: Window,
+    out: Array,
+    winners: Array | None,
+    bias: Array | None = None,
+    rectifies: bool = False,
+) -> None:
     """Fill ``out`` with maxima, and ``winners`` with their taps; without those, with means."""
-    _over_images("pool", out, images, window, out, winners)
+    _over_images("pool", out, images, window, out, winners, bias, rectifies)
 
 
 def unpool(gradient: Array, window: Window, winners: Array | None, out: Array) -> None:

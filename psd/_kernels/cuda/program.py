@@ -25,7 +25,18 @@ _CONSTANTS = {
     "SHARED_DOUBLES": SHARED_DOUBLES,
 }
 # Each may use what the earlier ones define.
-_FILES = ("common", "formulas", "steps", "units", "small", "thin", "lanczos", "spectrum", "windows")
+_FILES = (
+    "common",
+    "formulas",
+    "steps",
+    "units",
+    "small",
+    "thin",
+    "lanczos",
+    "spectrum",
+    "windows",
+    "layers",
+)
 _KERNEL = re.compile(r"__global__ void __launch_bounds__\((\w+)(?:, 1)?\)\s+(\w+)\(([^)]*)\)")
 
 OPTIONS = ("--std=c++17",)

@@ -95,9 +95,12 @@ col2im(const T* patches, Window window, T* out, Index size, int channels) {
 }
 
 // Maxima and their taps or, without `winners`, means. The first of equals wins, and so does a NaN.
+// A convolution also leaves its bias and its ReLU to this pass.
 template <typename T>
-__global__ void __launch_bounds__(THREADS)
-pool(const T* images, Window window, T* out, unsigned* winners, Index size, int channels) {
+__global__ void __launch_bounds__(THREADS) pool(
+    const T* images, Window window, T* out, unsigned* winners, const T* bias, bool rectifies,
+    Index size, int channels
+) {
     const Axis rows = window.rows, columns = window.columns;
     GRID_FOR(at, size) {
         const Place place(at, rows.positions, columns.positions, channels);
@@ -115,7 +118,9 @@ pool(const T* images, Window window, T* out, unsigned* winners, Index size, int 
                 }
             }
         }
-        out[at] = winners ? best : total / real_pixels(window, place.y, place.x);
+        T result = winners ? best : total / real_pixels(window, place.y, place.x);
+        if (bias) result += bias[place.channel];
+        out[at] = rectifies ? gated(result, result) : result;
         if (winners) winners[at] = winner;
     }
 }

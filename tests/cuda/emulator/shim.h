@@ -170,6 +170,8 @@ static unsigned atomicInc(unsigned* counter, unsigned last) {
     static inline float device_##name(float x) { return __builtin_##name##f(x); } \
     static inline double device_##name(double x) { return __builtin_##name(x); }
 BOTH_PRECISIONS(sqrt) BOTH_PRECISIONS(fabs) BOTH_PRECISIONS(exp) BOTH_PRECISIONS(log1p)
+BOTH_PRECISIONS(erfc)
+#define erfc device_erfc
 #define sqrt device_sqrt
 #define fabs device_fabs
 #define exp device_exp

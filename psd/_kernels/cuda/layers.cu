@@ -1,0 +1,36 @@
+// A network's activations and loss.
+
+// The activation of `(x - center) * scale + shift` or, given a gradient, that times its slope.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) normalize(
+    const T* x, const T* center, const T* scale, const T* shift, int kind, const T* gradient,
+    T* out, Index size, int channels
+) {
+    GRID_FOR(at, size) {
+        const int channel = int(at % channels);
+        const T input = (x[at] - center[channel]) * scale[channel] + shift[channel];
+        const Activated<T> result = activated(input, kind);
+        out[at] = gradient ? gradient[at] * result.slope : result.value;
+    }
+}
+
+// One warp for each row.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) cross_entropy(
+    const T* logits, const Index* classes, T* losses, T* out, Index rows, Index columns
+) {
+    const int lane = threadIdx.x % WARP;
+    for (Index row = grid_thread() / WARP; row < rows; row += grid_threads() / WARP) {
+        const T* own = logits + row * columns;
+        T peak = own[0];
+        for (Index j = lane; j < columns; j += WARP) peak = Peak()(peak, own[j]);
+        peak = T(over_lanes<WARP>(Peak(), peak));
+        double total = 0;
+        for (Index j = lane; j < columns; j += WARP) total += exp(own[j] - peak);
+        total = over_lanes<WARP>(Sum(), total);
+        for (Index j = lane; j < columns; j += WARP) {
+            out[row * columns + j] = exp(own[j] - peak) / T(total) - (j == classes[row]);
+            if (j == classes[row]) losses[row] = T(log1p(total - 1)) + (peak - own[j]);
+        }
+    }
+}
