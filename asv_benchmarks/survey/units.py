@@ -14,7 +14,7 @@ from .model_peers import hidden_log_weights, sample
 from .models import SWEEPS
 
 
-class PottsPeer:
+class _PottsPeer:
     """``by_rows`` adds up rows of the weights, where the other way multiplies one-hot rows."""
 
     def __init__(self, params, by_rows):
@@ -49,7 +49,7 @@ class PottsPeer:
         return torch.searchsorted(sums, points)[..., 0]
 
 
-class GaussianPeer:
+class _GaussianPeer:
     def __init__(self, params):
         self.params, self.weight = params, params["weight"]
 
@@ -89,7 +89,7 @@ def gradient(peer, x):
     data, hidden_field = peer.read(x), peer.hidden_fields()
     states = torch.cat([data, _swept(peer, hidden_field, data)])
     hidden, visible, grads = hidden_field(states).sigmoid_(), peer.features(states), []
-    if isinstance(peer, GaussianPeer):
+    if isinstance(peer, _GaussianPeer):
         residuals = peer.visible_field(hidden[: len(x)]).sub_(data)
         grads.append(residuals.mul_(data).mean(dim=0).add_(1).div_(2))
     shares = torch.full_like(hidden[:, 0], 1 / len(x))
@@ -125,7 +125,9 @@ class PottsUnits(Survey):
         rbm = RBM(sites, hidden, SWEEPS, units=Potts(q))
         params, tensors = self.initial(rbm)
         x, tensor = self.placed(self.generator.integers(q, size=(case.rows, sites)))
-        ways = (functools.partial(theirs, PottsPeer(tensors, way), tensor) for way in (False, True))
+        ways = (
+            functools.partial(theirs, _PottsPeer(tensors, way), tensor) for way in (False, True)
+        )
         return lambda: method(rbm, params, x), *ways
 
 
@@ -141,7 +143,7 @@ class GaussianUnits(Survey):
     def contestants(self, function, case):
         rbm, (method, theirs) = RBM(*case.size, SWEEPS, units="gaussian"), _METHODS[function]
         (params, tensors), (x, tensor) = self.initial(rbm), self.normal((case.rows, case.size[0]))
-        peer = GaussianPeer(tensors)
+        peer = _GaussianPeer(tensors)
         return lambda: method(rbm, params, x), lambda: theirs(peer, tensor)
 
 
