@@ -162,6 +162,9 @@ class Machine(NamedTuple):
         layer, xp = self.visible, namespace(visible)
         ends = layer.given(self.hidden.given(visible)), layer.features(visible)
         difference = reshaped(layer.write(ends[0]) - layer.write(ends[1]), ends[0].shape)
+        if layer.own:
+            # The squares of measurements may overflow float32.
+            difference = cast(difference, xp.float64)
         return cast(xp.vecdot(difference, difference), xp.float64)
 
     def by_chunks(self, name: str, x: Array, function: Callable[[Array], Array]) -> Array:

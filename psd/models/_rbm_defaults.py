@@ -11,8 +11,9 @@ from .._foreign import across_bridge
 from .._kinds import storable
 from .._tree import Leaves
 from ..optim._stepping import is_optimizer, stepper
+from ._gaussian import Gaussian
 from ._gibbs import COMMON, flattened, unflattened
-from ._units import Gaussian, Potts
+from ._potts import Potts
 
 BATCH_SIZE = 250
 # Jumps between some modes are rare, and the modes' weights settle only after hundreds of them.

@@ -10,9 +10,9 @@ from .._backend import Array, namespace
 
 # One batch's gradient is mostly noise, so a mean over this many steps decides what leaves 0.
 _MEMORY = 100
-# A hidden unit with no weights has no gradient either, and never recovers. So the penalty takes
-# this many steps to reach its strength, while the units find their features.
-_RAMP = 200
+# A hidden unit with no weights has no gradient either, and never recovers. So the penalty gains its
+# strength over this many steps once a weight has reached 1, and more slowly before that.
+_RAMP, _SLOWEST = 100, 0.02
 
 
 def penalised(
@@ -20,10 +20,12 @@ def penalised(
 ) -> tuple[Array, dict[str, Any]]:
     """The gradient with the penalty's, and the entries for the next carry."""
     xp, carry = namespace(weight), carry if isinstance(carry, dict) else {}
-    steps, mean = min(carry.get("penalty_steps", 0) + 1, _RAMP), carry.get("mean_gradient", 0.0)
-    l1, mean = l1 * steps / _RAMP, mean + (gradient - mean) / _MEMORY
+    pace = xp.clip(xp.max(weight**2), _SLOWEST, 1.0) / _RAMP
+    strength = xp.minimum(carry.get("strength", 0.0) + pace, 1.0)
+    mean = carry.get("mean_gradient", 0.0) * (1 - 1 / _MEMORY) + gradient / _MEMORY
+    l1 = l1 * strength
     signs = xp.sign(xp.where(weight == 0, xp.clip(mean, -l1, l1) - mean, weight))
-    entries = {"penalty_steps": steps, "mean_gradient": mean, "signs": signs}
+    entries = {"strength": strength, "mean_gradient": mean, "signs": signs}
     return (gradient + l1 * signs) * xp.abs(signs), entries
 
 

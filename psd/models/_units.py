@@ -1,4 +1,4 @@
-"""The kinds of unit that an RBM's layers are made of."""
+"""What an RBM needs of its units, and those that have two states."""
 
 import math
 from dataclasses import dataclass
@@ -13,16 +13,10 @@ from .._backend import (
     cast,
     holds_floats,
     namespace,
-    require_same_place,
-    reshaped,
     to_numpy,
 )
-from .._kinds import storable
 from .._tree import Leaves
 from ._rows import as_input, chunks, finite_range, row_slices
-
-# Of a Gaussian unit, over its column's. Without it, a column of few values has no best fit.
-_LEAST_VARIANCE = 1e-6
 
 
 class Units:
@@ -146,7 +140,7 @@ class Units:
 
     def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
         """Of all the states of so many units, those with these numbers."""
-        return asarray_like(np.where(_digits(numbers, 2, count), 1.0, self.low), like, like.dtype)
+        return asarray_like(np.where(digits(numbers, 2, count), 1.0, self.low), like, like.dtype)
 
     def _pack(self, states: Array) -> np.ndarray:
         """Rows of states as short rows of floats, for MPI."""
@@ -190,7 +184,7 @@ class Spin(Units):
     low = -1.0
 
 
-class _ManyValued(Units):
+class ManyValued(Units):
     """Visible units with more than two states. Data holds states, and never stands for means."""
 
     def _draw(self, means: Array, key: int) -> Array:
@@ -203,240 +197,25 @@ class _ManyValued(Units):
         return cast(asarray_like(packed, like), like.dtype)
 
 
-@storable("potts")
-@dataclass(frozen=True)
-class Potts(_ManyValued):
-    """An RBM's visible units that each hold a class number, such as the amino acid at a site.
-
-    In the energy a unit is one-hot, so ``weight`` has the shape (n_hidden, n_visible, q) and
-    ``visible_bias`` (n_visible, q). A number added to all classes of a site changes nothing that a
-    bias cannot undo, so `psd.fit` keeps those sums at 0, unless there is an L1 penalty.
-
-    Parameters
-    ----------
-    q : int
-        The classes are 0 to ``q - 1``.
-    """
-
-    q: int
-
-    def __post_init__(self) -> None:
-        _checks.store(self, q=_checks.count("q", self.q, minimum=2))
-
-    @property
-    def _span(self) -> int:
-        return self.q
-
-    @property
-    def _n_states(self) -> float:
-        return self.q
-
-    def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
-        return {"visible_bias": (count, self.q)}
-
-    def _constrained(self, params: Leaves, is_sparse: bool) -> Leaves:
-        weight, bias, xp = params["weight"], params["visible_bias"], namespace(params["weight"])
-        params = params | {"visible_bias": bias - xp.mean(bias, axis=1, keepdims=True)}
-        if is_sparse:
-            # The penalty itself chooses among the equivalent weights, and a shift would undo zeros.
-            return params
-        shifts = weight @ xp.full_like(bias[0, :], 1 / self.q)
-        hidden_bias = params["hidden_bias"] + xp.sum(shifts, axis=1)
-        return params | {"weight": weight - shifts[..., None], "hidden_bias": hidden_bias}
-
-    def _read(self, name: str, x: Array, like: Array, count: int, own: Leaves) -> Array:
-        require_same_place({"params": like, name: x})
-        return reshaped(cast(x, namespace(x).int32), (x.shape[0], count))
-
-    def _write(self, states: Array, own: Leaves) -> Array:
-        if not holds_floats(states):
-            return states
-        return reshaped(states, (states.shape[0], states.shape[1] // self.q, self.q))
-
-    def _features(self, states: Array, like: Array) -> Array:
-        return states if holds_floats(states) else _kernels.one_hot(states, self.q, like)
-
-    def _nearest(self, means: Array) -> Array:
-        xp = namespace(means)
-        return cast(xp.argmax(self._write(means, {}), axis=2), xp.int32)
-
-    def _factor(self, matrix: Array) -> _kernels.Factor:
-        return _kernels.Factor(_kernels.contiguous(matrix), None)
-
-    def _times(self, states: Array, matrix: Array | _kernels.Factor) -> Array:
-        if holds_floats(states):
-            return _kernels.matmul(states, matrix)
-        return _kernels.gather_sums(states, self.q, getattr(matrix, "matrix", matrix))
-
-    def _sums(self, weights: Array, states: Array) -> Array:
-        return _kernels.scatter_sums(states, self.q, weights)
-
-    def _activate(
-        self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0
-    ) -> Array:
-        if key is None:
-            return _kernels.softmax(field, bias, self.q, beta)
-        return _kernels.draw_classes(field, bias, self.q, beta, key, first_row)
-
-    def _log_sum(self, field: Array, bias: Array) -> Array:
-        return _kernels.log_softmax_sums(field, bias, self.q)
-
-    def _inputs_for(self, means: np.ndarray) -> np.ndarray:
-        logs = np.log(means).reshape(*means.shape[:-1], -1, self.q)
-        return (logs - logs.mean(axis=-1, keepdims=True)).reshape(means.shape)
-
-    def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
-        return (sums + 2 / self.q) / (rows + 2)
-
-    def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
-        return asarray_like(_digits(numbers, self.q, count).astype(np.int32), like)
-
-    def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
-        if least >= 0 and most < self.q and _is_whole(x):
-            return ""
-        return f"must hold whole numbers from 0 to {self.q - 1}, but spans [{least:g}, {most:g}]"
-
-
-@dataclass(frozen=True)
-class Gaussian(_ManyValued):
-    """An RBM's visible units that hold real numbers. ``units="gaussian"`` stands for them.
-
-    They add the parameters ``center``, ``scale`` and ``log_variance``, one for each column. With
-    ``s = scale * exp(log_variance / 2)`` and ``z = (v - center) / s``, the energy is
-    ``sum(z**2 / 2 + log(s * sqrt(2 * pi))) - h @ W @ z - a @ z - b @ h``. ``center`` and ``scale``
-    stay at the data's mean and standard deviation, so no trained parameter has the data's units.
-    """
-
-    _fixed = "center", "scale"
-
-    @property
-    def _n_states(self) -> float:
-        return math.inf
-
-    def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("visible_bias", "log_variance", *self._fixed), (count,))
-
-    def _initial_params(self, count: int, x: Array | None, counts: Array | None) -> Leaves:
-        center, scale, dtype = np.zeros(count), np.ones(count), np.dtype(np.float32)
-        if x is not None:
-            (center, scale), own = _moments(x, to_numpy(counts)), to_numpy(x[:1, ...]).dtype
-            # A constant column has no spread, but its size still tells its units.
-            scale = np.where(scale > 0, scale, 1e-3 * np.where(center, abs(center), 1))
-            dtype = np.dtype(np.float32 if np.can_cast(own, np.float32) else float)
-        params = {"visible_bias": 0 * scale, "log_variance": 0 * scale}
-        return {
-            k: p.astype(dtype) for k, p in (params | {"center": center, "scale": scale}).items()
-        }
-
-    def _own_gradient(self, machine: Any, states: Array, weights: Array) -> Leaves:
-        # Z does not depend on the variances, so the chains have no part in this.
-        residuals = states - machine.visible.given(machine.hidden.given(states))
-        return {"log_variance": self._sums(weights[:, None], 1 - states * residuals)[0, :] / 2}
-
-    def _constrained(self, params: Leaves, is_sparse: bool) -> Leaves:
-        logs = params["log_variance"]
-        return params | {"log_variance": namespace(logs).maximum(logs, math.log(_LEAST_VARIANCE))}
-
-    def _tempered(self, params: Leaves, beta: float) -> Leaves:
-        if beta == 0:
-            raise ValueError("beta must be above 0, since Gaussian units have no flat distribution")
-        return params | {
-            "weight": math.sqrt(beta) * params["weight"],
-            "visible_bias": math.sqrt(beta) * params["visible_bias"],
-            "hidden_bias": beta * params["hidden_bias"],
-            "log_variance": params["log_variance"] - math.log(beta),
-        }
-
-    def _read(self, name: str, x: Array, like: Array, count: int, own: Leaves) -> Array:
-        require_same_place({"params": like, name: x})
-        # Rounding the data first would lose its digits below a large offset.
-        dtype = x.dtype if x.dtype == namespace(x).float64 else like.dtype
-        offsets = reshaped(cast(x, dtype), (x.shape[0], count)) - cast(own["center"], dtype)
-        return cast(offsets, like.dtype) / _deviations(own)
-
-    def _write(self, states: Array, own: Leaves) -> Array:
-        return own["center"] + _deviations(own) * states
-
-    def _log_base(self, states: Array, own: Leaves) -> Array:
-        xp = namespace(states)
-        logs = xp.log(_deviations(own)) + math.log(2 * math.pi) / 2
-        return -cast(xp.vecdot(states, states) / 2 + xp.sum(logs), xp.float64)
-
-    def _activate(
-        self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0
-    ) -> Array:
-        means = field + bias if beta == 1 else beta * (field + bias)
-        return means if key is None else _kernels.add_normal(means, key, first_row)
-
-    def _log_sum(self, field: Array, bias: Array) -> Array:
-        """Each state counts with its standard normal density."""
-        xp = namespace(field)
-        means = cast(field + bias, xp.float64)
-        return xp.vecdot(means, means) / 2
-
-    def _inputs_for(self, means: np.ndarray) -> np.ndarray:
-        return means
-
-    def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
-        return sums / rows
-
-    def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
-        has_two_values = is_data_set and least in (-1, 0) and most == 1 and _is_whole(x)
-        if has_two_values and (least == 0 or all(namespace(x).all(c != 0) for c in chunks(x))):
-            return f"holds only {least:g} and 1, which have no density"
-        return ""
-
-
-BY_NAME = {"binary": Binary(), "spin": Spin(), "gaussian": Gaussian()}
-
-
-def checked_units(units: Any) -> str | Units:
-    """The name of these units if they have one, so that equal models compare equal."""
-    if isinstance(units, Units):
-        return next((name for name, known in BY_NAME.items() if units == known), units)
-    if not isinstance(units, str) or units not in BY_NAME:
-        names = ", ".join(map(repr, BY_NAME))
-        raise ValueError(f"units must be one of {names} or psd.models.Potts(q), not {units!r}")
-    return units
-
-
 def _advice(x: Array, least: float, most: float) -> str:
     """Which units suit data that others have refused."""
     if least >= -1 and most <= 1:
         if least >= 0:
             return 'use units="binary"'
-        return 'use units="spin"' + ("" if _is_whole(x) else ', or for measurements "gaussian"')
+        return 'use units="spin"' + ("" if is_whole(x) else ', or for measurements "gaussian"')
     advice = 'for measurements, use units="gaussian"'
-    if least >= 0 and _is_whole(x):
-        advice = f"for class numbers, use units=psd.models.Potts({int(most) + 1}); {advice}"
-    if least >= 0 and most <= 255:
-        advice += "; for 8-bit pixels and binary units, scale it first: divide by 255"
-    return advice
+    if least < 0 or not is_whole(x):
+        return advice
+    pixels = "; for 8-bit pixels and binary units, scale it: divide by 255" if most <= 255 else ""
+    return f"for class numbers, use units=psd.models.Potts({int(most) + 1}); {advice}{pixels}"
 
 
-def _is_whole(x: Array) -> bool:
+def is_whole(x: Array) -> bool:
+    """Whether a data set holds only whole numbers."""
     xp = namespace(x)
     return not holds_floats(x) or all(xp.all(chunk == xp.round(chunk)) for chunk in chunks(x))
 
 
-def _digits(numbers: np.ndarray, base: int, count: int) -> np.ndarray:
+def digits(numbers: np.ndarray, base: int, count: int) -> np.ndarray:
+    """A row of digits for each number."""
     return numbers[:, None] // base ** np.arange(count) % base
-
-
-def _deviations(own: Leaves) -> Array:
-    return own["scale"] * namespace(own["scale"]).exp(own["log_variance"] / 2)
-
-
-def _moments(x: Array, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's weighted mean and standard deviation, which is exactly 0 for a constant."""
-    shares, size = counts / counts.sum(), math.prod(x.shape[1:])
-
-    def mean_power(origin: np.ndarray, power: int) -> np.ndarray:
-        total = np.zeros(size)
-        for rows in row_slices(x.shape[0], size):
-            total += shares[rows] @ (to_numpy(x[rows, ...]).reshape(-1, size) - origin) ** power
-        return total
-
-    heaviest = to_numpy(x[int(counts.argmax()), ...]).reshape(size).astype(float)
-    mean = heaviest + mean_power(heaviest, 1)
-    return mean, np.sqrt(mean_power(mean, 2))

@@ -1,0 +1,134 @@
+"""Visible units that hold measurements. Their states are standardised, to a noise of variance 1."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _kernels
+from .._backend import (
+    Array,
+    cast,
+    namespace,
+    require_same_place,
+    reshaped,
+    to_numpy,
+)
+from .._tree import Leaves
+from ._rows import chunks, row_slices
+from ._units import ManyValued, is_whole
+
+# Of a Gaussian unit, over its column's. Without it, a column of few values has no best fit.
+_LEAST_VARIANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Gaussian(ManyValued):
+    """An RBM's visible units that hold real numbers. ``units="gaussian"`` stands for them.
+
+    They add the parameters ``center``, ``scale`` and ``log_variance``, one for each column. With
+    ``s = scale * exp(log_variance / 2)`` and ``z = (v - center) / s``, the energy is
+    ``sum(z**2 / 2 + log(s * sqrt(2 * pi))) - h @ W @ z - a @ z - b @ h``. ``center`` and ``scale``
+    stay at the data's mean and standard deviation, so no trained parameter has the data's units.
+    """
+
+    _fixed = "center", "scale"
+
+    @property
+    def _n_states(self) -> float:
+        return math.inf
+
+    def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("visible_bias", "log_variance", *self._fixed), (count,))
+
+    def _initial_params(self, count: int, x: Array | None, counts: Array | None) -> Leaves:
+        center, scale, dtype = np.zeros(count), np.ones(count), np.dtype(np.float32)
+        if x is not None:
+            (center, scale), own = _moments(x, to_numpy(counts)), to_numpy(x[:1, ...]).dtype
+            # A constant column has no spread, but its size still tells its units.
+            scale = np.where(scale > 0, scale, 1e-3 * np.where(center, abs(center), 1))
+            dtype = np.dtype(np.float32 if np.can_cast(own, np.float32) else float)
+        params = {"visible_bias": 0 * scale, "log_variance": 0 * scale}
+        return {
+            k: p.astype(dtype) for k, p in (params | {"center": center, "scale": scale}).items()
+        }
+
+    def _own_gradient(self, machine: Any, states: Array, weights: Array) -> Leaves:
+        # Z does not depend on the variances, so the chains have no part in this.
+        residuals = states - machine.visible.given(machine.hidden.given(states))
+        # The weights come first, so that a row with none cannot overflow.
+        terms = weights[:, None] - (weights[:, None] * states) * residuals
+        return {"log_variance": _kernels.column_sums(terms) / 2}
+
+    def _constrained(self, params: Leaves, is_sparse: bool) -> Leaves:
+        logs = params["log_variance"]
+        return params | {"log_variance": namespace(logs).maximum(logs, math.log(_LEAST_VARIANCE))}
+
+    def _tempered(self, params: Leaves, beta: float) -> Leaves:
+        if beta == 0:
+            raise ValueError("beta must be above 0, since Gaussian units have no flat distribution")
+        return params | {
+            "weight": math.sqrt(beta) * params["weight"],
+            "visible_bias": math.sqrt(beta) * params["visible_bias"],
+            "hidden_bias": beta * params["hidden_bias"],
+            "log_variance": params["log_variance"] - math.log(beta),
+        }
+
+    def _read(self, name: str, x: Array, like: Array, count: int, own: Leaves) -> Array:
+        require_same_place({"params": like, name: x})
+        # Rounding the data first would lose its digits below a large offset.
+        dtype = x.dtype if x.dtype == namespace(x).float64 else like.dtype
+        offsets = reshaped(cast(x, dtype), (x.shape[0], count)) - cast(own["center"], dtype)
+        return cast(offsets, like.dtype) / _deviations(own)
+
+    def _write(self, states: Array, own: Leaves) -> Array:
+        return own["center"] + _deviations(own) * states
+
+    def _log_base(self, states: Array, own: Leaves) -> Array:
+        xp = namespace(states)
+        logs = xp.log(_deviations(own)) + math.log(2 * math.pi) / 2
+        return -cast(xp.vecdot(states, states) / 2 + xp.sum(logs), xp.float64)
+
+    def _activate(
+        self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0
+    ) -> Array:
+        means = field + bias if beta == 1 else beta * (field + bias)
+        return means if key is None else _kernels.add_normal(means, key, first_row)
+
+    def _log_sum(self, field: Array, bias: Array) -> Array:
+        """Each state counts with its standard normal density."""
+        xp = namespace(field)
+        means = cast(field + bias, xp.float64)
+        return xp.vecdot(means, means) / 2
+
+    def _inputs_for(self, means: np.ndarray) -> np.ndarray:
+        return means
+
+    def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
+        return sums / rows
+
+    def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
+        has_two_values = is_data_set and least in (-1, 0) and most == 1 and is_whole(x)
+        if has_two_values and (least == 0 or all(namespace(x).all(c != 0) for c in chunks(x))):
+            return f"holds only {least:g} and 1, which have no density"
+        return ""
+
+
+def _deviations(own: Leaves) -> Array:
+    return own["scale"] * namespace(own["scale"]).exp(own["log_variance"] / 2)
+
+
+def _moments(x: Array, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's weighted mean and standard deviation, which is exactly 0 for a constant."""
+    shares, size = counts / counts.sum(), math.prod(x.shape[1:])
+
+    def mean_power(origin: np.ndarray, power: int) -> np.ndarray:
+        total = np.zeros(size)
+        for rows in row_slices(x.shape[0], size):
+            total += shares[rows] @ (to_numpy(x[rows, ...]).reshape(-1, size) - origin) ** power
+        return total
+
+    heaviest = to_numpy(x[int(counts.argmax()), ...]).reshape(size).astype(float)
+    mean = heaviest + mean_power(heaviest, 1)
+    return mean, np.sqrt(mean_power(mean, 2))
