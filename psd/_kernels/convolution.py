@@ -14,7 +14,7 @@ from .._backend import Array, namespace, on_host, zeros_like
 from .dispatch import cpu_kernels, cuda_kernels, empty_like
 from .layers import gate
 from .products import column_sums
-from .windows import Axis, Window, col2im, contiguous_as, im2col, pool, unpool
+from .windows import TAPS, Axis, Window, col2im, contiguous_as, im2col, pool, unpool
 
 Gradients: TypeAlias = tuple[Array | None, Array, Array]
 
@@ -97,7 +97,7 @@ def convolve(
         return _finished(out if bias is None else out + bias, pooling, rectifies)
     bias = zeros_like(weight, weight.shape[:1]) if bias is None else bias
     out = empty_like(images, _output_shape(images, weight, pooling or window))
-    winners = namespace(out).empty(out.shape, dtype=np.uint32) if pooling else None
+    winners = empty_like(out, out.shape, TAPS) if pooling else None
     arrays = *_checked(images, weight, window), contiguous_as(bias, weight.shape[:1])
     # The CPU's plain kernel leaves out the taps in the padding.
     cost = math.prod(axis.size * axis.positions - 2 * axis.padding for axis in window)

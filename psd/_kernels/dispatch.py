@@ -111,10 +111,10 @@ def empties_like(arrays: Sequence[Array | None]) -> list[Any]:
     ]
 
 
-def empty_like(like: Array, shape: tuple[int, ...]) -> Array:
-    """Room for a kernel's result, with the dtype of ``like``."""
+def empty_like(like: Array, shape: tuple[int, ...], dtype: np.dtype | None = None) -> Array:
+    """Room for a kernel's result, by default with the dtype of ``like``."""
     allocate = aligned_empty if isinstance(like, np.ndarray) else _cuda().empty
-    return allocate(shape, like.dtype)
+    return allocate(shape, like.dtype if dtype is None else dtype)
 
 
 def empty_flat(like: Array) -> Array:

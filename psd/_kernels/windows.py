@@ -4,8 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._backend import Array, asarray_like, cast, device_of, namespace, zeros_like
 from .dispatch import empty_like, kernels_for
+
+# The dtype of the taps' numbers.
+TAPS = np.dtype(np.uint32)
 
 
 class Axis(NamedTuple):
@@ -117,7 +122,7 @@ def pool(images: Array, window: Window, takes_max: bool) -> tuple[Array, Array |
     xp = namespace(images)
     if kernels := kernels_for(images):
         out = empty_like(images, window.output_shape(images))
-        winners = xp.empty(out.shape, dtype=xp.uint32) if takes_max else None
+        winners = empty_like(out, out.shape, TAPS) if takes_max else None
         kernels.pool(contiguous_as(images, window.input_shape(images)), window, out, winners)
         return out, winners
     if not takes_max:

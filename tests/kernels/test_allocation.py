@@ -21,10 +21,25 @@ def test_a_block_is_reused_only_after_its_last_view_is_gone(recycler):
     assert address % 64 == 0
     del first
     while views:
-        assert not recycler.free
+        assert not any(recycler.free.values())
         views.pop()
     assert len(recycler.free) == 1
     assert allocation.aligned_empty(*LARGE).ctypes.data == address
+
+
+def test_blocks_of_several_sizes_are_reused_but_do_not_pile_up(recycler, monkeypatch):
+    for _ in range(3):
+        arrays = [allocation.aligned_empty((size << 20,), LARGE[1]) for size in (1, 2, 1, 3)]
+        assert not any(recycler.free.values())
+        arrays.clear()
+        assert sorted(map(len, recycler.free.values())) == [1, 1, 2]
+    monkeypatch.setattr(allocation, "_SPARE_BYTES", 2**24)
+    for size in range(2**20, 2**20 + 20):
+        allocation.aligned_empty((size,), LARGE[1])
+    assert 0 < sum(block.size for blocks in recycler.free.values() for block in blocks) < 2**25
+    recycler.release()
+    assert not recycler.free
+    assert not recycler.sweeper.is_alive()
 
 
 def test_nothing_is_held_once_the_steps_stop(recycler, monkeypatch):
