@@ -22,6 +22,7 @@ from .factorizations import (
 )
 from .formulas import History, propagate_nan, reciprocal
 from .gibbs import has_sweep_kernel, sweep
+from .lanczos import ritz_values
 from .layers import cross_entropy, gate, sigmoid_backward
 from .neighbours import count_neighbours
 from .normalization import (
@@ -39,7 +40,6 @@ from .products import (
     contiguous,
     factor,
     gram,
-    gram_matvec,
     matmul,
     mix,
 )

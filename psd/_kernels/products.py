@@ -10,7 +10,6 @@ from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
 _FEW_ROWS, _FEW_FOR_DOTS, _FEW_FOR_HALF = 8, 40, 64
-_SMALL_MATRIX = 256**2
 _SAMPLES = 400
 
 
@@ -99,16 +98,6 @@ def column_sums(matrix: Array) -> Array:
         return matrix.sum(axis=0) if is_numpy(matrix) else xp.sum(matrix, axis=0)
     # CuPy's sum gives a few columns a few blocks, however long they are.
     return xp.ones(matrix.shape[0], dtype=matrix.dtype) @ matrix
-
-
-def gram_matvec(matrix: Array, vector: Array) -> tuple[Array, Array]:
-    """``y = matrix @ vector`` and ``matrix.T @ y``, in one pass over the matrix."""
-    small = matrix.shape[0] * matrix.shape[1] <= _SMALL_MATRIX
-    cpu = None if small else cpu_kernels(matrix)
-    if cpu and vector.shape == matrix.shape[1:] and vector.dtype == matrix.dtype:
-        return cpu.gram_matvec(cpu.contiguous(matrix), vector.ravel())
-    product = matrix @ vector
-    return product, product @ matrix
 
 
 def mix(a: float, first: Array, b: float, second: Array) -> Array:

@@ -1,10 +1,6 @@
 """The power method with Lanczos's acceleration: the best estimate that its iterates span."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from .. import _checks, _kernels, _keys
 from .._backend import Array, asarray_like, namespace, zeros_like
@@ -37,37 +33,9 @@ def random_vector(matrix: Array, key: int) -> Array:
     return _kernels.add_noise(zeros_like(matrix, (1, size)), (3 / size) ** 0.5, key)[0, :]
 
 
-def _ritz_values(
-    matrix: Array, of_gram: bool, key: int, every: int
-) -> Iterator[tuple[float, float]]:
-    """`eigenvalue_range` of the matrix or its Gram matrix, after each ``every`` steps.
-
-    Lost orthogonality only repeats eigenvalues that have converged, so three vectors suffice.
-    """
-    start = random_vector(matrix, key)
-    eps = float(namespace(start).finfo(start.dtype).eps)
-    diagonal: list[float] = []
-    couplings: list[float] = []
-    previous, residual, length = start * 0, start, float(start @ start) ** 0.5
-    while True:
-        vector = residual / length
-        product, gram_product = _kernels.gram_matvec(matrix, vector)
-        residual = (gram_product if of_gram else product) - length * previous
-        diagonal.append(float(residual @ vector))
-        residual, previous = residual - diagonal[-1] * vector, vector
-        length = float(residual @ residual) ** 0.5
-        exhausted = length <= eps * max(diagonal)
-        if exhausted or len(diagonal) % every == 0:
-            values = _kernels.eigvalsh(np.diag(diagonal) + np.diag(couplings, -1))
-            yield float(values[0]), float(values[-1])
-        if exhausted:
-            return
-        couplings.append(length)
-
-
 def eigenvalue_range(matrix: Array, steps: int) -> tuple[float, float]:
-    """Inner bounds on the eigenvalues of a symmetric matrix."""
-    return next(_ritz_values(matrix, False, 0, steps))
+    """Inner bounds on the eigenvalues of a Gram matrix."""
+    return next(_kernels.ritz_values(matrix, random_vector(matrix, 0), False, steps, steps))
 
 
 @any_library
@@ -111,14 +79,14 @@ def _norm(matrix: Array, key: int) -> Array:
     elif side <= _MAX_GRAM_SIDE and max(matrix.shape) >= 2 * side:
         square = float(_norms(_kernels.gram(tall(matrix)), key))
     else:
-        square = _greatest_square(_kernels.contiguous(matrix), key)
+        square = _greatest_square(matrix, key)
     return rescaled(asarray_like(square**0.5, matrix, matrix.dtype), unit)
 
 
 def _greatest_square(matrix: Array, key: int) -> float:
     tolerance, square = 4 * float(namespace(matrix).finfo(matrix.dtype).eps), 0.0
-    estimates = _ritz_values(matrix, True, key, _STEPS_PER_CHECK)
-    for _, greatest in itertools.islice(estimates, _MAX_STEPS // _STEPS_PER_CHECK):
+    start = random_vector(matrix, key)
+    for _, greatest in _kernels.ritz_values(matrix, start, True, _MAX_STEPS, _STEPS_PER_CHECK):
         gain, square = greatest - square, greatest
         if gain <= tolerance * square:
             break

@@ -24,7 +24,7 @@ from ._lanczos import eigenvalue_range
 
 # Below these sides the overhead of a cleverer method outweighs its saving.
 MIN_GRAM_SIDE = 12
-_MIN_ITERATION_SIDE = 64
+_MIN_ITERATION_SIDE, _MIN_ITERATION_ENTRIES = 64, 2**18
 
 _LANCZOS_STEPS = 16
 # The Gram matrix squares the condition number, and the error grows with that square.
@@ -159,9 +159,10 @@ def _may_iterate(matrix: Array) -> bool:
 def polar_and_nuclear_norm(matrix: Array) -> tuple[Array, Array]:
     """For one finite matrix whose entries are in a safe range."""
     side, result = min(matrix.shape), None
-    if holds_floats(matrix):
-        if side >= _MIN_ITERATION_SIDE and _may_iterate(matrix):
+    if holds_floats(matrix) and side >= MIN_GRAM_SIDE:
+        is_large = side >= _MIN_ITERATION_SIDE or math.prod(matrix.shape) >= _MIN_ITERATION_ENTRIES
+        if is_large and _may_iterate(matrix):
             result = _by_iteration(matrix)
-        if result is None and side >= MIN_GRAM_SIDE and has_float64(matrix):
+        if result is None and has_float64(matrix):
             result = _by_float64_gram(matrix)
     return result or by_svd(matrix)

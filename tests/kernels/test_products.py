@@ -86,12 +86,11 @@ def test_gram(xp, dtype, rng, shape, transposed):
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (257, 257), (1, 70001), (70001, 1), (2051, 33)], ids=str)
-def test_gram_matvec(xp, dtype, rng, shape):
-    matrix, vector = rng.random(shape).astype(dtype), rng.random(shape[1]).astype(dtype)
-    there, back = _kernels.gram_matvec(*to_xp(xp, (matrix, vector)))
-    expected = matrix.astype(float) @ vector
-    assert_close(there, expected, 4 * tolerance(dtype))
-    assert_close(back, expected @ matrix, 4 * tolerance(dtype))
+def test_lanczos_finds_the_norm_of_a_positive_matrix(xp, dtype, rng, shape):
+    matrix, start = rng.random(shape).astype(dtype), rng.random(shape[1]).astype(dtype)
+    *_, (least, greatest) = _kernels.ritz_values(*to_xp(xp, (matrix, start)), True, 8, 4)
+    assert least <= greatest
+    assert_close(greatest, np.linalg.norm(matrix.astype(float), 2) ** 2, 4 * tolerance(dtype))
 
 
 @pytest.mark.parametrize("shape", [(1, 9), (7, 9), (8, 8), (63, 65), (129, 257)], ids=str)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import array_api_strict
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
@@ -54,7 +55,7 @@ def leading_part(x):
         (lambda x: psd.approx_sharp(x, 5), (200, 170)),
         (leading_part, (3, 5, 4)),
         (leading_part, (200, 170)),
-        (psd.linalg.spectral_norm, (200, 170)),
+        (lambda x: psd.linalg.spectral_norm(array_api_strict.asarray(x)), (200, 170)),
         (psd.theory.norm, (9, 7)),
     ],
 )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import psd
 from psd import _kernels
 from psd._kernels.cpu.simd import VECTOR_BYTES
-from psd._kernels.products import _SMALL_MATRIX, _SMALL_PRODUCT, mix
+from psd._kernels.products import _SMALL_PRODUCT, mix
 from psd.linalg import _polar
 from tests.helpers import assert_identical, with_spectrum
 from tests.properties.drawing import IN_PLACE, dtypes, eps, for_all, normal, rngs, sizes
@@ -101,11 +101,15 @@ def test_gram_of_few_columns(rng, dtype, side, more):
     assert_twins("thin_product", _kernels.gram, tall, ["among_nans"], 0)
 
 
-@for_all(columns=sizes(1, 2100), more=sizes(1, 9), **anything)
-def test_gram_matvec(rng, dtype, layouts, columns, more):
-    shapes = (_SMALL_MATRIX // columns + more, columns), columns
-    arrays = [rng.integers(-2, 3, shape).astype(dtype) for shape in shapes]
-    assert_twins("gram_matvec", _kernels.gram_matvec, arrays, layouts, 0)
+@pytest.mark.parametrize("of_gram", [False, True])
+@for_all(columns=sizes(20, 300), more=sizes(300, 600), **anything)
+def test_ritz_values(of_gram, rng, dtype, layouts, columns, more):
+    x, start = (rng.standard_normal(s).astype(dtype) for s in ((columns + more, columns), columns))
+
+    def bounds(matrix, start):
+        return np.array([*_kernels.ritz_values(matrix, start, of_gram, 6, 3)])
+
+    assert_twins("ritz_values", bounds, [x if of_gram else x.T @ x, start], layouts, 1e-3)
 
 
 @for_all(rows=sizes(1, 130), columns=sizes(1, 130), **anything)

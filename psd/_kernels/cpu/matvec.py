@@ -1,6 +1,7 @@
 """Products that read rows where they lie: the power method, and the Gram matrix of a few rows."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -95,11 +96,36 @@ def _room(matrix: Array) -> tuple[Array, Array]:
     return np.empty(rows, matrix.dtype), np.empty(shape, matrix.dtype)
 
 
-def gram_matvec(matrix: Array, vector: Array) -> tuple[Array, Array]:
-    """``y = matrix @ vector`` and ``matrix.T @ y``."""
-    product, parts = _room(matrix)
-    _gram_matvec(len(parts), matrix.size, matrix, vector, 1.0, product, parts)
-    return product, np.add.reduce(parts[:, : len(vector)])
+@compiled
+def _extend_bands(parts: Array, vectors: Array, bands: Array, step: int, eps: float) -> bool:
+    """Lanczos's recurrence, on three vectors in turn. True if no new direction is left."""
+    previous, current, fresh = (step + 2) % 3, step % 3, (step + 1) % 3
+    mix_rows(vectors, fresh, 0.0, vectors, previous, -bands[small.COUPLINGS, max(step - 1, 0)])
+    for part in range(len(parts)):
+        mix_rows(vectors, fresh, 1.0, parts, part, 1.0)
+    bands[small.DIAGONAL, step] = overlap = dot_rows(vectors, fresh, vectors, current)
+    mix_rows(vectors, fresh, 1.0, vectors, current, -overlap)
+    bands[small.COUPLINGS, step] = length = math.sqrt(dot_rows(vectors, fresh, vectors, fresh))
+    mix_rows(vectors, fresh, 1 / length if length else 0.0, vectors, fresh, 0.0)
+    return length <= eps * max(overlap, bands[small.DIAGONAL, 0])
+
+
+def ritz_values(
+    matrix: Array, start: Array, of_gram: bool, steps: int, every: int
+) -> Iterator[tuple[float, float]]:
+    """The least and the greatest eigenvalue of Lanczos's bands, after each ``every`` steps."""
+    (product, parts), bands, eps = _room(matrix), np.zeros((2, steps)), np.finfo(matrix.dtype).eps
+    vectors = np.zeros((4, parts.shape[1]), matrix.dtype)
+    vectors[0, : len(start)] = start / np.linalg.norm(start)
+    product, image = (product, parts) if of_gram else (vectors[3], vectors[3:])
+    for size in range(1, steps + 1):
+        _gram_matvec(len(parts), matrix.size, matrix, vectors[(size - 1) % 3], 1.0, product, parts)
+        is_exhausted = _extend_bands(image, vectors, bands, size - 1, eps)
+        if is_exhausted or size % every == 0:
+            least = small.outer_eigenvalue(bands, 0, size, bands[0, 0], 1e-9 * bands[0, 0], 1e-3)
+            yield least, small.greatest_of_bands(bands, size)
+        if is_exhausted:
+            return
 
 
 @compiled

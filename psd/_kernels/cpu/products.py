@@ -13,7 +13,6 @@ from ..allocation import aligned_empty
 from .compiler import inline, subroutine
 from .memory import (
     SQUARE,
-    full,
     in_workspace,
     item,
     lanes,
@@ -32,6 +31,7 @@ from .tiles import (
     TILE_ROWS,
     Block,
     Panels,
+    clear,
     dense_tile,
     multiply_block,
     put_tile,
@@ -39,7 +39,7 @@ from .tiles import (
     zero_tile,
 )
 
-_STRIP = 64
+_STRIP, _PACKED_ROWS = 64, 1024
 _MIN_ROWS = 48
 # Not a power of two, which would crowd the cache.
 _HELD_PITCH = MAX_COLUMNS + 16
@@ -90,19 +90,18 @@ def copy_transposed(
 def _pack(task: int, right: Array, transposed: bool, inner: int, flat: Array) -> None:
     width, stride = lanes(flat), right.shape[1]
     columns = len(right) if transposed else stride
-    first, last = task * _STRIP, min(task * _STRIP + _STRIP, columns)
+    block, strip = divmod(task, (columns + _STRIP - 1) // _STRIP)
+    first, last = strip * _STRIP, min(strip * _STRIP + _STRIP, columns)
+    top, bottom = block * _PACKED_ROWS, min((block + 1) * _PACKED_ROWS, inner)
     if not transposed:
-        for k in range(inner):
+        for k in range(top, bottom):
             for j in range(first, last, width):
                 store(flat, j * inner + k * width, width, load(right, k * stride + j, last - j))
         return
     for j in range(first, last, width):
-        if last - j < width:
-            for k in range(inner):
-                store(flat, j * inner + k * width, width, full(flat, 0))
-        copy_transposed(
-            right, j * stride, stride, min(width, last - j), inner, flat, j * inner, width
-        )
+        count, to = min(width, last - j), j * inner + top * width
+        clear(flat, to, (bottom - top) * width * (count < width))
+        copy_transposed(right, j * stride + top, stride, count, bottom - top, flat, to, width)
 
 
 def pack(right: Array, depth: int | None = None) -> Panels:
@@ -110,7 +109,13 @@ def pack(right: Array, depth: int | None = None) -> Panels:
     inner, columns = depth or len(right), right.shape[1]
     width = VECTOR_BYTES // right.itemsize
     flat = aligned_empty((ceil_div(columns, width) * width * inner,), right.dtype)
-    _pack(ceil_div(columns, _STRIP), right.size, *row_major(right), inner, flat)
+    _pack(
+        ceil_div(columns, _STRIP) * ceil_div(inner, _PACKED_ROWS),
+        right.size,
+        *row_major(right),
+        inner,
+        flat,
+    )
     return Panels(flat, inner, width, inner, columns)
 
 

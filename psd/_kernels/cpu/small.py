@@ -179,7 +179,7 @@ def outer_eigenvalue(
     It is bisection, but for trying one point in each lane.
     """
     side, sign, one = work.shape[1], math.copysign(1.0, outside - inside), full(work, 1)
-    while abs(outside - inside) > error * inside:
+    while abs(outside - inside) > error * abs(inside):
         step, coupling = (inside - outside) * (1 / (lanes(work) + 1)), 0.0
         points = outside + step * (simd.as_floats(simd.lane_numbers(one), one) + one)
         pivots = are_outside = one
@@ -239,14 +239,13 @@ def _diagonalize(diagonal: Array, couplings: Array, size: int, basis: Array) -> 
                 _rotate_rows(basis, i, cosine, sine)
 
 
-@subroutine
-def greatest_eigenvalue(gram: Array, size: int, work: Array) -> float:
-    """Of a Gram matrix, which is lost. ``work`` is a matrix of zeros."""
+@compiled
+def greatest_of_bands(work: Array, size: int) -> float:
+    """The greatest eigenvalue, if none is negative."""
     largest, trace = 0.0, 0.0
     for i in range(size):
-        largest, trace = max(largest, gram[i, i]), trace + gram[i, i]
-    tridiagonalize(gram, 0, size, work, 1, -math.inf)
-    return outer_eigenvalue(work, 0, size, largest, trace, 1e-15)
+        largest, trace = max(largest, work[DIAGONAL, i]), trace + work[DIAGONAL, i]
+    return outer_eigenvalue(work, 0, size, largest, max(trace, largest), 1e-15)
 
 
 @compiled

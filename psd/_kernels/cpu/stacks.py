@@ -130,7 +130,8 @@ def _spectral_norm(task: int, stack: Array, talls: Array, squares: Array, out: A
         peak = _copy_in(stack[number], tall)
         clear(squares[task], 0, 2 * pitch * pitch)
         _multiply(tall, 1, pitch, tall, side, gram)
-        out[number] = peak * np.sqrt(small.greatest_eigenvalue(gram, side, squares[task, 1]))
+        small.tridiagonalize(gram, 0, side, squares[task, 1], 1, -math.inf)
+        out[number] = peak * np.sqrt(small.greatest_of_bands(squares[task, 1], side))
 
 
 @parallel
