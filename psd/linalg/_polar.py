@@ -117,10 +117,8 @@ def _by_inverse_root(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     is_hard = precise is matrix and form.greatest > FLOAT64_GRAM_CONDITION**2 * form.least
     shift = form.greatest / FLOAT64_GRAM_CONDITION**2 if is_hard else 0.0
     limit = _FLOAT32_PRODUCT_CONDITION**2 * form.least
-    is_mild = (
-        form.greatest_past_head <= limit and trace / side <= _FLOAT32_SOLVE_SPREAD**2 * form.least
-    )
-    x = matrix if is_mild else precise
+    spread = math.sqrt(trace / side / form.least)
+    x = matrix if form.greatest_past_head <= limit and spread <= _FLOAT32_SOLVE_SPREAD else precise
     # The root costs as much to apply as two products, so a long matrix has it formed first.
     if max(x.shape) > 2 * side and (x is precise or form.greatest <= limit):
         root = _kernels.inverse_root_times(form, np.eye(side, dtype=x.dtype), shift)
@@ -130,7 +128,8 @@ def _by_inverse_root(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     else:
         factor = _kernels.inverse_root_times(form, x, shift)
     factor = polar_and_nuclear_norm(factor)[0] if is_hard else cast(factor, matrix.dtype)
-    return factor, np.einsum("ij,ij->i", factor, matrix).sum(dtype=float)
+    # Only the short sums may be in float32.
+    return factor, np.einsum("ij,ij->i", tall(factor), tall(matrix)).sum(dtype=float)
 
 
 def _by_float64_gram(matrix: Array) -> tuple[Array, Array] | None:

@@ -190,11 +190,8 @@ def _leading_svd(matrix: Array, width: int, power_steps: int, key: int) -> tuple
 def _truncated_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
     peak = _checks.require_finite("x", _kernels.largest_magnitude(stack))
     rank = min(rank, *stack.shape[-2:])
-    if (
-        _kernels.has_small_kernel(stack)
-        and stack.itemsize == 4
-        and peak * stack.size < SURELY_FINITE
-    ):
+    is_single = _kernels.has_small_kernel(stack) and stack.itemsize == 4
+    if is_single and peak * stack.size < SURELY_FINITE:
         left, values, right = _kernels.small_svd(stack, rank)
         # The Gram matrix gives orthonormal vectors only for values that are not too far apart.
         if np.count_nonzero(is_hard := (values.T[-1] <= values.T[0] / 1e4).T):

@@ -95,6 +95,14 @@ def test_the_inverse_root_declines_what_may_be_noise(dtype, spectrum, least):
     assert by_inverse_root(x) is None
 
 
+def test_the_scale_of_a_very_wide_matrix(rng):
+    x = (rng.random((12, 400_000)) < 0.5).astype(np.float32)
+    factor, norm = _polar.polar_and_nuclear_norm(x)
+    expected = np.sqrt(np.linalg.eigvalsh(x @ x.T.astype(float))).sum()
+    assert float(norm) == pytest.approx(expected, rel=1e-6)
+    assert_close(factor.astype(float) @ factor.T, np.eye(12), 1e-5)
+
+
 @pytest.mark.parametrize("blocks", [1, 5, 50])
 def test_a_gram_matrix_that_falls_into_blocks(dtype, rng, blocks):
     x = np.kron(np.eye(blocks), rng.standard_normal((50 // blocks,) * 2)).astype(dtype)

@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array
-from .. import formulas
-from . import simd
 from .compiler import subroutine
-from .memory import full, lanes, load, never_inline, store
+from .memory import full, lanes, never_inline
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div
 from .team import parallel
 from .tiles import TILE_ROWS, dense_tile, put_tile, row_starts, zero_tile
-from .units import odds_at, row_stream
+from .units import activate_row, row_stream
 
 
 @subroutine
@@ -29,11 +27,7 @@ def _draw(
         put_tile(own, top * columns + j, columns, rows, columns - j, sums, False)
     for i in range(top, top + rows):
         stream = row_stream(one, first_row + i, key & 0xFFFFFFFF, key >> 32 & 0xFFFFFFFF)
-        for j in range(0, columns, width):
-            at, count = i * columns + j, columns - j
-            logit = (1 - off) * (load(own, at, count) + load(bias, j, count))
-            is_on = formulas.switches_on(simd, logit, odds_at(one, j, stream))
-            store(own, at, count, simd.where(is_on, one, off))
+        activate_row(i, own, bias, (1 - off, off, True), stream, own)
 
 
 @parallel

@@ -123,7 +123,7 @@ def ritz_values(
         is_exhausted = _extend_bands(image, vectors, bands, size - 1, eps)
         if is_exhausted or size % every == 0:
             least = small.outer_eigenvalue(bands, 0, size, bands[0, 0], 1e-9 * bands[0, 0], 1e-3)
-            yield least, small.greatest_of_bands(bands, size)
+            yield least, small.greatest_of_bands(bands, size, 1e-15)
         if is_exhausted:
             return
 

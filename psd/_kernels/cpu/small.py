@@ -240,12 +240,12 @@ def _diagonalize(diagonal: Array, couplings: Array, size: int, basis: Array) -> 
 
 
 @compiled
-def greatest_of_bands(work: Array, size: int) -> float:
+def greatest_of_bands(work: Array, size: int, error: float) -> float:
     """The greatest eigenvalue, if none is negative."""
     largest, trace = 0.0, 0.0
     for i in range(size):
         largest, trace = max(largest, work[DIAGONAL, i]), trace + work[DIAGONAL, i]
-    return outer_eigenvalue(work, 0, size, largest, max(trace, largest), 1e-15)
+    return outer_eigenvalue(work, 0, size, largest, max(trace, largest), error)
 
 
 @compiled

@@ -131,7 +131,8 @@ def _spectral_norm(task: int, stack: Array, talls: Array, squares: Array, out: A
         clear(squares[task], 0, 2 * pitch * pitch)
         _multiply(tall, 1, pitch, tall, side, gram)
         small.tridiagonalize(gram, 0, side, squares[task, 1], 1, -math.inf)
-        out[number] = peak * np.sqrt(small.greatest_of_bands(squares[task, 1], side))
+        error = 1e-15 if out.itemsize == 8 else 1e-8
+        out[number] = peak * np.sqrt(small.greatest_of_bands(squares[task, 1], side, error))
 
 
 @parallel

@@ -66,6 +66,20 @@ def add_noise(matrix: Array, *args: Any) -> None:
     over_rows(_add_noise, matrix, *args)
 
 
+@inline
+def activate_row(i: int, field: Array, bias: Array, rule: Any, stream: Any, out: Array) -> None:
+    """``rule`` is the gain, the state that is not 1, and whether to draw."""
+    (gain, off, draws), columns, one = rule, field.shape[1], full(field, 1)
+    for j in range(0, columns, lanes(field)):
+        at, count = i * columns + j, columns - j
+        logit = gain * (load(field, at, count) + load(bias, j, count))
+        if draws:
+            units = simd.where(formulas.switches_on(simd, logit, odds_at(one, j, stream)), one, off)
+        else:
+            units = off + (1.0 - off) * formulas.logistic(simd, logit)
+        store(out, at, count, units)
+
+
 @parallel
 def _activate(
     task: int,
@@ -80,19 +94,9 @@ def _activate(
     first_row: int,
     out: Array,
 ) -> None:
-    columns, one = field.shape[1], full(field, 1)
     for i in rows_of(task, height, field):
-        stream = row_stream(one, first_row + i, key_low, key_high)
-        for j in range(0, columns, lanes(field)):
-            at, count = i * columns + j, columns - j
-            logit = gain * (load(field, at, count) + load(bias, j, count))
-            if draws:
-                units = simd.where(
-                    formulas.switches_on(simd, logit, odds_at(one, j, stream)), one, off
-                )
-            else:
-                units = off + (1.0 - off) * formulas.logistic(simd, logit)
-            store(out, at, count, units)
+        stream = row_stream(full(field, 1), first_row + i, key_low, key_high)
+        activate_row(i, field, bias, (gain, off, draws), stream, out)
 
 
 def activate(field: Array, *args: Any) -> None:
