@@ -15,6 +15,7 @@ from .._backend import (
     cast,
     is_sparse,
     namespace,
+    on_host,
     require_same_place,
     reshaped,
     take_rows,
@@ -459,7 +460,9 @@ class Network(Model):
     def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
         """The flat outputs for a few rows at a time, so that memory does not grow with the rows."""
         inputs = 0 if is_sparse(x) and self._takes_sparse else math.prod(self.input_shape)
-        for rows in row_slices(x.shape[0], max(inputs, self._widest), x):
+        # A convolution lays out its filters for each pass, so the host takes more images at once.
+        widest = self._widest // (4 if len(self.input_shape) == 3 and on_host(x) else 1)
+        for rows in row_slices(x.shape[0], max(inputs, widest), x):
             outputs = self._body.forward(params, self._as_input(params, x[rows, ...]), None)[0]
             yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 

@@ -14,7 +14,7 @@ from ..windows import Axis, Window
 from . import simd, small
 from .compiler import inline, subroutine
 from .memory import full, item, lanes, load, never_inline, on_stack, store
-from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, pack, share
+from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, contiguous, pack, share
 from .team import parallel
 from .tiles import TILE_ROWS, clear, copy_run, dense_tile, put, put_tile, row_starts, zero_tile
 from .windows import NO_WINNERS
@@ -153,8 +153,8 @@ def dense_backward(
     steps = window.rows.stride * padding[1], window.columns.stride * depth
     offsets = _patch_offsets(window, depth)
     _for_filters(len(buffers), work, images, gradient, offsets, steps, padding, buffers, partials)
-    total = np.add.reduce(partials).transpose(0, 2, 1).reshape(-1, size + 1)[:channels]
-    return total[:, :-1].copy().reshape(weight.shape), total[:, -1].copy()
+    total = np.add.reduce(partials).transpose(1, 0, 2).reshape(size + 1, -1)
+    return contiguous(total[:-1].T)[:channels].reshape(weight.shape), total[-1, :channels].copy()
 
 
 # The backward pass keeps this many vectors of a filter in registers.
