@@ -72,6 +72,7 @@ def _products(
     """
     never_inline()
     (rows, inner, columns, reach), (span, winners, others), n = shape, ahead, lanes(out.entries)
+    zero, step = zero_tile(out.entries), left.to_column
     for point in range(36):
         _fetch(winners[0], winners[1] + point * span / 36, span / 36)
         for array, first in others:
@@ -79,21 +80,12 @@ def _products(
         # The node at infinity serves only a tile's fourth row and column.
         terms = range(0 if reach < 4 and (point >= 30 or point % 6 == 5) else inner)
         for j in range(0, columns, n):
-            at, to = (
-                point * right.to_point + j * right.to_column,
-                point * out.to_point + j * out.to_column,
-            )
+            at = point * right.to_point + j * right.to_column
+            to = point * out.to_point + j * out.to_column
             for i in range(0, rows, TILE_ROWS):
                 starts = row_starts(point * left.to_point + i * left.to_row, left.to_row, rows - i)
                 sums = dense_tile(
-                    zero_tile(out.entries),
-                    left.entries,
-                    starts,
-                    left.to_column,
-                    right.entries,
-                    at,
-                    right.to_row,
-                    terms,
+                    zero, left.entries, starts, step, right.entries, at, right.to_row, terms
                 )
                 put_tile(out.entries, to + i * out.to_row, out.to_row, rows - i, n, sums, adds)
 
@@ -147,6 +139,7 @@ def _forward(
         for slab in range(0, channels, _SLAB):
             size = min(_SLAB, channels - slab)
             now = (start + tiling.across + _BLOCK * slab / channels) / total
+            # Three arrays, as in the backward pass, so that one compiled version serves both.
             arrays = (images, now + _BLOCK / total), (out, now), (out[:0], now)
             ahead = _BLOCK * size / channels / total, (winners, now), arrays
             right = Matrices(filters[slab * depth :], filters.size // 36, n, depth)
@@ -181,21 +174,12 @@ def winograd(
 @inline
 def _write_taps(sums: Matrices, shape: Any, spare: Array, out: Array, at: int) -> None:
     """Transform a slab's sums back, and write them to the filters' gradient from ``at`` on."""
-    (size, depth, channels), n = shape, lanes(out)
+    (size, depth, channels), n, zero, step = shape, lanes(out), zero_tile(out), sums.to_point
     for k in range(0, channels, n):
         for c in range(size):
             for i in range(0, 9, TILE_ROWS):
                 starts, to = row_starts(i, 1, 9 - i), k * size + c * n
-                tile = dense_tile(
-                    zero_tile(out),
-                    FROM_TAPS,
-                    starts,
-                    9,
-                    sums.entries,
-                    to,
-                    sums.to_point,
-                    range(36),
-                )
+                tile = dense_tile(zero, FROM_TAPS, starts, 9, sums.entries, to, step, range(36))
                 put_tile(spare, (i * size + c) * n, size * n, 9 - i, n, tile, False)
         for tap in range(9):
             to, count = at + (9 * k + tap) * depth, min(n, channels - k)
