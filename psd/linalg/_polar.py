@@ -10,7 +10,9 @@ SVD             small and complex matrices, and the rest of float64  the most
 ==============  ===================================================  =====================
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -27,6 +29,7 @@ MIN_GRAM_SIDE = 12
 _MIN_ITERATION_SIDE, _MIN_ITERATION_ENTRIES = 64, 2**18
 
 _LANCZOS_STEPS = 16
+_PIECE_ROWS, _PIECE_ENTRIES = 2**11, 2**17
 # The Gram matrix squares the condition number, and the error grows with that square.
 _ITERATION_CONDITION = 12.0
 FLOAT64_GRAM_CONDITION = 1e3
@@ -68,7 +71,7 @@ def _eigh(gram: Array) -> tuple[Array, Array]:
     return squares[8:], vectors[:side, 8:]
 
 
-def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
+def _by_eigenvectors(matrix: Array, gram: Array) -> tuple[Array, Array] | None:
     xp, (squares, vectors) = namespace(matrix), _eigh(gram)
     values = xp.sqrt(xp.abs(xp.flip(squares)))
     if matrix.dtype == xp.float64 and values[0] > FLOAT64_GRAM_CONDITION * values[-1]:
@@ -77,9 +80,9 @@ def _by_eigenvectors(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     values = values[:rank]
     half = vectors[:, vectors.shape[0] - rank :] / xp.sqrt(xp.flip(values))
     inverse_root = _kernels.gram(half.T)
-    if rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]:
-        precise, inverse_root = matrix, cast(inverse_root, matrix.dtype)
-    return cast(times_on_short_side(precise, inverse_root), matrix.dtype), xp.sum(values)
+    is_mild = rank and values[0] <= _FLOAT32_PRODUCT_CONDITION * values[-1]
+    x = matrix if is_mild else cast(matrix, xp.float64)
+    return cast(times_on_short_side(x, cast(inverse_root, x.dtype)), matrix.dtype), xp.sum(values)
 
 
 def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
@@ -108,19 +111,20 @@ def _by_iteration(matrix: Array) -> tuple[Array, Array] | None:
     return times_on_short_side(matrix, inverse_root), xp.sum(inverse_root * gram, dtype=xp.float64)
 
 
-def _by_inverse_root(matrix: Array, precise: Array, gram: Array) -> tuple[Array, Array] | None:
+def _by_inverse_root(matrix: Array, gram: Array) -> tuple[Array, Array] | None:
     side, trace = len(gram), float(gram.trace())
     if (form := _kernels.tridiagonal_form(gram, _LEAST_EIGENVALUE * trace)) is None:
         return None
     # A shift hides the Gram matrix's rounding. The result then has the polar factor of `matrix` and
     # a far lower condition, and goes round again.
-    is_hard = precise is matrix and form.greatest > FLOAT64_GRAM_CONDITION**2 * form.least
+    is_hard = matrix.itemsize == 8 and form.greatest > FLOAT64_GRAM_CONDITION**2 * form.least
     shift = form.greatest / FLOAT64_GRAM_CONDITION**2 if is_hard else 0.0
     limit = _FLOAT32_PRODUCT_CONDITION**2 * form.least
     spread = math.sqrt(trace / side / form.least)
-    x = matrix if form.greatest_past_head <= limit and spread <= _FLOAT32_SOLVE_SPREAD else precise
+    is_mild = form.greatest_past_head <= limit and spread <= _FLOAT32_SOLVE_SPREAD
+    x = matrix if is_mild else cast(matrix, np.float64)
     # The root costs as much to apply as two products, so a long matrix has it formed first.
-    if max(x.shape) > 2 * side and (x is precise or form.greatest <= limit):
+    if max(x.shape) > 2 * side and (x.itemsize == 8 or form.greatest <= limit):
         root = _kernels.inverse_root_times(form, np.eye(side, dtype=x.dtype), shift)
         factor = times_on_short_side(x, root)
     elif tall(x) is x:
@@ -132,16 +136,25 @@ def _by_inverse_root(matrix: Array, precise: Array, gram: Array) -> tuple[Array,
     return factor, np.einsum("ij,ij->i", tall(factor), tall(matrix)).sum(dtype=float)
 
 
+def _float64_gram(matrix: Array) -> Array:
+    """On the short side. The CPU widens a long matrix in pieces, which stay in its cache."""
+    x = tall(matrix)
+    if not is_numpy(x) or x.itemsize == 8:
+        return _kernels.gram(cast(x, namespace(x).float64))
+    rows = max(_PIECE_ROWS, _PIECE_ENTRIES // x.shape[1])
+    grams = (_kernels.gram(x[top : top + rows].astype(float)) for top in range(0, len(x), rows))
+    return functools.reduce(operator.iadd, grams)
+
+
 def _by_float64_gram(matrix: Array) -> tuple[Array, Array] | None:
-    precise = cast(matrix, namespace(matrix).float64)
-    gram = _kernels.gram(tall(precise))
+    gram = _float64_gram(matrix)
     if _kernels.cpu_kernels(matrix):
-        if (result := _by_inverse_root(matrix, precise, gram)) or precise is matrix:
+        if (result := _by_inverse_root(matrix, gram)) or matrix.itemsize == 8:
             return result
         if _kernels.has_small_kernel(matrix):
             factor, values = _kernels.small_truncated_sharp(matrix, len(gram), scales=False)
             return factor, values.sum()
-    return _by_eigenvectors(matrix, precise, gram)
+    return _by_eigenvectors(matrix, gram)
 
 
 def _may_iterate(matrix: Array) -> bool:

@@ -65,9 +65,7 @@ def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
 
 
 def by_inverse_root(x):
-    precise = x.astype(float, copy=False)
-    gram = precise @ precise.T if len(x) < x.shape[1] else precise.T @ precise
-    return _polar._by_inverse_root(x, precise, gram)
+    return _polar._by_inverse_root(x, _polar._float64_gram(x))
 
 
 @pytest.mark.parametrize("shape", [(96, 96), (67, 400), (99, 61), (43, 80)], ids=str)
