@@ -7,10 +7,12 @@ import math
 
 import numpy as np
 
-from .._backend import Array, asarray_like, cast, device_of, namespace
-from .._keys import derive
+from .._backend import Array, asarray_like, cast, namespace, zeros_like
 from . import formulas
-from .dispatch import empty_like, kernels_for
+from .dispatch import cpu_kernels, empty_like, kernels_for
+
+# In float32, a uniform number may round to 0.
+LEAST_UNIFORM = 2.0**-31
 
 
 def key_words(key: int) -> tuple[int, int]:
@@ -44,18 +46,18 @@ def add_noise(matrix: Array, amplitude: float, key: int, first_row: int = 0) -> 
     return matrix + formulas.centred(random_odds(matrix, key, first_row), amplitude)
 
 
-def add_normal(matrix: Array, key: int, first_row: int = 0) -> Array:
-    """``matrix`` plus standard normal noise, by Box and Muller's transform."""
-    xp, (rows, columns) = namespace(matrix), matrix.shape
-    # Single precision resolves the noise well enough, and its cosine is many times faster.
-    zeros = xp.zeros((rows, (columns + 1) // 2), dtype=xp.float32, device=device_of(matrix))
-    uniform = xp.maximum(add_noise(zeros, 0.5, key, first_row) + 0.5, 2.0**-26)
-    radii, angles = (
-        xp.sqrt(-2 * xp.log(uniform)),
-        add_noise(zeros, math.pi, derive(key, 0), first_row),
-    )
+def add_normal(field: Array, bias: Array, gain: float, key: int, first_row: int = 0) -> Array:
+    """``gain * (field + bias)`` plus standard normal noise, by Box and Muller's transform."""
+    if cpu := cpu_kernels(field):
+        out = empty_like(field, field.shape)
+        cpu.add_normal(*checked_field(field, bias), gain, *key_words(key), first_row, out)
+        return out
+    xp, (rows, columns), pairs = namespace(field), field.shape, (field.shape[1] + 1) // 2
+    noise = add_noise(zeros_like(field, (rows, 2 * pairs)), 0.5, key, first_row)
+    radii = xp.sqrt(-2 * xp.log(xp.maximum(noise[:, :pairs] + 0.5, LEAST_UNIFORM)))
+    angles = 2 * math.pi * noise[:, pairs:]
     noise = xp.concat([radii * xp.cos(angles), radii * xp.sin(angles)], axis=1)
-    return matrix + noise[:, :columns]
+    return gain * (field + bias) + noise[:, :columns]
 
 
 def activate(

@@ -93,8 +93,9 @@ class Gaussian(ManyValued):
     def _activate(
         self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0
     ) -> Array:
-        means = field + bias if beta == 1 else beta * (field + bias)
-        return means if key is None else _kernels.add_normal(means, key, first_row)
+        if key is None:
+            return beta * (field + bias)
+        return _kernels.add_normal(field, bias, beta, key, first_row)
 
     def _log_sum(self, field: Array, bias: Array) -> Array:
         """Each state counts with its standard normal density."""

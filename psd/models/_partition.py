@@ -7,7 +7,7 @@ modes, and errs high.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,8 +62,8 @@ def _bits(layer: Layer) -> float:
 
 def exact_terms(machine: Machine) -> float:
     """How many terms the exact sum has; infinity if it is refused."""
-    listed, summed = sorted(machine, key=_bits)
-    return 2 ** _bits(listed) * summed.size if _bits(listed) <= MAX_EXACT_UNITS else math.inf
+    bits, size = min((_bits(listed), summed.size) for listed, summed in (machine, machine[::-1]))
+    return 2**bits * size if bits <= MAX_EXACT_UNITS else math.inf
 
 
 class Enumeration:
@@ -101,7 +101,9 @@ class Enumeration:
 
     def block_totals(self, progress: bool | None) -> np.ndarray:
         """The logarithm of each block's part of Z."""
-        blocks = progress_bar(progress, range(self.tails.shape[0]), "log Z", delay=2, leave=False)
+        blocks: Any = range(self.tails.shape[0])
+        if len(blocks) > 1:
+            blocks = progress_bar(progress, blocks, "log Z", delay=2, leave=False)
         totals = [log_sum_exp(self.log_weights(block)) for block in blocks]
         return to_numpy(namespace(self._own).stack(totals))
 

@@ -16,7 +16,7 @@ from .._backend import (
 )
 from .._kinds import storable
 from .._tree import Leaves
-from ._units import ManyValued, digits, is_whole
+from ._units import ManyValued, is_whole
 
 
 @storable("potts")
@@ -105,7 +105,8 @@ class Potts(ManyValued):
         return (sums + 2 / self.q) / (rows + 2)
 
     def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
-        return asarray_like(digits(numbers, self.q, count).astype(np.int32), like)
+        digits = numbers[:, None] // self.q ** np.arange(count) % self.q
+        return asarray_like(digits.astype(np.int32), like)
 
     def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
         if least >= 0 and most < self.q and is_whole(x):

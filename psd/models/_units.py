@@ -140,7 +140,8 @@ class Units:
 
     def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
         """Of all the states of so many units, those with these numbers."""
-        return asarray_like(np.where(digits(numbers, 2, count), 1.0, self.low), like, like.dtype)
+        packed = numbers.astype("<u4").view(np.uint8).reshape(-1, 4)
+        return self._from_bits(np.unpackbits(packed, 1, count, bitorder="little"), like)
 
     def _pack(self, states: Array) -> np.ndarray:
         """Rows of states as short rows of floats, for MPI."""
@@ -148,8 +149,10 @@ class Units:
 
     def _unpack(self, packed: np.ndarray, like: Array) -> Array:
         """The inverse of `_pack`, with the columns, dtype and device of ``like``."""
-        bits = np.unpackbits(packed.astype(np.uint8), 1, like.shape[1])
-        return asarray_like(np.where(bits, 1.0, self.low), like, like.dtype)
+        return self._from_bits(np.unpackbits(packed.astype(np.uint8), 1, like.shape[1]), like)
+
+    def _from_bits(self, bits: np.ndarray, like: Array) -> Array:
+        return asarray_like(self.width * bits + self.low if self.low else bits, like, like.dtype)
 
     def _checked(self, name: str, x: Any, count: int, is_data_set: bool = False) -> Array:
         """Rows for so many units, checked but not copied."""
@@ -214,8 +217,3 @@ def is_whole(x: Array) -> bool:
     """Whether a data set holds only whole numbers."""
     xp = namespace(x)
     return not holds_floats(x) or all(xp.all(chunk == xp.round(chunk)) for chunk in chunks(x))
-
-
-def digits(numbers: np.ndarray, base: int, count: int) -> np.ndarray:
-    """A row of digits for each number."""
-    return numbers[:, None] // base ** np.arange(count) % base

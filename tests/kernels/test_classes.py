@@ -51,9 +51,13 @@ def test_products(xp, dtype, rng, sites, q, columns):
         np.testing.assert_array_equal(to_numpy(found), expected, strict=True)
 
 
-def test_normal_noise(xp, dtype):
-    noise = to_numpy(_kernels.add_normal(to_xp(xp, np.zeros((20_000, 3), dtype)), 5))
-    assert noise.dtype == dtype
+def test_normal_noise(xp, dtype, rng):
+    zeros = to_xp(xp, (np.zeros((20_000, 3), dtype), np.zeros(3, dtype)))
+    noise = to_numpy(_kernels.add_normal(*zeros, 1.0, 5))
     assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-3
     np.testing.assert_allclose(np.corrcoef(np.c_[noise, noise**2].T), np.eye(6), atol=0.04)
-    np.testing.assert_allclose(_kernels.add_normal(np.zeros((2, 3)), 5, 8), noise[8:10], atol=1e-5)
+    field, bias = rng.standard_normal((9, 77), dtype), rng.standard_normal(77, dtype)
+    draws = to_numpy(_kernels.add_normal(*to_xp(xp, (field, bias)), 0.5, 5, 100))
+    later = _kernels.add_normal(*to_xp(array_api_strict, (field[4:], bias)), 0.5, 5, 104)
+    rounding = 100 * np.finfo(dtype).eps
+    np.testing.assert_allclose(draws[4:], to_numpy(later), atol=rounding, strict=True)

@@ -19,7 +19,7 @@ from .products import contiguous, is_thin, multiply, pack, thin_product
 from .sparse import sparse_cost, sparse_product
 from .stacks import newton_schulz, spectral_norm, svd, truncated_sharp, weighted_signs
 from .steps import diagonal_step, largest_magnitude, precondition
-from .units import activate, add_noise, softplus_sums
+from .units import activate, add_noise, add_normal, softplus_sums
 from .windows import col2im, im2col, pool, unpool
 from .winograd import winograd, winograd_backward
 

@@ -168,6 +168,7 @@ sqrt = _unary(_lanewise("sqrt"))
 abs = _unary(_lanewise("fabs"))
 bitwise_count = _unary(_lanewise("ctpop"))
 exp = _unary(_emit_exp)
+log = _unary(_lanewise("log"))
 
 
 @intrinsic

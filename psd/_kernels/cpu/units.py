@@ -1,10 +1,11 @@
-"""Bias, logistic function and Bernoulli draw in one pass over the rows of a field."""
+"""Bias, logistic function and draw in one pass over the rows of a field."""
 
 import math
 from typing import Any
 
 from ..._backend import Array
 from .. import formulas
+from ..units import LEAST_UNIFORM
 from . import simd
 from .compiler import inline
 from .memory import full, lanes, load, store
@@ -64,6 +65,47 @@ def _add_noise(
 def add_noise(matrix: Array, *args: Any) -> None:
     """Add uniform noise in place."""
     over_rows(_add_noise, matrix, *args)
+
+
+@inline
+def _cos_sin(angle: Any) -> tuple[Any, Any]:
+    """Between -π and π: Taylor's series for half the angle, and then the doubling formulas."""
+    square = 0.25 * angle * angle
+    cos = sin = 0.0 * angle + 1.0
+    for n in range(20, 0, -2):
+        cos = 1.0 - (1 / (n * (n - 1))) * square * cos
+        sin = 1.0 - (1 / (n * (n + 1))) * square * sin
+    return 2.0 * cos * cos - 1.0, angle * sin * cos
+
+
+@parallel
+def _add_normal(
+    task: int,
+    height: int,
+    field: Array,
+    bias: Array,
+    gain: float,
+    key_low: int,
+    key_high: int,
+    first_row: int,
+    out: Array,
+) -> None:
+    columns, pairs, zero = field.shape[1], (field.shape[1] + 1) // 2, full(field, 0)
+    for i in rows_of(task, height, field):
+        stream = row_stream(zero, first_row + i, key_low, key_high)
+        for j in range(0, pairs, lanes(field)):
+            uniform = formulas.centred(odds_at(zero, j, stream), 0.5) + 0.5
+            radius = simd.sqrt(-2.0 * simd.log(simd.where(uniform > 0.0, uniform, LEAST_UNIFORM)))
+            cos, sin = _cos_sin(formulas.centred(odds_at(zero, pairs + j, stream), math.pi))
+            for column, count, noise in (j, pairs - j, cos), (pairs + j, columns - pairs - j, sin):
+                at = i * columns + column
+                mean = gain * (load(field, at, count) + load(bias, column, count))
+                store(out, at, count, mean + radius * noise)
+
+
+def add_normal(field: Array, *args: Any) -> None:
+    """Fill the last argument with draws."""
+    over_rows(_add_normal, field, *args)
 
 
 @inline
