@@ -1,11 +1,12 @@
-"""What two optional parts of the package gain: psd against itself with the part switched off."""
+"""What optional parts of the package gain: psd against itself with the part switched off."""
 
+import functools
 from unittest import mock
 
 import numpy as np
 
 import psd
-from psd._kernels import allocation
+from psd._kernels import allocation, classes
 from psd.linalg import _polar
 
 from .racing import Race, matrix
@@ -47,3 +48,20 @@ class ReusedMemory(Race):
                 steps()
 
         return steps, without
+
+
+class PottsKernels(Race):
+    """On 250 chains and 50 hidden units, for these sites and classes."""
+
+    params = (["draw_classes", "gather_sums", "scatter_sums"], [(100, 4), (31, 21), (300, 21)])
+    param_names = ("kernel", "shape")
+    against, turns = "the portable definition", 3
+
+    def contestants(self, name, shape):
+        sites, q = shape
+        field = matrix((250, sites * q))
+        draw = field, field[0], q, 1.0, 0
+        factor = matrix((sites * q if name == "gather_sums" else 250, 50))
+        arguments = draw if name == "draw_classes" else (classes.draw_classes(*draw), q, factor)
+        kernel = functools.partial(getattr(classes, name), *arguments)
+        return kernel, mock.patch.object(classes, "MOST_CLASSES", 0)(lambda: kernel())

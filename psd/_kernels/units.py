@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import Array, asarray_like, cast, namespace, zeros_like
 from . import formulas
-from .dispatch import cpu_kernels, empty_like, kernels_for
+from .dispatch import empty_like, kernels_for
 
 # In float32, a uniform number may round to 0.
 LEAST_UNIFORM = 2.0**-31
@@ -48,9 +48,9 @@ def add_noise(matrix: Array, amplitude: float, key: int, first_row: int = 0) -> 
 
 def add_normal(field: Array, bias: Array, gain: float, key: int, first_row: int = 0) -> Array:
     """``gain * (field + bias)`` plus standard normal noise, by Box and Muller's transform."""
-    if cpu := cpu_kernels(field):
+    if kernels := kernels_for(field):
         out = empty_like(field, field.shape)
-        cpu.add_normal(*checked_field(field, bias), gain, *key_words(key), first_row, out)
+        kernels.add_normal(*checked_field(field, bias), gain, *key_words(key), first_row, out)
         return out
     xp, (rows, columns), pairs = namespace(field), field.shape, (field.shape[1] + 1) // 2
     noise = add_noise(zeros_like(field, (rows, 2 * pairs)), 0.5, key, first_row)

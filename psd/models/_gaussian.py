@@ -42,17 +42,15 @@ class Gaussian(ManyValued):
     def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("visible_bias", "log_variance", *self._fixed), (count,))
 
-    def _initial_params(self, count: int, x: Array | None, counts: Array | None) -> Leaves:
-        center, scale, dtype = np.zeros(count), np.ones(count), np.dtype(np.float32)
+    def _initial_params(self, count: int, x: Array | None, counts: Array) -> Leaves:
+        center, scale, is_single = np.zeros(count), np.ones(count), True
         if x is not None:
-            (center, scale), own = _moments(x, to_numpy(counts)), to_numpy(x[:1, ...]).dtype
+            center, scale = _moments(x, to_numpy(counts))
             # A constant column has no spread, but its size still tells its units.
             scale = np.where(scale > 0, scale, 1e-3 * np.where(center, abs(center), 1))
-            dtype = np.dtype(np.float32 if np.can_cast(own, np.float32) else float)
-        params = {"visible_bias": 0 * scale, "log_variance": 0 * scale}
-        return {
-            k: p.astype(dtype) for k, p in (params | {"center": center, "scale": scale}).items()
-        }
+            is_single = np.can_cast(to_numpy(x[:1, ...]).dtype, np.float32)
+        rows = np.array([0 * scale, 0 * scale, center, scale], np.float32 if is_single else float)
+        return dict(zip(self._shapes(count), rows, strict=True))
 
     def _own_gradient(self, machine: Any, states: Array, weights: Array) -> Leaves:
         # Z does not depend on the variances, so the chains have no part in this.

@@ -48,7 +48,7 @@ class Units:
         """Of a visible layer's bias and its own parameters."""
         return {"visible_bias": (count,)}
 
-    def _initial_params(self, count: int, x: Array | None, counts: Array | None) -> Leaves:
+    def _initial_params(self, count: int, x: Array | None, counts: Array) -> Leaves:
         """Those of `_shapes`, for independent units that fit rows with these counts."""
         shape, means = self._shapes(count)["visible_bias"], None
         if x is not None:

@@ -173,6 +173,7 @@ def test_units(agrees, grid, normal, shape):
     agrees(_kernels.activate, field, bias, 0.5, -1.0, KEY, 12345, roundings=0)
     agrees(_kernels.softplus_sums, field, bias, 0.5)
     agrees(_kernels.add_noise, normal(*shape), 0.3, KEY, 12345)
+    agrees(_kernels.add_normal, field, bias, 0.5, KEY, 12345)
     agrees(_kernels.draw_classes, np.tile(field, 3), normal(3 * shape[1]), 3, 0.5, KEY, 12345)
     agrees(_kernels.gate, field, normal(*shape), roundings=0)
 

@@ -8,6 +8,7 @@ from cupy import empty
 from .passes import (
     activate,
     add_noise,
+    add_normal,
     col2im,
     cross_entropy,
     draw_classes,

@@ -124,6 +124,11 @@ __device__ T centred(T odd, T amplitude) {
 }
 
 template <typename T>
+__device__ T part_of(T odd, T total) {
+    return odd / ODD_RANGE * total;
+}
+
+template <typename T>
 __device__ T logistic(T logit) {
     return 1 / (1 + exp(-logit));
 }

@@ -36,6 +36,11 @@ def add_noise(matrix: Array, *args: Any) -> None:
     _over_matrix("add_noise", matrix, *args)
 
 
+def add_normal(field: Array, *args: Any) -> None:
+    """Fill the last argument with draws."""
+    _over_matrix("add_normal", field, *args)
+
+
 def activate(field: Array, *args: Any) -> None:
     """Fill the last argument with draws or means."""
     _over_matrix("activate", field, *args)

@@ -1,4 +1,4 @@
-// Binary, Potts and rectified units, and the counter-based noise that drives them.
+// Binary, Gaussian, Potts and rectified units, and the counter-based noise that drives them.
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
@@ -50,6 +50,24 @@ __global__ void __launch_bounds__(THREADS) activate(
     map_with_odds(field, size, columns, key_low, key_high, first_row, out, change);
 }
 
+// The first half of a row takes the cosines of its pairs of random numbers, and the second the sines.
+template <typename T>
+__global__ void __launch_bounds__(THREADS) add_normal(
+    const T* field, const T* bias, T gain, unsigned key_low, unsigned key_high, Index first_row,
+    T* out, Index size, Index columns
+) {
+    const Index pairs = (columns + 1) / 2;
+    GRID_FOR(at, size) {
+        const Index column = at % columns, pair = column % pairs;
+        const RowKey key = row_key(unsigned(first_row + at / columns), key_low, key_high);
+        const T uniform = centred(T(random_odd(unsigned(pair), key)), T(0.5)) + T(0.5);
+        const T turn = centred(T(random_odd(unsigned(pairs + pair), key)), T(1));
+        const T radius = sqrt(-2 * log(uniform > 0 ? uniform : T(1) / ODD_RANGE));
+        const T noise = radius * (column < pairs ? cospi(turn) : sinpi(turn));
+        out[at] = gain * (field[at] + bias[column]) + noise;
+    }
+}
+
 // One thread for each site.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) draw_classes(
@@ -63,7 +81,7 @@ __global__ void __launch_bounds__(THREADS) draw_classes(
         ROLLED for (int k = 1; k < q; ++k) peak = Peak()(peak, logit(k));
         ROLLED for (int k = 0; k < q; ++k) total += exp(logit(k) - peak);
         const RowKey key = row_key(unsigned(first_row + at / sites), key_low, key_high);
-        const T level = T(random_odd(unsigned(site), key)) / ODD_RANGE * total;
+        const T level = part_of(T(random_odd(unsigned(site), key)), total);
         int chosen = 0;
         while (chosen < q - 1 && (running += exp(logit(chosen) - peak)) < level) ++chosen;
         out[at] = chosen;

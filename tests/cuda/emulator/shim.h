@@ -178,5 +178,8 @@ BOTH_PRECISIONS(erfc)
 #define log1p device_log1p
 #define copysign __builtin_copysign
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
+// Macros, since only the newest C libraries have these functions.
+#define cospi(x) cos(M_PI * (x))
+#define sinpi(x) sin(M_PI * (x))
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
