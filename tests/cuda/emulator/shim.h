@@ -170,7 +170,8 @@ static unsigned atomicInc(unsigned* counter, unsigned last) {
     static inline float device_##name(float x) { return __builtin_##name##f(x); } \
     static inline double device_##name(double x) { return __builtin_##name(x); }
 BOTH_PRECISIONS(sqrt) BOTH_PRECISIONS(fabs) BOTH_PRECISIONS(exp) BOTH_PRECISIONS(log1p)
-BOTH_PRECISIONS(erfc)
+BOTH_PRECISIONS(erfc) BOTH_PRECISIONS(log)
+#define log device_log
 #define erfc device_erfc
 #define sqrt device_sqrt
 #define fabs device_fabs
@@ -178,8 +179,7 @@ BOTH_PRECISIONS(erfc)
 #define log1p device_log1p
 #define copysign __builtin_copysign
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
-// Macros, since only the newest C libraries have these functions.
-#define cospi(x) cos(M_PI * (x))
-#define sinpi(x) sin(M_PI * (x))
+#define cospi(x) __builtin_cos(3.141592653589793 * (x))
+#define sinpi(x) __builtin_sin(3.141592653589793 * (x))
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
