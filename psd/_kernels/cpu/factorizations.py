@@ -49,7 +49,7 @@ def _transform(task: int, wide: Array, factor: Array, is_upper: bool, out: Array
 
 
 def _widened_and_gram(tall: Array) -> tuple[Array, Array]:
-    rows, side = len(tall), small.padded(tall.shape[1])
+    rows, side = len(tall), small.square_side(tall.shape[1])
     tasks = min(2 * ceil_div(rows, 2 * _BLOCKS_PER_TASK * _BLOCK_ROWS), 16)
     wide = aligned_empty((rows, side), np.dtype(float))
     parts = np.zeros((tasks, side, side))

@@ -12,6 +12,7 @@ from .memory import full, lanes, load, prefetch, store
 from .products import ceil_div, copy_transposed, share
 from .small import dot_rows, mix_rows
 from .team import parallel
+from .tiles import clear
 
 # Fixed, so that the order of the sum does not depend on the number of threads.
 _MAX_ROW_BLOCKS = 16
@@ -67,8 +68,7 @@ def _gram_matvec(
     (rows, columns), width = matrix.shape, lanes(matrix)
     height = (rows + len(parts) - 1) // len(parts)
     bottom = min(task * height + height, rows)
-    for j in range(0, columns, width):
-        store(parts, task * parts.shape[1] + j, width, full(parts, 0))
+    clear(parts, task * parts.shape[1], parts.shape[1])
     for i in range(task * height, bottom, 2):
         # Two rows at a time halve the traffic to the vector and the sum.
         paired = i + 1 < bottom
@@ -170,7 +170,7 @@ def residual_norm(
     product, parts = _room(matrix)
     basis = np.zeros((rank + 1 + 2 * steps, parts.shape[1]), matrix.dtype)
     _copy_columns(np.ascontiguousarray(right), rank + 1, basis.ravel(), basis.shape[1])
-    side = small.padded(steps)
+    side = small.square_side(steps)
     images, gram, estimates = basis[-steps:], np.zeros((side, side)), np.empty(steps)
     for step in range(steps):
         _gram_matvec(len(parts), matrix.size, matrix, basis[rank + step], 1 / guess, product, parts)

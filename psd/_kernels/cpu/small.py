@@ -17,8 +17,13 @@ DIAGONAL, COUPLINGS, _PIVOTS, _LAST_NORMAL, _IMAGE, _NORMAL, PARTS = range(7)
 
 
 def padded(size: int, itemsize: int = 8) -> int:
-    """The least length of whole vectors, and of at least 8, that holds ``size`` entries."""
-    return size + -size % max(simd.VECTOR_BYTES // itemsize, 8)
+    """The least length of whole vectors that holds ``size`` entries."""
+    return size + -size % (simd.VECTOR_BYTES // itemsize)
+
+
+def square_side(size: int, itemsize: int = 8) -> int:
+    """As `padded`, for squares that must also have the rows of a reduction's `work`."""
+    return padded(max(size, PARTS + 1), itemsize)
 
 
 @inline

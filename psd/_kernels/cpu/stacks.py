@@ -168,7 +168,7 @@ def _newton_schulz(
 def _plan(shape: tuple[int, ...], itemsize: int, threads: int) -> tuple[int, int, Any, Any]:
     """The number of tasks, their work, and the shapes of their tall and square matrices."""
     count, long, side = shape[0], max(shape[1:]), min(shape[1:])
-    pitch, tasks = small.padded(side, itemsize), min(count, 4 * threads)
+    pitch, tasks = small.square_side(side, itemsize), min(count, 4 * threads)
     work = 8 * count * long * pitch * pitch // MULTIPLY_ADDS_PER_ENTRY
     return tasks, work, (tasks, 2, long, pitch), (tasks, 3, pitch, pitch)
 
