@@ -14,10 +14,10 @@ from ..allocation import aligned_empty
 from ..windows import Window
 from .compiler import inline, subroutine
 from .memory import full, lanes, load, never_inline, prefetch, store
-from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, copy_transposed, multiply, pack, share
+from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, copy_transposed, pack, share
 from .small import padded
 from .team import parallel, thread_count
-from .tiles import TILE_ROWS, Panels, dense_tile, put, put_tile, row_starts, zero_tile
+from .tiles import TILE_ROWS, dense_tile, put, put_tile, row_starts, zero_tile
 from .windows import NO_WINNERS
 from .winograd_transforms import (
     FROM_TAPS,
@@ -113,12 +113,29 @@ def _tiling(window: Window, pooling: Window | None) -> _Tiling:
     return _Tiling(down, across, side, *paddings, max(outputs) * 4 // side)
 
 
-def _filter_points(taps: Array) -> Array:
-    """From (9, inner, columns) to a panel for each point and each vector of columns."""
-    panels = pack(taps.reshape(-1, taps.shape[2]))
-    by_tap = panels.entries.reshape(-1, 9, taps.shape[1] * panels.down).transpose(1, 0, 2)
-    columns = by_tap[0].size
-    return multiply(FROM_TAPS, Panels(by_tap.ravel(), 1, columns, 9, columns), False).ravel()
+@parallel
+def _transform_filters(
+    task: int, taps: Array, to_tap: int, to_row: int, inner: int, out: Array
+) -> None:
+    n, zero, step = lanes(out), zero_tile(out), out.size // 36
+    for row in range(inner):
+        at, to = 9 * task * inner * n + row * to_row, (task * inner + row) * n
+        for i in range(0, 36, TILE_ROWS):
+            tile = dense_tile(
+                zero, FROM_TAPS, row_starts(9 * i, 9, 36), 1, taps, at, to_tap, range(9)
+            )
+            put_tile(out, i * step + to, step, TILE_ROWS, n, tile, False)
+
+
+def _filter_points(weight: Array, is_forward: bool) -> Array:
+    """For each point, the right factor of a pass's products, in panels that are one vector wide."""
+    channels, depth = len(weight), weight.shape[3]
+    taps = pack(weight.reshape(channels, -1).T if is_forward else weight.reshape(-1, depth))
+    n, inner = taps.down, depth if is_forward else channels
+    out = aligned_empty((4 * taps.entries.size + 36 * n,), weight.dtype)
+    steps = (inner * n, n) if is_forward else (n, 9 * n)
+    _transform_filters(ceil_div(taps.columns, n), out.size, taps.entries, *steps, inner, out)
+    return out
 
 
 @parallel
@@ -163,7 +180,7 @@ def winograd(
     """As `convolve`. Pooling takes whole windows of 2 x 2."""
     tiling = _tiling(window, pooling)
     tiles = len(images) * tiling.down * tiling.across
-    filters = _filter_points(weight.reshape(len(weight), 9, -1).transpose(1, 2, 0))
+    filters = _filter_points(weight, is_forward=True)
     tasks = min(4 * thread_count(), ceil_div(tiles, _BLOCK))
     buffers = _buffers(tasks, (_BLOCK, images.shape[3]), (_BLOCK, min(len(weight), _SLAB)))
     results = bias, rectifies, out, winners if pooling else NO_WINNERS
@@ -260,7 +277,7 @@ def winograd_backward(
     if out is None:
         filters, out = np.empty(0, dtype), np.empty((0, 0, 0, 0), dtype)
     else:
-        filters = _filter_points(weight.reshape(channels, 9, depth).transpose(1, 0, 2))
+        filters = _filter_points(weight, is_forward=False)
     tasks, size = groups * slabs, min(depth, _SLAB)
     buffers = _buffers(tasks, (_BLOCK, size), (_BLOCK, channels), (size, channels))
     for_weight = aligned_empty((groups, weight.size), dtype)
