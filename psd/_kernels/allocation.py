@@ -89,5 +89,5 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     # place in another page is several times slower.
     period, phase = (_CACHE_LINE, 0) if size < _LARGE_BYTES else (_PAGE, _PAGE // 2)
     room = size + period
-    spare = np.empty(room, np.uint8) if size < _MIN_RECYCLED_BYTES else _recycler.lease(room)
+    spare: Array = np.empty(room, np.uint8) if size < _MIN_RECYCLED_BYTES else _recycler.lease(room)
     return np.ndarray(shape, dtype, spare, (phase - addressof(c_char.from_buffer(spare))) % period)

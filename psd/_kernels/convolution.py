@@ -103,7 +103,7 @@ def convolve(
     cost = math.prod(axis.size * axis.positions - 2 * axis.padding for axis in window)
     if cuda:
         for some, filtered in _by_patches(images, weight, window):
-            results = out[some], winners[some] if pooling else None
+            results = out[some], None if winners is None else winners[some]
             cuda.pool(filtered, pooling or window.unpooled, *results, bias, rectifies)
     elif _suits_winograd(images, window, pooling, cost):
         cpu.winograd(*arrays, window, pooling, rectifies, out, winners)

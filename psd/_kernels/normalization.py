@@ -134,9 +134,9 @@ def centered_sum(
     """
     (center, b, c), a = _about(x, mean, b, c), cast(a, x.dtype)
     if cpu := cpu_kernels(x):
-        (out,), weights = as_flat(x, inner), _checked(weights, x)
+        out, weights = contiguous_as(cast(inner, x.dtype), x.shape), _checked(weights, x)
         cpu.channel_pass(COMBINE, x, (center, b, c, a), _formula(x, None), weights, out=out)
-        return out.reshape(x.shape)
+        return out
     return a * inner + _weighted(b * (x - center) + c, weights)
 
 
