@@ -15,7 +15,8 @@ _HALVES_PER_CALL = 512
 
 def has_sweep_kernel(visible: Array, weight: Array) -> bool:
     """Whether `sweep` serves these chains."""
-    return bool(cpu_kernels(visible)) and len(visible) * weight.size <= _MAX_MULTIPLY_ADDS
+    is_served = cpu_kernels(visible) is not None and visible.dtype == weight.dtype
+    return is_served and len(visible) * weight.size <= _MAX_MULTIPLY_ADDS
 
 
 def sweep(
@@ -31,12 +32,9 @@ def sweep(
     ``layers`` has the visible units' weights and bias, and then the hidden units'.
     """
     (down, visible_bias), (up, hidden_bias) = layers
-    shape, arrays = (
-        (hidden_bias.size, visible.shape[1]),
-        (down[0], up[0], visible_bias, hidden_bias),
-    )
-    is_whole = down.matrix.shape == shape == up.matrix.shape[::-1] and visible_bias.size == shape[1]
-    if not is_whole or any(array.dtype != visible.dtype for array in arrays):
+    shape = hidden_bias.size, visible.shape[1]
+    fits = down.matrix.shape == shape == up.matrix.shape[::-1] and visible_bias.size == shape[1]
+    if not (fits and visible.dtype == down.matrix.dtype == visible_bias.dtype == hidden_bias.dtype):
         raise ValueError(f"the layers do not fit {visible.dtype} states of shape {visible.shape}")
     packed, visible = tuple((x.packed.entries, bias.ravel()) for x, bias in layers), visible.copy()
     for start in range(0, len(halves), _HALVES_PER_CALL):

@@ -25,9 +25,8 @@ _WORD_BITS, _SPARE_BITS = 60, (simd.VECTOR_BYTES // 8).bit_length() - 1
 _TABLE_VECTORS = 2**15 // simd.VECTOR_BYTES
 _STRIP_ROWS, _MAX_ROWS = 16, 1024
 # Room in the workspace, in entries of the narrower dtype.
-_TABLES_SIZE, _SUMS_SIZE = (
-    size * simd.VECTOR_BYTES // 4 for size in (_TABLE_VECTORS + 64, _MAX_ROWS)
-)
+_TABLES_SIZE = (_TABLE_VECTORS + _WORD_BITS) * simd.VECTOR_BYTES // 4
+_SUMS_SIZE = _MAX_ROWS * simd.VECTOR_BYTES // 4
 # Costs in multiply-adds of a dense product: of a look-up, of an entry of a table, of a row's share
 # in a pass, and of reading an entry of the left factor.
 _LOOKING_UP, _TABULATING, _PASSING, _READING = 1.4, 3.5, 3, 6
@@ -116,11 +115,9 @@ def _multiply(
     right: Panels,
     out: Array,
 ) -> None:
-    (blocks, transposed, flips), width = layout, lanes(out)
-    left_edge, (top, bottom) = (
-        task // blocks * width,
-        share(task % blocks, blocks, left.rows, _STRIP_ROWS),
-    )
+    (blocks, transposed, flips), width, rows = layout, lanes(out), left.rows
+    left_edge = task // blocks * width
+    top, bottom = share(task % blocks, blocks, rows, _STRIP_ROWS)
     count, flipped = min(width, right.columns - left_edge), _TABLE_VECTORS * width
     tables = in_workspace(workspace, 0, out, _TABLES_SIZE)
     sums = in_workspace(workspace, 1, out, _SUMS_SIZE)
@@ -134,9 +131,7 @@ def _multiply(
         _tabulate(left, source, at, down, depth, count, tables)
         _look_up(left, number * left.words.shape[1] + top, bottom - top, depth, tables, sums, k > 0)
     if flips:
-        copy_transposed(
-            sums, 0, width, bottom - top, count, out, left_edge * left.rows + top, left.rows
-        )
+        copy_transposed(sums, 0, width, bottom - top, count, out, left_edge * rows + top, rows)
     for i in range(top, top if flips else bottom):
         store(out, i * right.columns + left_edge, count, load(sums, (i - top) * width, width))
 
@@ -174,8 +169,6 @@ def binary_product(
     packed, transposed = (packed, False) if packed else in_place(right)
     panels = ceil_div(columns * left.itemsize, simd.VECTOR_BYTES)
     blocks = max(ceil_div(rows, _MAX_ROWS), min(thread_count() // panels, strips))
-    out = aligned_empty((rows * columns,), left.dtype)
-    _multiply(
-        blocks * panels, out.size * inner // 64, encoded, (blocks, transposed, flips), packed, out
-    )
+    out, layout = aligned_empty((rows * columns,), left.dtype), (blocks, transposed, flips)
+    _multiply(blocks * panels, out.size * inner // 64, encoded, layout, packed, out)
     return out.reshape((columns, rows) if flips else (rows, columns))

@@ -13,9 +13,7 @@ def extremes(x: Array) -> tuple[float, float]:
     zeros = full(x, 0)
     for at in range(0, x.size, lanes(x)):
         entries = simd.where(simd.first_lanes(low, x.size - at), load(x, at, x.size - at), low)
-        low, high = (
-            simd.where(low > entries, entries, low),
-            simd.where(entries > high, entries, high),
-        )
+        low = simd.where(low > entries, entries, low)
+        high = simd.where(entries > high, entries, high)
         zeros += 0.0 * entries
     return simd.sum(zeros) - simd.max(0.0 - low), simd.sum(zeros) + simd.max(high)

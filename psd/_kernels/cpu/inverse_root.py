@@ -166,11 +166,8 @@ def _add_solutions(panel: Array, factors: Array, p: int, room: Array, total: Arr
 @parallel
 def _apply(task: int, panels: Array, steps: Any, rooms: Array, wides: Array, out: Array) -> None:
     (head, tiles, factors), (size, columns), width = steps, out.shape, lanes(out)
-    (first, last), total, wide = (
-        share(task, len(rooms), len(panels), 1),
-        rooms[task, 0],
-        wides[task],
-    )
+    total, wide = rooms[task, 0], wides[task]
+    first, last = share(task, len(rooms), len(panels), 1)
     for number in range(first, last):
         panel, left_edge = panels[number], number * width
         _convert(panel, wide, full(out, 0))

@@ -29,23 +29,14 @@ def _row_gram(task: int, matrix: Array, parts: Array) -> None:
             for k in range(i, rows, 2):
                 # Two rows meet two rows. Past the edge the last one repeats.
                 i1, k1 = min(i + 1, rows - 1), min(k + 1, rows - 1)
+                a, b, c, d = i * columns, i1 * columns, k * columns, k1 * columns
                 s0 = s1 = s2 = s3 = full(matrix, 0)
                 for j in range(start, stop, width):
-                    a, b = (
-                        load(matrix, i * columns + j, stop - j),
-                        load(matrix, i1 * columns + j, stop - j),
-                    )
-                    c, d = (
-                        load(matrix, k * columns + j, stop - j),
-                        load(matrix, k1 * columns + j, stop - j),
-                    )
-                    s0, s1, s2, s3 = s0 + a * c, s1 + a * d, s2 + b * c, s3 + b * d
-                for row, column, sums in (
-                    (i, k, s0),
-                    (i, k + 1, s1),
-                    (i + 1, k, s2),
-                    (i + 1, k + 1, s3),
-                ):
+                    x0, x1 = load(matrix, a + j, stop - j), load(matrix, b + j, stop - j)
+                    y0, y1 = load(matrix, c + j, stop - j), load(matrix, d + j, stop - j)
+                    s0, s1, s2, s3 = s0 + x0 * y0, s1 + x0 * y1, s2 + x1 * y0, s3 + x1 * y1
+                for corner, sums in enumerate((s0, s1, s2, s3)):
+                    row, column = i + corner // 2, k + corner % 2
                     if row <= column < rows:
                         parts[task, row, column] += simd.sum(sums)
                         parts[task, column, row] = parts[task, row, column]
@@ -53,11 +44,10 @@ def _row_gram(task: int, matrix: Array, parts: Array) -> None:
 
 def row_gram(matrix: Array) -> Array:
     """``matrix @ matrix.T``. A tile would first have to transpose the long rows."""
-    (rows, columns), work = matrix.shape, matrix.size * len(matrix) // 32
-    parts = np.zeros(
-        (min(2 * ceil_div(columns, 8 * _PIECE), _MAX_ROW_BLOCKS), rows, rows), matrix.dtype
-    )
-    _row_gram(len(parts), work, matrix, parts)
+    rows, columns = matrix.shape
+    tasks = min(2 * ceil_div(columns, 8 * _PIECE), _MAX_ROW_BLOCKS)
+    parts = np.zeros((tasks, rows, rows), matrix.dtype)
+    _row_gram(tasks, matrix.size * rows // 32, matrix, parts)
     return np.add.reduce(parts)
 
 
