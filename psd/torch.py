@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _checks, optim
+from . import _checks, _kernels, optim
 
 __all__ = ["Spectral"]
 
@@ -105,7 +105,8 @@ class Spectral(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        moves = [move for group in self.param_groups for move in self._moves(group)]
+        with _kernels.openmp_of(torch._C.__file__, torch.get_num_threads()):
+            moves = [move for group in self.param_groups for move in self._moves(group)]
         for param, value, state in moves:
             param.copy_(value)
             if value.dtype != param.dtype:

@@ -1,10 +1,13 @@
-"""How many threads the kernels and LAPACK may use."""
+"""How many threads the kernels and LAPACK may use, and whose they are."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
@@ -59,3 +62,34 @@ def one_blas_thread() -> Iterator[None]:
                 yield
             return
     yield
+
+
+class OpenMP(NamedTuple):
+    """Another library's threads: the address of the function that runs them, and their number."""
+
+    gomp_parallel: int
+    threads: int
+
+
+borrowed: ContextVar[OpenMP | None] = ContextVar("borrowed", default=None)
+
+
+@functools.cache
+def _gomp_parallel(library: str) -> int | None:
+    # The search covers what the library links, so it finds that runtime among several.
+    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+@contextlib.contextmanager
+def openmp_of(library: str, threads: int) -> Iterator[None]:
+    """Run a block's kernels on the OpenMP threads of the shared library at this path, if it has any.
+
+    They spin for milliseconds after their own work, and would keep ours from the cores.
+    """
+    address = _gomp_parallel(library)
+    token = borrowed.set(OpenMP(address, threads) if address else None)
+    try:
+        yield
+    finally:
+        borrowed.reset(token)

@@ -71,9 +71,22 @@ def run_task(typing: Any, function: Any, arguments: Any, number: Any, workspace:
     return types.int64(*[types.int64] * 4), emit
 
 
-def binder(task: Any, takes_workspace: bool) -> Any:
+@intrinsic
+def run_on_openmp(typing: Any, gomp_parallel: Any, function: Any, arguments: Any) -> Any:
+    """Have each of OpenMP's threads call a task that takes no leading words, and wait for all."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64, I64, I32, I32])
+        # The zeros ask for the usual number of threads, and for no binding to cores.
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), [*args[1:], I32(0), I32(0)])
+
+    return types.void(*[types.int64] * 3), emit
+
+
+def binder(task: Any, leading_words: int) -> Any:
     """Make ``bind(args)``, which gives the addresses of ``task`` and of a copy of ``args``.
 
+    Before those, the task takes the first ``leading_words`` of its number and its workspace.
     The copy is on the stack of the function that calls ``bind``.
     """
 
@@ -84,7 +97,7 @@ def binder(task: Any, takes_workspace: bool) -> Any:
             wrapper = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
             wrapper.linkage = "internal"
             body = ir.IRBuilder(wrapper.append_basic_block())
-            address, *leading = wrapper.args if takes_workspace else wrapper.args[:2]
+            address, *leading = wrapper.args[: 1 + leading_words]
             values = unpack_tuple(body, body.load(body.inttoptr(address, copy.type)))
             kinds = *[types.int64] * len(leading), *arguments
             body.ret(

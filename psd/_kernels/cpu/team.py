@@ -6,9 +6,12 @@ wait in compiled code and take task numbers from a shared board. The caller take
 never waits for a helper to arrive. Each thread starts on its own range of tasks, so it finds in
 its cache what it wrote in the last kernel; only then does it take from the others'. What a
 task computes does not depend on who runs it, so results are the same for any number of threads.
+
+Within `threads.openmp_of`, another library's threads take the helpers' place.
 """
 
 import atexit
+import functools
 import inspect
 import os
 import threading
@@ -20,23 +23,27 @@ import numpy as np
 
 from ..._backend import Array
 from ..allocation import aligned_empty
-from ..threads import allowed_threads
+from ..threads import OpenMP, allowed_threads, borrowed
 from . import atomics
 from .compiler import compiled, subroutine
 from .memory import WORKSPACE_BYTES
 
 # The board is an array of 64-bit words, at these positions.
 # Each thread's range of tasks, first << 32 | last, has its own cache lines.
-_HELPERS, _OWNED = 0, 8
-_UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED = range(16, 21)
+_HELPERS, _GOMP_PARALLEL, _WORKSPACES, _OWNED = 0, 1, 2, 8
+_UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED, _ARRIVED = range(16, 22)
 _RANGES, _RANGE_WORDS = 32, 16
 _MAX_THREADS = 64
+_BOARD_WORDS = _RANGES + _MAX_THREADS * _RANGE_WORDS
 # About a millisecond: enough to bridge the Python between two kernels.
 _IDLE_POLLS = 3000
 # Below this many array entries, or their equal in arithmetic, one thread is faster.
 _SMALL_WORK = 30_000
 # Asking BLAS for its limit costs as much as a small kernel, so an answer is kept this long.
 _LIMIT_KEPT_SECONDS = 0.004
+
+# The addresses of a function and of its arguments.
+Bound = tuple[int, int]
 
 
 @subroutine
@@ -72,21 +79,35 @@ def _help(board: Array, rank: int, workspace: int) -> None:
 
 
 @subroutine
+def _join(board: Array) -> None:
+    """What each of OpenMP's threads does. They are ranked as they arrive."""
+    rank = atomics.add(board, _ARRIVED, 1)
+    if rank < board[_THREADS]:
+        _take_tasks(board, rank, board[_WORKSPACES] + rank * WORKSPACE_BYTES)
+
+
+_bind_join = atomics.binder(_join, 0)
+
+
+@subroutine
 def _run_job(
-    board: Array, shared: bool, count: int, function: int, arguments: int, workspace: int
+    board: Array, shared: bool, count: int, task: Bound, join: Bound, workspace: int
 ) -> int:
-    failed = 0
+    failed, (function, arguments) = 0, task
     if not (shared and atomics.replace(board, _OWNED, 0, 1)):
         for number in range(count):
             failed |= atomics.run_task(function, arguments, number, workspace)
         return failed
     threads = board[_HELPERS] + 1
     board[_FUNCTION], board[_ARGUMENTS], board[_THREADS] = function, arguments, threads
-    board[_FAILED], board[_UNFINISHED] = 0, count
+    board[_FAILED], board[_ARRIVED], board[_UNFINISHED] = 0, 0, count
     for rank in range(threads):
         word, first, last = _RANGES + rank * _RANGE_WORDS, count * rank, count * (rank + 1)
         atomics.replace(board, word, board[word], first // threads << 32 | last // threads)
-    _take_tasks(board, 0, workspace)
+    if board[_GOMP_PARALLEL]:
+        atomics.run_on_openmp(board[_GOMP_PARALLEL], join[0], join[1])
+    else:
+        _take_tasks(board, 0, workspace)
     while atomics.read(board, _UNFINISHED):
         atomics.yield_core()
     failed = board[_FAILED]
@@ -112,7 +133,7 @@ class _Team:
         self.reset()
 
     def reset(self) -> None:
-        self.board = np.zeros(_RANGES + _MAX_THREADS * _RANGE_WORDS, np.int64)
+        self.board = np.zeros(_BOARD_WORDS, np.int64)
         self.helpers: list[tuple[threading.Thread, threading.Event]] = []
         self.lock = threading.Lock()
         self.size, self.awake_until = 1, 0.0
@@ -168,8 +189,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_team.stop, after_in_child=_team.reset)
 
 
+@functools.cache
+def _board_for(openmp: OpenMP) -> Array:
+    """A board for borrowed threads. Their workspaces follow it in the same array."""
+    size = min(openmp.threads, _MAX_THREADS)
+    board = aligned_empty((_BOARD_WORDS + size * WORKSPACE_BYTES // 8,), np.dtype(np.int64))
+    board[:_BOARD_WORDS] = 0
+    board[_HELPERS], board[_GOMP_PARALLEL] = size - 1, openmp.gomp_parallel
+    board[_WORKSPACES] = board[_BOARD_WORDS:].ctypes.data
+    return board
+
+
 def thread_count() -> int:
     """How many threads will share the next kernel."""
+    if openmp := borrowed.get():
+        return min(openmp.threads, _MAX_THREADS)
     if time.monotonic() > _team.awake_until:
         _team.wake()
     return _team.size
@@ -181,13 +215,13 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
     ``work`` is the job's size in array entries, and decides whether helpers take part. A task
     whose second parameter is named ``workspace`` gets that of its thread, for `in_workspace`.
     """
-    bind = atomics.binder(subroutine(task), "workspace" in inspect.signature(task).parameters)
+    takes_workspace = "workspace" in inspect.signature(task).parameters
+    bind = atomics.binder(subroutine(task), 1 + takes_workspace)
 
     def launch(
         board: Array, shared: bool, count: int, workspace: int, args: tuple[Any, ...]
     ) -> int:
-        function, arguments = bind(args)
-        return _run_job(board, shared, count, function, arguments, workspace)
+        return _run_job(board, shared, count, bind(args), _bind_join((board,)), workspace)
 
     # Numba names symbols and cache files after the function.
     launch.__qualname__ = f"launch_{task.__module__.rpartition('.')[2]}{task.__name__}"
@@ -195,7 +229,8 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
 
     def kernel(count: int, work: int, *args: Any) -> None:
         shared = count > 1 and work > _SMALL_WORK and thread_count() > 1
-        if compiled_launch(_team.board, shared, count, _workspace.address, args):
+        board = _board_for(openmp) if (openmp := borrowed.get()) else _team.board
+        if compiled_launch(board, shared, count, _workspace.address, args):
             raise IndexError(f"{task.__name__} went out of bounds")
 
     return kernel
