@@ -87,8 +87,13 @@ def _shampoo(name, params, lr):
     return getattr(pytorch_optimizer, name)(params, lr, betas=(0.9, 0.95), weight_decay=0)
 
 
+# What the manual recommends where a gradient is cheap.
+_LIGHT = functools.partial(
+    psd.optim.kronspectral, momentum=0.8, decay=0.98, factor_rank=32, max_side=32
+)
 METHODS = {
     "kronspectral": functools.partial(psd.torch.Spectral, rule=psd.optim.kronspectral),
+    "light kronspectral": functools.partial(psd.torch.Spectral, rule=_LIGHT),
     "adamspectral": functools.partial(psd.torch.Spectral, rule=psd.optim.adamspectral),
     "Muon": _muon,
     "Muon in float32": peers.Muon,
@@ -137,7 +142,7 @@ SETTINGS = {
     ("width 384", "Muon"): (0.008, ()),
     ("width 384", "kronspectral"): (0.0075, ()),
     ("MLP", "Muon"): (0.005, ()),
-    ("MLP", "kronspectral"): (0.005, ()),
+    ("MLP", "light kronspectral"): (0.006, (260, 300)),
     ("MLP", "adamspectral"): (0.0035, (300, 380)),
 }
 

@@ -67,6 +67,10 @@ class Bridge:
         """For the kernels. A function among the leaves still sees its own library's arrays."""
         return map_leaves(self._take, tree)
 
+    def take_each(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """`take` for a flat dict, without the walk of a tree."""
+        return {name: self._take(x) for name, x in arrays.items()}
+
     def give(self, tree: Any) -> Any:
         """The kernels' results in the caller's library, and on the caller's device."""
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """psd's optimizers as a ``torch.optim.Optimizer``. Importing this module imports PyTorch."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -11,6 +12,10 @@ import torch
 from torch import nn
 
 from . import _checks, _kernels, optim
+from ._backend import cast
+from ._foreign import bridge_for_steps
+from ._tree import Leaves
+from .optim._stepping import stepper
 
 __all__ = ["Spectral"]
 
@@ -106,41 +111,61 @@ class Spectral(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with _kernels.openmp_of(torch._C.__file__, torch.get_num_threads()):
-            moves = [move for group in self.param_groups for move in self._moves(group)]
-        for param, value, state in moves:
-            param.copy_(value)
-            if value.dtype != param.dtype:
-                # Half precision would round a small step away, so the rest waits for the next.
-                state["remainder"] = value - param
-            self.state[param] = state
+            # Every gradient is checked before any parameter moves.
+            for move in [move for group in self.param_groups for move in self._moves(group)]:
+                move()
         return loss
 
-    def _moves(self, group: Group) -> Iterator[tuple[torch.Tensor, torch.Tensor, dict[str, Any]]]:
-        """Each parameter that has a gradient, its new value and its new state."""
-        optimizer = _pure_optimizer(group)
-        # Parameters that have had as many gradients share a step count, and so one call.
+    def _moves(self, group: Group) -> list[Callable[[], None]]:
+        """Parameters that have had as many gradients share a step count, and so one call."""
         cohorts: dict[tuple[int, Any], dict[str, torch.Tensor]] = {}
         for name, param in _named(group):
             if param.grad is not None:
                 step = self.state.get(param, {}).get("step", 0)
                 cohorts.setdefault((step, param.device), {})[name] = param
-        for (step, _), params in cohorts.items():
-            values, slots = {}, {}
+        return [self._prepared(group, step, params) for (step, _), params in cohorts.items()]
+
+    def _prepared(
+        self, group: Group, step: int, params: dict[str, torch.Tensor]
+    ) -> Callable[[], None]:
+        """Check a step, and return the function that takes it, on views of the tensors."""
+        (optimizer, extras), values, slots = _pure_optimizer(group), {}, {}
+        for name, param in params.items():
+            if not step:
+                _require_whole(name, param)
+            slots[name] = dict(self.state.get(param, {}))
+            slots[name].pop("step", None)
+            values[name] = param.detach()
+            if param.itemsize < 4:
+                values[name] = values[name].float() + slots[name].pop("remainder", 0.0)
+        state = optim.State(step, slots) if step else optimizer.init(values)
+        if not isinstance(state, optim.State):
+            raise TypeError("rule must return an optimizer that is built from psd.optim")
+        bridge = bridge_for_steps(values[name])
+        grads = {name: cast(param.grad, values[name].dtype) for name, param in params.items()}
+        views, grads, tensors = bridge.take_each(values), bridge.take_each(grads), state.slots
+        state = optim.State(step, {name: bridge.take_each(own) for name, own in tensors.items()})
+        peaks = {name: _kernels.largest_magnitude(x) for name, x in grads.items()}
+        _require_finite(peaks, "grads[{!r}] must be finite, but holds NaN or infinity")
+        take_step = stepper(optimizer, views, state, bridge, in_place=True)
+
+        def move() -> None:
+            moved, new, peaks = take_step(views, grads, state, extras)
             for name, param in params.items():
-                slots[name] = dict(self.state.get(param, {}))
-                slots[name].pop("step", None)
-                remainder = slots[name].pop("remainder", None)
-                value = param.detach().to(_working_dtype(param))
-                values[name] = value if remainder is None else value + remainder
-                if not step:
-                    _require_whole(name, param)
-            state = optim.State(step, slots) if step else optimizer.init(values)
-            if not isinstance(state, optim.State):
-                raise TypeError("rule must return an optimizer that is built from psd.optim")
-            grads = {name: param.grad for name, param in params.items()}
-            values, state = optimizer.step(values, grads, state)
-            for name, param in params.items():
-                yield param, values[name], {"step": state.step} | state.slots[name]
+                old, own = state.slots[name], {"step": new.step}
+                for slot, x in new.slots[name].items():
+                    own[slot] = tensors[name][slot] if x is old.get(slot) else bridge.give(x)
+                if moved[name] is not views[name] or param.itemsize < 4:
+                    param.copy_(value := bridge.give(moved[name]))
+                if param.itemsize < 4:
+                    # Half precision would round a small step away, so the rest waits for the next.
+                    own["remainder"] = value - param
+                self.state[param] = own
+            # Autograd must know of the writes, to refuse a graph that holds the old values.
+            torch.autograd.graph.increment_version(params.values())
+            _require_finite(peaks, "the step for {!r} has overflowed")
+
+        return move
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, as plain types that ``torch.load`` admits."""
@@ -167,8 +192,9 @@ class Spectral(torch.optim.Optimizer):
             for param, number in zip(group["params"], saved_group["params"], strict=True):
                 for slot, x in state_dict["state"].get(number, {}).items():
                     if isinstance(x, torch.Tensor):
-                        dtype = _working_dtype(param) if x.is_floating_point() else x.dtype
-                        self.state[param][slot] = x.to(param.device, dtype)
+                        dtype = torch.promote_types(param.dtype, torch.float32)
+                        dtype = dtype if x.is_floating_point() else x.dtype
+                        self.state[param][slot] = x.to(param.device, dtype, copy=True)
 
     def __repr__(self) -> str:
         lines = []
@@ -180,16 +206,25 @@ class Spectral(torch.optim.Optimizer):
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
 
 
-def _pure_optimizer(group: Group) -> optim.Optimizer:
-    """The group's rule, at the settings that a scheduler may just have changed."""
-    rule, options = group["rule"], {}
+def _pure_optimizer(group: Group) -> tuple[optim.Optimizer, dict[str, float]]:
+    """The group's rule and its step's extras, at the settings that a scheduler may have changed."""
+    rule, rate, options = group["rule"], _checks.number("lr", group["lr"]), {}
     if not callable(rule):
         raise TypeError(f"rule must be a function, such as psd.optim.muon, not {rule!r}")
-    if _checks.number("weight_decay", group["weight_decay"]):
-        options["weight_decay"] = group["weight_decay"]
+    if decay := _checks.number("weight_decay", group["weight_decay"]):
+        options["weight_decay"] = decay
     if group["momentum"] is not None and "momentum" in inspect.signature(rule).parameters:
-        options["momentum"] = group["momentum"]
-    return rule(_checks.number("lr", group["lr"]), **options)
+        options["momentum"] = _checks.number("momentum", group["momentum"])
+    if getattr(getattr(rule, "func", rule), "__module__", None) == optim.adam.__module__:
+        return _kept(rule, **options), {"learning_rate": rate}
+    # The user's own function may do anything with its step size.
+    return rule(rate, **options), {}
+
+
+@functools.lru_cache(maxsize=16)
+def _kept(rule: Callable[..., optim.Optimizer], **options: float) -> optim.Optimizer:
+    """One of psd's own, which keeps its plan from step to step."""
+    return rule(1.0, **options)
 
 
 def _name_of(rule: Any) -> str:
@@ -203,8 +238,12 @@ def _named(group: Group) -> Iterator[tuple[str, torch.Tensor]]:
     return zip(names if is_named else map(str, itertools.count()), group["params"], strict=False)
 
 
-def _working_dtype(param: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
+def _require_finite(peaks: Leaves, message: str) -> None:
+    """A device is waited for once, for the sum."""
+    if not math.isfinite(sum(peaks.values())):
+        for name, peak in peaks.items():
+            if not math.isfinite(peak):
+                raise ValueError(message.format(name))
 
 
 def _require_whole(name: str, param: torch.Tensor) -> None:

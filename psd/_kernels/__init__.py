@@ -24,6 +24,7 @@ from .formulas import History, propagate_nan, reciprocal
 from .gibbs import has_sweep_kernel, sweep
 from .lanczos import ritz_values
 from .layers import cross_entropy, gate, sigmoid_backward
+from .margins import equilibrate, margins, outer
 from .neighbours import count_neighbours
 from .normalization import (
     activation,

@@ -83,7 +83,7 @@ def _gomp_parallel(library: str) -> int | None:
 
 @contextlib.contextmanager
 def openmp_of(library: str, threads: int) -> Iterator[None]:
-    """Run a block's kernels on the OpenMP threads of the shared library at this path, if it has any.
+    """Run a block's kernels on the OpenMP threads of the shared library at this path, if any.
 
     They spin for milliseconds after their own work, and would keep ours from the cores.
     """

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace
+from .._backend import Array, namespace, reshaped
 from .._kernels import History, Moments, formulas
 from .._kinds import storable
 from .._tree import Leaves
@@ -12,6 +12,16 @@ from ._parts import Part, checked
 from ._state import UNIT, Shapes
 
 _NO_MOMENTUM, _NO_PRECONDITIONER = History()[:3], History()[3:8]
+
+
+def unit_length(matrix: Array, peak: Array) -> tuple[Array, Array, Array]:
+    """The `margins` of ``matrix / unit``, the unit, and the weight that gives that a norm of 1.
+
+    The norm itself might overflow. A matrix that is zero or subnormal stays shorter.
+    """
+    xp, unit = namespace(matrix), peak + 16 * _kernels.smallest_normal(matrix)
+    margins = _kernels.margins(matrix, unit)
+    return margins, unit, (xp.sum(margins) / 2 + (1 - peak / unit)) ** -0.5
 
 
 @storable("momentum")
@@ -26,11 +36,20 @@ class Momentum(Part):
         Follow ``decay * M + G``. As in ``torch.optim``, the parameters are the look-ahead point.
     average : bool
         Divide by the sum of the weights, so that a steady gradient gives itself, as in Adam.
+    normalize : bool
+        Divide each gradient by its Frobenius norm first, so that a few large ones do not fill the
+        momentum.
     """
 
     decay: float
     nesterov: bool = False
     average: bool = False
+    normalize: bool = False
+
+    @property
+    def is_normalized(self) -> bool:
+        """Whether the result's length ignores the gradient's."""
+        return self.normalize
 
     def __post_init__(self) -> None:
         _checks.store(
@@ -38,6 +57,7 @@ class Momentum(Part):
             decay=_checks.number("momentum", self.decay, below=1),
             nesterov=_checks.flag("nesterov", self.nesterov),
             average=_checks.flag("average", self.average),
+            normalize=_checks.flag("normalize", self.normalize),
         )
 
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
@@ -68,6 +88,10 @@ class Momentum(Part):
         array, dict of arrays
             What to follow in place of the gradient, and the new slots.
         """
+        if self.normalize:
+            matrix = reshaped(x, (1, *x.shape)[-2:])
+            _, unit, weight = unit_length(matrix, _kernels.largest_magnitude(x))
+            x = weight * (x / unit)
         history = history_at(self, None, step, x)
         followed, _, moments, _ = _kernels.precondition(x, as_moments(slots), history)
         return followed, as_slots(moments)
@@ -171,7 +195,11 @@ def history_at(
     """Both parts as the coefficients that the kernels take, for arrays of this dtype."""
     first = momentum._coefficients(step) if momentum else _NO_MOMENTUM
     second = preconditioner._coefficients(step) if preconditioner else _NO_PRECONDITIONER
-    return History(*first, *second, 1.0, _kernels.smallest_normal(like))
+    smallest = _kernels.smallest_normal(like)
+    # Beside gradients of norm 1, far larger numbers are negligible, and their squares subnormal.
+    return History(
+        *first, *second, 1.0, smallest**0.4 if momentum and momentum.normalize else smallest
+    )
 
 
 def as_moments(slots: Leaves) -> Moments:

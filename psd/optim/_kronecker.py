@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace, reshaped, zeros_like
-from .._kernels import Direction, matmul
+from .._backend import Array, cast, identity_like, namespace, reshaped
+from .._kernels import Direction, History, matmul
 from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._randomized import power_step
+from ._geometries import matrix_shape
+from ._history import unit_length
 from ._parts import Part, checked
 from ._state import Shapes
 
@@ -25,18 +27,33 @@ _SIZE_DAMPING = 0.03
 _TINY = 1e-20
 # The noise that lets a factor of low rank find new directions, relative to its vectors.
 _REFRESH = 1e-4
-# A full factor changes slowly. After the first steps, it takes in a gradient and renews its inverse
-# root at these intervals.
+# After the first steps, the factors take in a gradient and renew a root at these intervals.
 _FIRST_STEPS, _STEPS_PER_TERM, _STEPS_PER_ROOT = 8, 3, 12
+# A row without a gradient moves for this many steps, and fades over as many.
+_IDLE_STEPS = 12
 
 
 def _over(x: Array, divisor: Array) -> Array:
     return x / (divisor + _TINY)
 
 
-def _averaged(old: Array, term: Array, mean: Array, gain: Array) -> Array:
-    """A running average, after a term that is first scaled from this mean to a mean of 1."""
-    return (1 - gain) * old + _over(gain, mean) * term + _TINY
+def formed(direction: Direction) -> Array:
+    """What a factor has whitened, as one array."""
+    return direction.dense if direction.left is None else _kernels.form(direction)
+
+
+def _inverse_root(covariance: Array) -> Array:
+    xp = namespace(covariance)
+    covariance = _over(covariance, xp.mean(xp.linalg.diagonal(covariance)))
+    if _kernels.cpu_kernels(covariance):
+        # Several times faster than eigenvectors, which only unseen directions need.
+        form = _kernels.tridiagonal_form(cast(covariance, xp.float64), _UNSEEN)
+        if form and form.least > _UNSEEN * form.greatest:
+            return _kernels.inverse_root_times(form, identity_like(covariance), _DAMPING)
+    # On a GPU, a gradient that is not finite gets this far. The momentum reports it.
+    values, vectors = _kernels.eigh(xp.where(xp.isfinite(covariance), covariance, 0.0))
+    values = xp.where(values > _UNSEEN * values[-1], values, values[-1])
+    return _kernels.gram((vectors * (values + _DAMPING) ** -0.25).T)
 
 
 class _Full(NamedTuple):
@@ -47,82 +64,71 @@ class _Full(NamedTuple):
     def shapes(self, side: int) -> Shapes:
         return {"covariance": (side, side), "inverse_root": (side, side)}
 
-    def steps_covered(self, step: int) -> int:
-        """For how many steps this one's gradient stands; 0 if it is left out."""
-        return 1 if step < _FIRST_STEPS else _STEPS_PER_TERM * (step % _STEPS_PER_TERM == 0)
-
-    def whitened(self, x: Array, slots: Leaves) -> Array:
+    def whitened(self, x: Array, slots: Leaves) -> Direction:
         root = slots["inverse_root"]
-        return matmul(x, root) if self.axis else matmul(root, x)
+        return Direction(matmul(x, root) if self.axis else matmul(root, x))
 
-    def updated(self, x: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
-        xp, term = namespace(x), _kernels.gram(x if self.axis else x.T)
-        covariance = _averaged(slots["covariance"], term, xp.mean(xp.linalg.diagonal(term)), gain)
+    def updated(self, x: Array, sizes: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
+        xp, covariance = namespace(x), _kernels.gram(x if self.axis else x.T)
+        covariance *= _over(gain * sizes.shape[0], xp.linalg.trace(covariance))
+        covariance += (1 - gain) * slots["covariance"] + _TINY
         if step % _STEPS_PER_ROOT and step not in (1, 3, _FIRST_STEPS - 1):
             return {"covariance": covariance}
-        # On a GPU, a gradient that is not finite gets this far. The momentum reports it.
-        values, vectors = _kernels.eigh(xp.where(xp.isfinite(covariance), covariance, 0.0))
-        values = _over(xp.where(values > _UNSEEN * values[-1], values, values[-1]), xp.mean(values))
-        root = _kernels.gram((vectors * (values + _DAMPING) ** -0.25).T)
-        return {"covariance": covariance, "inverse_root": root}
+        return {"covariance": covariance, "inverse_root": _inverse_root(covariance)}
 
 
 class _LowRank(NamedTuple):
-    """The same, as each row's or column's size and the leading eigenvectors of what is left."""
+    """The same, as its leading eigenvectors. The other eigenvalues count as equal."""
 
     axis: int
     rank: int
 
-    def slot(self, name: str) -> str:
-        return f"column_{name}" if self.axis else f"row_{name}"
+    @property
+    def names(self) -> tuple[str, str, str]:
+        if self.axis:
+            return "column_vectors", "column_values", "column_shrinking"
+        return "row_vectors", "row_values", "row_shrinking"
 
     def shapes(self, side: int) -> Shapes:
-        shapes = {"square": (side,), "vectors": (side, self.rank), "values": (self.rank,)}
-        return {self.slot(name): shape for name, shape in shapes.items()}
+        return dict(zip(self.names, [(side, self.rank), (self.rank,), (self.rank,)], strict=True))
 
-    def steps_covered(self, step: int) -> int:
-        return 1
+    def whitened(self, x: Array, slots: Leaves) -> Direction:
+        vectors, _, shrinking = (slots[name] for name in self.names)
+        along = matmul(x if self.axis else x.T, vectors) * shrinking
+        return Direction(x, 1.0, *((along, vectors) if self.axis else (vectors, along)), self.rank)
 
-    def measured(self, x: Array, slots: Leaves, gain: Array) -> Leaves:
-        xp, slot = namespace(x), self.slot("square")
-        term = _kernels.column_sums(x * x) if self.axis else xp.vecdot(x, x)
-        return {slot: _averaged(slots[slot], term, xp.mean(term), gain)}
-
-    def sizes(self, slots: Leaves) -> Array:
-        """As a column or a row that broadcasts, with 1 for the largest."""
-        square = slots[self.slot("square")]
-        sizes = namespace(square).sqrt(_over(square, namespace(square).max(square)))
-        return sizes[None, :] if self.axis else sizes[:, None]
-
-    def whitened(self, x: Array, slots: Leaves) -> Array:
-        xp, sizes = namespace(x), self.sizes(slots)
-        vectors, values = slots[self.slot("vectors")], slots[self.slot("values")]
-        # The other eigenvalues count as equal, and are shared among the rows that are not idle.
-        side, variances = x.shape[self.axis], (sizes / (sizes + _SIZE_DAMPING)) ** 2
-        crowding = _over(xp.mean(variances**2), xp.mean(variances) ** 2)
+    def updated(self, x: Array, sizes: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
+        """One step of subspace iteration on the new average, from the old eigenvectors."""
+        xp, side = namespace(x), x.shape[self.axis]
+        vectors, values, _ = (slots[name] for name in self.names)
+        mean, x = xp.sum(xp.vecdot(x, x)) / side, x if self.axis else x.T
+        probe = _kernels.add_noise(vectors, _REFRESH * math.sqrt(3 / side), step)
+        # Where a vector is still missing, its noise stands in, at unit length.
+        weights = _over(gain, mean) * xp.where(values > 0, xp.ones_like(values), 1 / _REFRESH)
+        if not step:
+            probe = _REFRESH * _kernels.orthonormalize(power_step(x, probe))
+        image = matmul(x.T, matmul(x, probe) * weights)
+        image += vectors * ((1 - gain) * values) + _TINY
+        vectors, values, _ = _kernels.thin_svd(image)
+        values, vectors = _kernels.drop_noise(values, vectors, image, _UNSEEN)
+        # The other eigenvalues are shared among the rows that are not idle.
+        crowding = side / xp.sum(sizes**2 / (sizes**2 + _SIZE_DAMPING**2))
         other = crowding * xp.abs(side - xp.sum(values)) / (side - self.rank) + _DAMPING
         # While some of the vectors are unseen, so is every other direction.
         seen, levels = values > 0, xp.maximum(values, other)
         other = xp.where(seen[-1], other, levels[0])
         shrinking = xp.where(seen, xp.sqrt(other / levels) - 1, 0.0)
-        along = matmul(x if self.axis else x.T, vectors) * shrinking
-        factors = (along, vectors) if self.axis else (vectors, along)
-        return _kernels.form(Direction(x, 1.0, *factors, self.rank))
+        return dict(zip(self.names, (vectors, values, shrinking), strict=True))
 
-    def updated(self, x: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
-        """One step of subspace iteration on the new average, from the old eigenvectors."""
-        xp, names = namespace(x), (self.slot("vectors"), self.slot("values"))
-        vectors, values = slots[names[0]], slots[names[1]]
-        mean, x = xp.sum(xp.vecdot(x, x)) / x.shape[self.axis], x if self.axis else x.T
-        # Random vectors of about unit length stand in for those that are still missing.
-        noise = _kernels.add_noise(xp.zeros_like(vectors), math.sqrt(3 / x.shape[1]), step)
-        probe = vectors + noise * xp.where(values > 0, _REFRESH, xp.ones_like(values))
-        if not step:
-            probe = _kernels.orthonormalize(power_step(x, probe))
-        image = _averaged(vectors * values, matmul(x.T, matmul(x, probe)), mean, gain)
-        vectors, values, _ = _kernels.thin_svd(image)
-        values, vectors = _kernels.drop_noise(values, vectors, image, _UNSEEN)
-        return {names[0]: vectors, names[1]: values}
+
+class _Scaling(NamedTuple):
+    """What `_kernels.equilibrate` needs for one step, and the slots that have changed."""
+
+    unit: Array
+    weight: Array
+    before: Array  # 1 / P on the way into the geometry, by rows and columns
+    after: Array  # and on the way out
+    slots: Leaves
 
 
 @storable("kronecker")
@@ -132,17 +138,18 @@ class Kronecker(Part):
 
     The shorter side gets a full factor. The longer one keeps the size of each row and a few leading
     eigenvectors, so its cost grows only in proportion to its length. For a tall matrix, with ``~``
-    for a running average of terms that are each scaled to a mean of 1::
+    for a running average of terms that are each scaled to the same total::
 
         r ~ the sum of G * G over each row
-        P = sqrt(max(abs(M)) * (sqrt(r / max(r)) + 0.03))
+        P = sqrt(sqrt(r / max(r)) + 0.03)
         H = G / P²
         L ~ H R⁻¹ H.T        R ~ H.T L⁻¹ H
         D = geometry(L^(-1/2) (M / P) R^(-1/2)) / P
 
-    Each factor is measured after the other is undone, as in KL-Shampoo (Lin et al. 2025). After
-    the first 8 steps, the full one takes in every third gradient, and its inverse root is renewed
-    every 12 steps. A vector counts as a matrix of one row.
+    Each factor is measured after the other is undone, as in KL-Shampoo (Lin et al. 2025). After the
+    first 8 steps they take in every third gradient, and the full one's inverse root is renewed
+    every 12 steps. A row or column of ``D`` fades to 0 between 12 and 24 steps after its gradient
+    has vanished. A vector counts as a matrix of one row.
 
     Parameters
     ----------
@@ -154,7 +161,6 @@ class Kronecker(Part):
         If even the shorter side is longer than this, both factors are of low rank.
     """
 
-    is_normalized = True
     decay: float = 0.9
     rank: int = 64
     max_side: int = 4096
@@ -171,49 +177,66 @@ class Kronecker(Part):
         """The shorter side's, which in a square is that of the inputs, and then the other's."""
         axis, short = int(shape[1] <= shape[0]), min(shape)
         # These limits keep the factors within about twice the matrix's size.
-        rank = min(self.rank, short, (max(shape) + 2) // 4)
+        rank = min(self.rank, short, (max(shape) + 1) // 3)
         if short > self.max_side:
             return [_LowRank(axis, min(rank, short // 2)), _LowRank(1 - axis, rank)]
         return [_Full(axis), _LowRank(1 - axis, rank)] if rank else [_Full(axis)]
 
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
         shape = (1, *shape)[-2:]
-        return {k: x for f in self._factors(shape) for k, x in f.shapes(shape[f.axis]).items()}
+        shapes: Shapes = {"margins": (sum(shape),), "awake": (sum(shape),)}
+        for factor in self._factors(shape):
+            shapes |= factor.shapes(shape[factor.axis])
+        return shapes
 
-    def _updated(self, gradient: Array, slots: Leaves, step: int) -> tuple[Leaves, Array]:
-        """The slots that change when a gradient enters the averages, and ``P²`` up to its scale."""
-        peak, factors = _kernels.largest_magnitude(gradient), self._factors(gradient.shape)
-        # A gradient that is zero or subnormal is far below its unit, and so gets no weight.
-        unit = peak + 16 * _kernels.smallest_normal(gradient)
+    def _updated(self, gradient: Array, peak: Array, slots: Leaves, step: int) -> _Scaling:
+        """Enter a gradient into the averages."""
+        xp, rows, factors = namespace(gradient), gradient.shape[0], self._factors(gradient.shape)
+        margins, unit, weight = unit_length(gradient, peak)
+        term = margins * weight**2
+        average = self.decay * slots["margins"] + term + _TINY
+        # Stale momentum would be magnified as fast as it decays, so idle rows are stopped.
+        awake = xp.where(term > _UNSEEN * average, 2.0, slots["awake"] - 1 / _IDLE_STEPS)
+        new = {"margins": average, "awake": awake}
+        # A full factor holds its side's sizes itself.
+        sized = [factor.axis for factor in factors if isinstance(factor, _LowRank)]
+        sides = [
+            xp.sqrt(x / xp.max(x)) if axis in sized else xp.ones_like(x)
+            for axis, x in enumerate((average[:rows], average[rows:]))
+        ]
+        inverse = 1 / (xp.concat(sides) + _SIZE_DAMPING)
+        if step % (steps := 1 if step < _FIRST_STEPS else _STEPS_PER_TERM) == 0:
+            # A gradient that is zero or subnormal is far below its unit, and so gets no weight.
+            gain = (1 - self.decay**steps) / (1 - self.decay ** (step + 1)) * (peak / unit)
+            x = _kernels.equilibrate(gradient, unit, weight, inverse)[0]
+            for factor, other in zip(factors, reversed(factors), strict=True):
+                sample = x if other is factor else formed(other.whitened(x, slots | new))
+                new |= factor.updated(sample, sides[factor.axis], slots, gain, step)
+        before = xp.sqrt(inverse)
+        return _Scaling(unit, weight, before, before * xp.clip(awake, 0.0, 1.0), new)
 
-        def gain(steps: int) -> Array:
-            return (1 - self.decay**steps) / (1 - self.decay ** (step + 1)) * (peak / unit)
-
-        new: Leaves = {}
-        x, sizes = _kernels.contiguous(gradient) / unit, 1.0
-        for factor in factors:
-            if isinstance(factor, _LowRank):
-                new |= factor.measured(x, slots, gain(1))
-                sizes = sizes * (factor.sizes(new) + _SIZE_DAMPING)
-        x = x / sizes
-        for factor, other in zip(factors, reversed(factors), strict=True):
-            if steps := factor.steps_covered(step):
-                sample = x if other is factor else other.whitened(x, slots | new)
-                new |= factor.updated(sample, slots, gain(steps), step)
-        return new, sizes
+    def _whitened(self, x: Array, slots: Leaves) -> Direction:
+        direction = Direction(x)
+        for factor in self._factors(x.shape):
+            direction = factor.whitened(formed(direction), slots)
+        return direction
 
     def _entering(
-        self, x: Array, peak: Array, gradient: Array, slots: Leaves, step: int
-    ) -> tuple[Array, Array, Leaves]:
-        """The geometry's input, ``1 / P`` and the slots that have changed."""
-        xp, shape, matrix_shape = namespace(x), x.shape, (1, *x.shape)[-2:]
-        new, sizes = self._updated(reshaped(gradient, matrix_shape), slots, step)
-        inverse = sizes**-0.5 / xp.sqrt(peak + _kernels.smallest_normal(x))
-        inverse = inverse + zeros_like(x, matrix_shape)
-        x = reshaped(x, matrix_shape) * inverse
-        for factor in self._factors(matrix_shape):
-            x = factor.whitened(x, slots | new)
-        return reshaped(x, shape), reshaped(inverse, shape), new
+        self,
+        gradient: Array,
+        peak: Array,
+        history: History,
+        slots: Leaves,
+        step: int,
+        in_place: bool,
+    ) -> tuple[Direction, Array, Leaves]:
+        """The geometry's input, ``1 / P`` and the changed slots, with a normalising momentum's."""
+        shape, old = (1, *matrix_shape(gradient.shape))[-2:], slots["momentum"]
+        matrix, view = reshaped(gradient, shape), reshaped(old, shape)
+        *scaling, new = self._updated(matrix, peak, slots, step)
+        x, scale, momentum = _kernels.equilibrate(matrix, *scaling, view, history, in_place)
+        new["momentum"] = old if momentum is view else reshaped(momentum, old.shape)
+        return self._whitened(x, slots | new), scale, new
 
     @checked
     def wrap(
@@ -238,8 +261,10 @@ class Kronecker(Part):
         array, dict of arrays
             The direction ``D``, and the new slots.
         """
-        peak = _kernels.largest_magnitude(x)
-        x, inverse, new = self._entering(
-            _kernels.zero_if_negligible(x, peak), peak, gradient, slots, step
-        )
-        return geometry(x) * inverse, slots | new
+        shape = (1, *x.shape)[-2:]
+        matrix = reshaped(gradient, shape)
+        scaling = self._updated(matrix, _kernels.largest_magnitude(matrix), slots, step)
+        before, after = (_kernels.outer(v, shape[0]) for v in (scaling.before, scaling.after))
+        slots = slots | scaling.slots
+        whitened = formed(self._whitened(reshaped(x, shape) * before, slots))
+        return geometry(reshaped(whitened, x.shape)) * reshaped(after, x.shape), slots

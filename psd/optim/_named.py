@@ -387,25 +387,26 @@ def kronspectral(
     learning_rate: LearningRate = 3e-3,
     momentum: float = 0.9,
     decay: float = 0.9,
-    rank: int | None = 6,
+    rank: int | None = 0,
     *,
+    factor_rank: int = 64,
     max_side: int = 4096,
     weight_decay: float = 0.0,
     out_axis: int = 0,
     stack_axes: int = 0,
 ) -> Optimizer:
-    """KronSpectral: `adamspectral` with a `Kronecker` preconditioner. Vectors get `adam`.
+    """KronSpectral: `Kronecker` factors level the singular values. Vectors get `adam`.
 
     For a matrix ``W`` with gradient ``G``, where ``P`` holds the sizes of the gradient's rows or
     columns, and ``L`` and ``R`` their covariances, as `Kronecker` describes::
 
+        G ← G / sqrt(sum(G * G))
         M ← momentum * M + G
-        D = sharp(L^(-1/2) ((momentum * M + G) / P) R^(-1/2)) / P
+        D = L^(-1/2) ((momentum * M + G) / P) R^(-1/2) / P
         W ← W - learning_rate * 0.2 * D / sqrt(mean(D * D))
 
-    The factors level most of the singular values, and the approximate sharp cuts down the few that
-    they miss. The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for
-    gradients of any scale. When the gradient vanishes, they fade as `steepest` describes.
+    The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for gradients of
+    any scale. When the gradient vanishes, they fade as `steepest` describes.
 
     Parameters
     ----------
@@ -416,7 +417,10 @@ def kronspectral(
     decay : float in [0, 1)
         Of the averages behind ``P``, ``L`` and ``R``.
     rank : int or None
-        That of `psd.approx_sharp`. With None, the operator is the exact `psd.sharp`.
+        Unless it is 0, `psd.approx_sharp` of this rank comes before the last division by ``P``, and
+        cuts down the directions that the factors have missed. None is the exact `psd.sharp`.
+    factor_rank : int
+        The most eigenvectors that are kept for a side with no full factor.
     max_side : int
         Only the shorter side of a matrix gets a full factor, and only up to this length.
     weight_decay : float
@@ -434,9 +438,9 @@ def kronspectral(
     """
     matrices = steepest(
         learning_rate,
-        Spectral(rank, cutoff=1e-3),
-        momentum=Momentum(momentum, nesterov=True, average=True),
-        preconditioner=Kronecker(decay, max_side=max_side),
+        Euclidean() if rank == 0 else Spectral(rank, cutoff=1e-3),
+        momentum=Momentum(momentum, nesterov=True, average=True, normalize=True),
+        preconditioner=Kronecker(decay, _checks.count("factor_rank", factor_rank), max_side),
         rms=ADAM_RMS,
         weight_decay=weight_decay,
         out_axis=out_axis,

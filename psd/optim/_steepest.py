@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, namespace, on_host, zeros_like
+from .._backend import Array, namespace, on_host, reshaped, zeros_like
 from .._foreign import Bridge
 from .._kernels import Direction
 from .._kinds import storable
@@ -34,7 +34,7 @@ from ._geometries import (
     matrix_shape,
 )
 from ._history import Momentum, Preconditioner, as_moments, as_slots, history_at
-from ._kronecker import Kronecker
+from ._kronecker import Kronecker, formed
 from ._optimizer import Move, Optimizer, Request, Rule
 from ._schedules import LearningRate, checked_learning_rate
 from ._stacks import joined, joined_slots, stacked
@@ -95,10 +95,11 @@ class Steepest(Rule):
                 "preconditioner must be a Preconditioner, or an object with the methods init and "
                 f"wrap, not {self.preconditioner!r}"
             )
+        is_absent = type(momentum) is Momentum and not (momentum.decay or momentum.normalize)
         _checks.store(
             self,
             learning_rate=checked_learning_rate(self.learning_rate),
-            momentum=None if type(momentum) is Momentum and not momentum.decay else momentum,
+            momentum=None if is_absent else momentum,
             rms=None if self.rms is None else _checks.number("rms", self.rms),
             weight_decay=_checks.number("weight_decay", self.weight_decay),
         )
@@ -132,7 +133,11 @@ class Steepest(Rule):
 
     @cached_property
     def _is_fused(self) -> bool:
-        if self._out_axis and self._diagonal is not self.preconditioner:
+        # Kronecker's pass is the one that normalises a gradient, and it takes no other axis.
+        is_kronecker = type(self.preconditioner) is Kronecker
+        if is_kronecker != getattr(self.momentum, "normalize", False):
+            return False
+        if is_kronecker and self._out_axis:
             return False
         return all(type(part) in _BUILT_IN for part in self._parts.values())
 
@@ -320,17 +325,22 @@ class Steepest(Rule):
     ) -> tuple[Direction, Array | None, Leaves]:
         """`_direction_by_parts` for built-in parts, with ``D`` as a direction times ``1 / P``."""
         history = history_at(self.momentum, self._diagonal, step, gradient)
-        x, scale, moments, peak = _kernels.precondition(
-            gradient, as_moments(slots), history, peak, stack, request.in_place
-        )
-        if _has_failed(peak):
-            return Direction(x), None, {}
-        x, geometry = _kernels.zero_if_negligible(x, peak), self._geometry
-        new = as_slots(moments)
-        if self.preconditioner is not self._diagonal:
-            matrices = as_matrix(x), peak, as_matrix(gradient)
-            x, scale, factors = self.preconditioner._entering(*matrices, slots, step)
-            new |= factors
+        geometry = self._geometry
+        if self.preconditioner is self._diagonal:
+            x, scale, moments, peak = _kernels.precondition(
+                gradient, as_moments(slots), history, peak, stack, request.in_place
+            )
+            if _has_failed(peak):
+                return Direction(x), None, {}
+            x, new = _kernels.zero_if_negligible(x, peak), as_slots(moments)
+        elif _has_failed(peak):
+            return Direction(gradient), None, {}
+        else:
+            inputs = gradient, peak, history, slots, step, request.in_place
+            direction, scale, new = self.preconditioner._entering(*inputs)
+            if type(geometry) is Euclidean:
+                return direction, scale, new
+            x = reshaped(formed(direction), gradient.shape)
         if request.bridge and isinstance(geometry, FromFunction):
             geometry = FromFunction(request.bridge.take(geometry.function))
         if stack:

@@ -47,12 +47,15 @@ def takes_any_keyword(optimizer: Any) -> bool:
     return not is_built_in(optimizer) and any(x.kind is x.VAR_KEYWORD for x in parameters)
 
 
-def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = None) -> Stepper:
+def stepper(
+    optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = None, in_place: bool = False
+) -> Stepper:
     """A function ``(params, grads, state, extras) -> (params, state, peaks)`` on dicts by name.
 
     A parameter that ``grads`` lacks has a gradient of None. A peak is the largest magnitude in a
     new parameter, left on its device; it is not finite if the step failed. With a ``bridge``, the
     arrays are views of PyTorch's or JAX's, and the user's own code gets that library's arrays.
+    If ``in_place``, the results may be written over the parameters and their slots.
     """
     if type(optimizer) is Standardized:
         inner = stepper(optimizer.optimizer, params, state, bridge)
@@ -73,7 +76,7 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
             moved, slots, peaks = plan.move(*inputs, bridge or crossing)
             moved, slots = crossing.give((moved, slots))
         else:
-            moved, slots, peaks = plan.move(params, grads, state, extras, bridge)
+            moved, slots, peaks = plan.move(params, grads, state, extras, bridge, in_place)
         return params | moved, next_state(state, slots), idle | peaks.by_name()
 
     return step

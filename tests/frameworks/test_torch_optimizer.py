@@ -4,11 +4,13 @@ import copy
 import functools
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 
 from psd import optim
+from psd._kernels.cpu import team
 from tests.helpers import assert_close
 
 torch = pytest.importorskip("torch")
@@ -69,6 +71,52 @@ def test_it_takes_the_pure_rules_steps_in_place():
     for name in "0.weight", "3.weight", "4.weight", "4.bias":
         assert torch.equal(model.get_parameter(name), params[name])
     assert pointers == [p.data_ptr() for p in model.parameters()]
+
+
+def test_the_steps_are_the_same_on_any_number_of_pytorchs_threads(monkeypatch):
+    gradients, before, ends = (
+        torch.randn(4, 300, 200, generator=torch.manual_seed(0)),
+        torch.get_num_threads(),
+        [],
+    )
+    monkeypatch.setattr(team._team, "wake", lambda: pytest.fail("psd's own threads were called"))
+    monkeypatch.setattr(team._team, "awake_until", 0.0)
+    for threads in 1, 3:
+        ends.append(weight := torch.zeros(300, 200))
+        optimizer = Spectral([weight])
+        torch.set_num_threads(threads)
+        try:
+            for weight.grad in gradients:
+                optimizer.step()
+        finally:
+            torch.set_num_threads(before)
+    assert ends[0].any()
+    assert torch.equal(*ends)
+
+
+@pytest.mark.parametrize("options", [{}, {"stack_axes": 1}], ids=str)
+@pytest.mark.parametrize("rule", [optim.kronspectral, optim.adamspectral])
+def test_filters_in_any_layout_take_the_pure_steps_and_hold_no_old_state(rule, options):
+    start, *gradients = torch.randn(6, 8, 6, 3, 3, generator=torch.manual_seed(0))
+    weight = start.to(memory_format=torch.channels_last)
+    optimizer = Spectral([weight], 0.01, rule=functools.partial(rule, **options))
+    pure, memory = rule(0.01, **options), []
+    state = pure.init(start)
+    for gradient in gradients:
+        weight.grad = gradient.to(memory_format=torch.channels_last)
+        optimizer.step()
+        start, state = pure.step(start, gradient, state)
+        memory.append(weakref.ref(optimizer.state[weight]["momentum"]))
+    assert_close(weight, start, 1e-5)
+    assert len({id(x()) for x in memory if x() is not None}) == 1
+
+
+def test_a_graph_from_before_a_step_is_refused():
+    backward(model := network())
+    loss = model(X).sum()
+    Spectral(model).step()
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
 
 
 def test_routing():

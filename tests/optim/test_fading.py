@@ -165,8 +165,11 @@ def test_training_goes_on_after_the_loss_has_reached_zero():
 @pytest.mark.parametrize("shape", [(10, 300), (50, 10), (80, 90)])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("steadiness", [0, 3])
-def test_idle_rows_and_columns_stop(shape, axis, steadiness):
-    rng, optimizer, w = np.random.default_rng(0), optim.adamspectral(1.0), np.zeros(shape)
+@pytest.mark.parametrize(
+    "optimizer", [optim.adamspectral(1.0), optim.kronspectral(1.0), optim.kronspectral(1.0, rank=6)]
+)
+def test_idle_rows_and_columns_stop(optimizer, shape, axis, steadiness):
+    rng, w = np.random.default_rng(0), np.zeros(shape)
     is_idle, mean = np.indices(shape)[axis] < 5, steadiness * rng.standard_normal(shape)
     state, lengths = optimizer.init(w), []
     for step in range(260):

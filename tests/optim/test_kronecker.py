@@ -16,44 +16,46 @@ def inverse_root(covariance):
 
 def low_rank_root(covariance, sizes, rank):
     values, vectors = (x[..., -rank:] for x in np.linalg.eigh(covariance))
-    variances, side = (sizes / (sizes + 0.03)) ** 2, len(sizes)
-    crowding = np.mean(variances**2) / variances.mean() ** 2
+    crowding, side = 1 / np.mean(sizes**2 / (sizes**2 + 0.03**2)), len(sizes)
     other = crowding * abs(side - values.sum()) / (side - rank) + 1e-4
     return np.eye(side) + vectors * (np.sqrt(other / np.maximum(values, other)) - 1) @ vectors.T
 
 
-def by_the_equations(gradients):
-    """`kronspectral`'s directions with an exact sharp, for a matrix at least 4 times as tall."""
+def by_the_equations(gradients, geometry):
+    """`kronspectral`'s directions, for a matrix that is at least 3 times as tall as it is wide."""
     (m, n), momentum, r, right, left, vectors = gradients[0].shape, 0, 0, 0, 0, None
+    left_root = np.eye(m)
 
-    def averaged(old, term, steps=1):
-        gain = (1 - 0.9**steps) / (1 - 0.9 ** (step + 1))
-        return (1 - gain) * old + gain * term / (term.diagonal() if term.ndim > 1 else term).mean()
+    def averaged(old, term):
+        gain = (1 - 0.9 ** (1 if step < 8 else 3)) / (1 - 0.9 ** (step + 1))
+        return (1 - gain) * old + gain * term / term.diagonal().mean()
 
-    for step, g in enumerate(gradients):
-        momentum, r = 0.9 * momentum + g, averaged(r, (g * g).sum(1))
+    for step, g in enumerate(gradients / np.linalg.norm(gradients, axis=(1, 2), keepdims=True)):
+        momentum, r = 0.9 * momentum + g, 0.9 * r + (g * g).sum(1)
         sizes = np.sqrt(r / r.max())[:, None]
         h = g / (sizes + 0.03)
-        left_root = low_rank_root(left, sizes, n) if step else np.eye(m)
         if step < 8 or step % 3 == 0:
-            right = averaged(right, h.T @ left_root @ left_root @ h, 1 if step < 8 else 3)
-        if step in (0, 1, 3, 7, 12):
-            right_root = inverse_root(right)
-        left = averaged(left, h @ right_root @ right_root @ h.T)
-        vectors = np.linalg.qr(h)[0] if vectors is None else vectors
-        vectors, values, _ = np.linalg.svd(left @ vectors, full_matrices=False)
-        left, p = vectors * values @ vectors.T, np.sqrt(sizes + 0.03)
-        d = svd_sharp(low_rank_root(left, sizes, n) @ ((0.9 * momentum + g) / p) @ right_root) / p
+            right = averaged(right, h.T @ left_root @ left_root @ h)
+            if step in (0, 1, 3, 7, 12):
+                right_root = inverse_root(right)
+            left = averaged(left, h @ right_root @ right_root @ h.T)
+            vectors = np.linalg.qr(h)[0] if vectors is None else vectors
+            vectors, values, _ = np.linalg.svd(left @ vectors, full_matrices=False)
+            left = vectors * values @ vectors.T
+            left_root = low_rank_root(left, sizes, n)
+        p = np.sqrt(sizes + 0.03)
+        d = geometry(left_root @ ((0.9 * momentum + g) / p) @ right_root) / p
         yield -0.2 * d / np.sqrt(np.mean(d * d))
 
 
 @pytest.mark.parametrize("is_wide", [False, True])
-def test_the_steps_follow_the_equations(xp, dtype, rng, is_wide):
+@pytest.mark.parametrize(("rank", "geometry"), [(0, np.asarray), (None, svd_sharp)])
+def test_the_steps_follow_the_equations(xp, dtype, rng, is_wide, rank, geometry):
     gradients = rng.standard_normal((14, 24, 5)) @ rng.standard_normal((5, 5))
     gradients = (gradients + rng.standard_normal((24, 5))) * rng.lognormal(size=(24, 1))
     turned = (lambda x: x.swapaxes(1, 2)) if is_wide else np.asarray
-    found, _ = steps_of(optim.kronspectral(1.0, rank=None), turned(gradients).astype(dtype), xp)
-    assert max(map(relative_error, turned(found), by_the_equations(gradients))) < 5e-3
+    found, _ = steps_of(optim.kronspectral(1.0, rank=rank), turned(gradients).astype(dtype), xp)
+    assert max(map(relative_error, turned(found), by_the_equations(gradients, geometry))) < 5e-3
 
 
 @pytest.mark.parametrize("max_side", [4096, 8])
@@ -86,7 +88,7 @@ def test_the_state_is_at_most_four_times_the_matrix(rng, shape):
 
 
 @pytest.mark.parametrize("shape", [(2, 50), (40, 40), (300, 64), (64, 300)], ids=str)
-@pytest.mark.parametrize("rank", [6, None])
+@pytest.mark.parametrize("rank", [0, 6, None])
 def test_rounding_noise_does_not_raise_a_steps_rank(xp, dtype, rng, shape, rank):
     sizes = rng.lognormal(size=(5, 1, 1))
     gradients = sizes * np.outer(*map(rng.standard_normal, shape))
@@ -101,16 +103,17 @@ def test_no_full_factor_is_larger_than_the_stated_side():
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (7,), (1, 1), (2, 1), (3, 9), (12, 2, 5)], ids=str)
-@pytest.mark.parametrize("rms", [None, 0.2])
-def test_the_public_method_gives_the_same_steps(xp, rng, shape, rms):
+@pytest.mark.parametrize(("geometry", "rms"), [(optim.Euclidean(), None), (optim.Spectral(2), 0.2)])
+def test_the_public_method_gives_the_same_steps(xp, rng, shape, geometry, rms):
     class Own(optim.Kronecker):
         """A subclass is called through its public methods."""
 
     gradients = rng.standard_normal((30, *shape))
     gradients[10:] = 0
+    momentum = optim.Momentum(0.9, normalize=True)
     fused, by_parts = (
         steps_of(
-            optim.steepest(1.0, optim.Spectral(2), momentum=0.9, preconditioner=part, rms=rms),
+            optim.steepest(1.0, geometry, momentum=momentum, preconditioner=part, rms=rms),
             gradients,
             xp,
         )[0]
@@ -119,9 +122,17 @@ def test_the_public_method_gives_the_same_steps(xp, rng, shape, rms):
     assert relative_error(fused, by_parts) < 1e-6
 
 
+def test_a_normalising_momentum_gives_each_gradient_the_same_weight(xp, rng):
+    gradients = rng.standard_normal((3, 4, 5))
+    gradients /= np.linalg.norm(gradients, axis=(1, 2), keepdims=True)
+    optimizer = optim.steepest(1.0, optim.Euclidean(), momentum=optim.Momentum(0.5, normalize=True))
+    steps, _ = steps_of(optimizer, gradients * np.array([1e-200, 1e200, 1e200])[:, None, None], xp)
+    assert relative_error(-steps[2], gradients.T.dot([0.25, 0.5, 1]).T) < 1e-12
+
+
 def test_a_run_resumes_exactly(tmp_path):
     x, y, *_ = psd.datasets.load_digits()
-    net, optimizer = psd.models.MLP([64, 40, 10]), optim.kronspectral(0.02)
+    net, optimizer = psd.models.MLP([64, 40, 10]), optim.kronspectral(0.04)
 
     def fit(steps, **options):
         return psd.fit(net, x.reshape(-1, 64), y, optimizer=optimizer, steps=steps, **options)

@@ -46,7 +46,7 @@ def test_a_gradient_summed_over_large_images_keeps_its_digits(count):
 OPTIONS = {
     "learning_rate": 0.02, "momentum": 0.5, "nesterov": True, "decay": 0.5, "damping": 0.5,
     "relative_damping": 0.5, "rank": 2, "steps": 2, "polynomial": "minimax", "weight_decay": 0.5,
-    "out_axis": -1, "stack_axes": 1, "max_side": 2,
+    "out_axis": -1, "stack_axes": 1, "max_side": 2, "factor_rank": 1,
 }  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from .factorizations import cholesky_qr, gram_svd
 from .gibbs import sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import cross_entropy, gate, sigmoid_backward
+from .margins import equilibrate, margins
 from .matvec import residual_norm, ritz_values, row_gram
 from .neighbours import count_neighbours
 from .normalization import channel_pass
