@@ -19,10 +19,10 @@ from .._backend import (
     Namespace,
     asarray_like,
     cast,
+    is_numpy,
     namespace,
     on_host,
     reshaped,
-    to_numpy,
 )
 from . import formulas
 from .dispatch import cuda_kernels, empties_like, empty_like, kernels_for
@@ -58,7 +58,10 @@ class Direction(NamedTuple):
 
 
 def _numbers(x: Array) -> list[float]:
-    return to_numpy(x).ravel().tolist()
+    if is_numpy(x):
+        return x.ravel().tolist()
+    # A tensor on another device is never copied to the host, but only read a number at a time.
+    return [float(x[i]) for i in range(x.shape[0])] if x.ndim else [float(x)]
 
 
 def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
