@@ -73,10 +73,12 @@ def _clusters(points: np.ndarray, count: int, rng: np.random.Generator) -> np.nd
 
 @dataclass(frozen=True)
 class Path:
-    """The distributions ``q(k, v, h) ** (1 - beta) * exp(-beta * energy(v, h))``.
+    """The distributions ``q(k, v, h) ** alpha * exp(-beta * energy(v, h))``.
 
     ``q`` is the mixture, and ``k`` its component. Positions on the path run from 0 to 1, with
-    ``beta = 1 - (1 - position) ** 2``, because chains are slowest near the model.
+    ``beta = 1 - (1 - position) ** 2``, because chains are slowest near the model. With ``alpha =
+    (1 - position) ** 3`` the mixture lets go of them before they freeze, or they would seldom reach
+    states that are unlike every component.
     """
 
     machine: Machine
@@ -145,19 +147,20 @@ class Path:
         log_sums = sum(layer.without_bias().log_sum(inputs) for layer, inputs in pairs)
         offsets = asarray_like(np.log(self.shares), v) - log_sums
         numbers = xp.arange(len(self.shares), device=device_of(v))
-        betas, field, total = (1 - (1 - positions) ** 2).tolist(), hidden.field(v), 0.0
-        for step, (old, beta) in enumerate(itertools.pairwise(betas)):
+        powers = [(1 - rest**2, rest**3) for rest in (1 - positions).tolist()]
+        field, total = hidden.field(v), 0.0
+        for step, ((old_beta, old_alpha), (beta, alpha)) in enumerate(itertools.pairwise(powers)):
             terms = cast(visible.times(v, for_v) + hidden.times(h, for_h), xp.float64)
             log_q, log_p = terms[:, :-1] + offsets, terms[:, -1] + xp.vecdot(field, h)
             own_log_q = xp.sum(xp.where(k[:, None] == numbers, log_q, 0.0), axis=1)
-            total += (beta - old) * (log_p - own_log_q)
+            total += (beta - old_beta) * log_p + (alpha - old_alpha) * own_log_q
             if beta > 0:
-                logits = with_gumbel_noise((1 - beta) * log_q, _keys.derive(key, step, 0))
+                logits = with_gumbel_noise(alpha * log_q, _keys.derive(key, step, 0))
                 k = xp.argmax(logits, axis=1)
-                field = visible.field(h) + take_rows((1 / beta - 1) * self.inputs[0], k)
+                field = visible.field(h) + take_rows(alpha / beta * self.inputs[0], k)
                 v = visible.activate(field, _keys.derive(key, step, 1), beta)
                 field = hidden.field(v)
-                pulled = field + take_rows((1 / beta - 1) * self.inputs[1], k)
+                pulled = field + take_rows(alpha / beta * self.inputs[1], k)
                 h = hidden.activate(pulled, _keys.derive(key, step, 2), beta)
             bar.update()
         return to_numpy(total), Chains(v, h, k)
