@@ -10,18 +10,19 @@ from .._backend import Array, cast, namespace, to_numpy, zeros_like
 from . import _partition
 from ._annealing import Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
 from ._gibbs import Machine
-from ._jumps import MAX_TARGETS, Jumps
 from ._partition import Enumeration, exact_terms
 from ._progress import progress_bar
 from ._rows import row_slices
 from ._shares import rows_in
 
 _FEWEST_CHAINS = 100
-_COMPONENTS = 16
-# The lengths of the annealing runs, over burn_in. The first two only fit the mixture.
-_LENGTHS = 0.1, 0.2, 1, 2, 4
+COMPONENTS = 32
+# The lengths of the annealing runs, over burn_in. Each starts from a mixture fitted to the last.
+_LENGTHS = 0.1, 0.2, 0.4, 1, 5
+# That fit also counts every chain a little, since a short run may misjudge a mode's weight.
+_UNWEIGHTED = 0.25
 # How many independent draws the weighted chains should be worth, and must be, for each one asked.
-_WANTED, _NEEDED = 0.25, 0.05
+_WANTED, _NEEDED = 0.4, 0.05
 
 
 class Options(NamedTuple):
@@ -79,31 +80,42 @@ def exact_samples(machine: Machine, count: int, rng: np.random.Generator) -> tup
     return namespace(parts[0]).concat(parts, axis=1), states.lists_hidden
 
 
+def annealed(
+    path: Path, count: int, temperatures: int, rng: np.random.Generator
+) -> tuple[np.ndarray, Array]:
+    """The log importance weights and visible states of chains that have gone along a path."""
+    # Slowly at first too, where the chains leave sharp components.
+    positions = np.linspace(0, 1, max(temperatures, 1) + 1) ** 2
+    starts = path.at_mixture(count, rng)
+    with progress_bar(None, None, "annealing", len(positions) - 1, False, delay=2) as bar:
+        log_weights, ends = path.anneal(starts, positions, _keys.key_of(rng), bar)
+    return log_weights, ends.visible
+
+
 def annealed_chains(
-    machine: Machine, start: Array | None, count: int, temperatures: int, rng: np.random.Generator
+    machine: Machine, start: Array | None, count: int, burn_in: int, rng: np.random.Generator
 ) -> Array:
     """The visible states of chains that annealing has spread over the modes as the model is."""
     found = modes_from_noise(machine, _keys.key_of(rng))
     known = [pick(heaviest_first(machine, found)[0], np.zeros(20, int)), found]
     known += [] if start is None else [some_rows("start", start, machine.visible, rng)]
     xp, chains = namespace(found), max(count, _FEWEST_CHAINS)
+
+    def redrawn(ends: Array, weights: np.ndarray, count: int) -> Array:
+        # Sweeps tell the copies apart.
+        copies = pick(ends, draw_evenly(weights, count, rng))
+        return machine.sweep(copies, _keys.key_of(rng), 0, burn_in // 5)
+
     # Cooling from one broad component reaches modes that noise does not fall into.
     path = Path.around(machine, xp.concat(known), 1, rng)
-    for run, length in enumerate(_LENGTHS):
-        positions = np.linspace(0, 1, max(round(length * temperatures), 1) + 1)
-        starts = path.at_mixture(chains, rng)
-        with progress_bar(None, None, "annealing", len(positions) - 1, False, delay=2) as bar:
-            log_weights, ends = path.anneal(starts, positions, _keys.key_of(rng), bar)
-        weights = np.exp(log_weights - log_weights.max())
-        worth = weights.sum() ** 2 / (weights**2).sum()
-        has_converged = worth >= max(_WANTED * count, 2 * _NEEDED * chains)
-        if run == 0:
-            path = Path.around(machine, xp.concat([*known, ends.visible]), _COMPONENTS, rng)
-        elif run > 1 and has_converged:
+    for length in _LENGTHS:
+        log_weights, ends = annealed(path, chains, round(length * burn_in), rng)
+        weights = np.exp(log_weights - np.logaddexp.reduce(log_weights))
+        worth = 1 / (weights**2).sum()
+        if length == _LENGTHS[-1] or (length >= 1 and worth >= _WANTED * chains):
             break
-        else:
-            excesses, targets = log_weights - np.median(log_weights), ends.visible
-            path = path.reweighted(to_numpy(starts.components), excesses)
+        rows = redrawn(ends, weights + _UNWEIGHTED / chains, chains)
+        path = Path.around(machine, xp.concat([*known, rows]), COMPONENTS, rng)
     if worth < _NEEDED * count:
         warnings.warn(
             f"the samples may give the modes wrong weights: after annealing, {chains} chains are "
@@ -111,10 +123,4 @@ def annealed_chains(
             RuntimeWarning,
             stacklevel=5,
         )
-    # Sweeps tell apart the copies that resampling makes, and jumps mend the modes' shares further.
-    visible, size = pick(ends.visible, draw_evenly(weights, count, rng)), min(MAX_TARGETS, chains)
-    for _ in range(temperatures // 5 if has_converged else temperatures):
-        jumps = Jumps(machine, pick(targets, rng.permutation(chains)[:size]))
-        hidden = jumps.move(machine.hidden.given(visible, _keys.key_of(rng)), _keys.key_of(rng))
-        visible = machine.visible.given(hidden, _keys.key_of(rng))
-    return visible
+    return redrawn(ends, weights, count)
