@@ -3,7 +3,7 @@
 A chain goes on from its hidden state, which is drawn from a field that the gradient needs anyway.
 """
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from ._shares import Share, rows_in
 
 # Streams of random numbers beside the sweeps', which count up from 0.
 _START, _FIRST_VISIBLE, _LAST_HIDDEN, _JUMP, _GUIDES = -2, -3, -4, -5, -6
-# With fewer hidden units one jump a step is enough, and with more few are accepted for their cost.
-_SIZES_FOR_MORE_JUMPS = range(32, 301)
+# A wider hidden layer accepts fewer jumps for their cost, so they are offered less often.
+_WIDE = 256
 
 
 def chains_in(carry: Any) -> Array | None:
@@ -57,13 +57,10 @@ def contrast(
     else:
         chains = machine.hidden.read("chains", chains)
         hidden = rows_in(chains, own)
-    jumps = 0
-    if balances:
-        targets, jumps = take(range(min(share.rows, MAX_TARGETS))), _count_jumps(rbm)
-        jump = _jumper(machine, targets, chains, own, _keys.derive(key, _GUIDES))
+    if balances and key % math.ceil((rbm.n_hidden / _WIDE) ** 2) == 0:
+        targets = take(range(min(share.rows, MAX_TARGETS)))
+        hidden = _jumped(machine, targets, chains, own, key)
     for number in range(sweeps):
-        if number < jumps:
-            hidden = jump(hidden, _keys.derive(key, _JUMP, number))
         field = machine.visible.field(hidden)
         stream = 2 * number + 1 if number else _FIRST_VISIBLE
         visible = machine.visible.activate(field, _keys.derive(key, stream))
@@ -93,24 +90,17 @@ def _masses(
     return cast(batch[1], like.dtype) / share.rows, of_chains / count
 
 
-def _count_jumps(rbm: Any) -> int:
-    """How many of a step's sweeps begin with a jump."""
-    return rbm.gibbs_steps if rbm.n_hidden in _SIZES_FOR_MORE_JUMPS else 1
-
-
-def _jumper(
-    machine: Machine, targets: Array, chains: Array, own: range, key: int
-) -> Callable[[Array, int], Array]:
-    """Jumps to the rows of the batch, and to a few chains, which as guides do not jump themselves.
+def _jumped(machine: Machine, targets: Array, chains: Array, own: range, key: int) -> Array:
+    """The chains in ``own`` after a jump to the targets, or to a few chains that stay as guides.
 
     So once one chain has found a heavy mode that is like no row, the others soon follow.
     """
-    xp, count = namespace(chains), chains.shape[0]
-    first, guides = key % count, min(count, MAX_TARGETS) // 8
+    xp, count, hidden = namespace(chains), chains.shape[0], rows_in(chains, own)
+    first, guides = _keys.derive(key, _GUIDES) % count, min(count, MAX_TARGETS) // 8
     jumps = Jumps(machine, targets, rows_in(chains, range(first, first + guides)))
     numbers = xp.arange(own.start, own.stop, device=device_of(chains))
     is_guide = ((numbers - first) % count < guides)[:, None]
-    return lambda hidden, key: xp.where(is_guide, hidden, jumps.move(hidden, key))
+    return xp.where(is_guide, hidden, jumps.move(hidden, _keys.derive(key, _JUMP, 0)))
 
 
 def _statistics(

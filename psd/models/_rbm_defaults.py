@@ -18,17 +18,19 @@ from ._potts import Potts
 BATCH_SIZE = 250
 # Jumps between some modes are rare, and the modes' weights settle only after hundreds of them.
 _FEWEST_STEPS = 3000
+# Noise adds up as the root of the number of steps, so longer runs take shorter ones than these.
+_USUAL_STEPS, _SHORT_STEPS = 1500, 250
 # Nats for each pair of a visible and a hidden unit that both change within a step.
-_LIMIT = 0.055
-# The most that a step moves a typical weight and a bias between binary units, in a run of 1,500
-# steps. Noise adds up as the root of the number of steps, so longer runs take shorter ones.
-_WEIGHT_STEP, _BIAS_STEP, _USUAL_STEPS, _SHORT_STEPS = 0.05, 0.1, 1500, 250
-# The weight decay acts as a Gaussian prior on the weights, which each row of data weakens. With
-# few rows for each column, chance correlations are strong and need a tighter one.
-_DECAY, _MOST_DECAY = 0.1, 5.0
-# Factors on the step, the reach and the decay. Gaussian weights are in units of the noise, and so
-# grow several times as large as binary ones. A Potts weight acts only where its class is present.
-_FACTORS = {Gaussian: (4, 15, 8), Potts: (3, 2, 6)}
+_LIMIT = 0.08
+# The most that a step moves a typical weight and a bias between binary units.
+_WEIGHT_STEP, _BIAS_STEP = 0.05, 0.1
+# The L1 penalty and the weight decay act as priors on the weights, which each row of data weakens.
+# With few rows for each column, chance correlations are strong and need more decay.
+_L1, _DECAY, _CHANCE_DECAY = 0.15, 0.1, 0.15
+_MOST_L1, _MOST_DECAY = 1e-3, 5.0
+# Factors on the step, the reach, the decay and the L1 penalty. Gaussian weights are in units of the
+# noise, and so grow several times as large. A Potts weight acts only where its class is present.
+_FACTORS, _TWO_STATE_FACTORS = {Gaussian: (4, 15, 8, 0), Potts: (3, 2, 6, 0)}, (1, 1, 0, 1)
 _BIAS_SHARE = 0.2
 _MEANS_MEMORY = 10
 
@@ -42,20 +44,21 @@ def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> "TrustRegio
     """RMSspectral in a trust region. Momentum helps networks, but it outruns persistent chains."""
     # A smaller batch has more noise. A weight between spins acts as four between binary units.
     pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
-    longer, further, tighter = _FACTORS.get(type(rbm.visible_units), (1, 1, 1))
-    rate = longer * pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
-    prior = _DECAY * (rbm.n_visible * rbm.n_hidden) ** 0.75 * (1 + rbm.n_visible / rows)
-    decay = tighter * min(pace * prior / rows, _MOST_DECAY)
+    longer, further, tighter, sparser = _FACTORS.get(type(rbm.visible_units), _TWO_STATE_FACTORS)
+    rate = pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
+    prior = tighter * _DECAY + _CHANCE_DECAY * rbm.n_visible / rows
+    decay = min(pace * prior * (rbm.n_visible * rbm.n_hidden) ** 0.75 / rows, _MOST_DECAY)
     for_weight = optim.steepest(
-        rate * _WEIGHT_STEP / width**2,
+        longer * rate * _WEIGHT_STEP / width**2,
         optim.Spectral(rank=30),
         preconditioner=optim.Preconditioner(decay=0.95, damping=3e-3),
         rms=1.0,
         weight_decay=decay * width**2,
     )
-    for_biases = optim.rmsprop(rate * _BIAS_STEP / width, damping=1e-2)
+    for_biases = optim.rmsprop(longer * rate * _BIAS_STEP / width, damping=1e-2)
     both = optim.partition({"weight": for_weight}, default=for_biases)
-    return TrustRegion(both, further * pace * _LIMIT / width**2, optim.CosineDecay(1.0, steps))
+    l1 = 0.0 if rbm.l1 else sparser * min(_L1 * rbm.n_hidden**0.5 / rows, _MOST_L1) * width**2
+    return TrustRegion(both, further * rate * _LIMIT / width**2, optim.CosineDecay(1.0, steps), l1)
 
 
 @storable("trust_region_state")
@@ -82,17 +85,21 @@ class TrustRegion:
         step ← schedule(t) * min(1, reach / spread) * step
 
     The squared distances are means over the chains. They count the units that have changed, so
-    chains that hardly move allow only short steps. The biases get a fifth of the reach.
+    chains that hardly move allow only short steps. The biases get a fifth of the reach. The loss
+    has the penalty ``l1 * sum(abs(W))``.
     """
 
     optimizer: Any
     limit: float
     schedule: Callable[[int], float]
+    l1: float = 0.0
 
     def __post_init__(self) -> None:
         if not is_optimizer(self.optimizer) or not callable(self.schedule):
             raise TypeError("a trust region needs an optimizer and a schedule")
-        _checks.store(self, limit=_checks.number("limit", self.limit))
+        _checks.store(
+            self, limit=_checks.number("limit", self.limit), l1=_checks.number("l1", self.l1)
+        )
 
     def init(self, params: Leaves) -> TrustRegionState:
         """The state before the first step."""
@@ -114,16 +121,16 @@ class TrustRegion:
             mean + newest * (_kernels.column_sums(states) / states.shape[0] - mean)
             for mean, states in zip(state.means, chains, strict=True)
         ]
-        offsets = _kernels.matmul(
+        gradient = _kernels.mix(1.0, grads["weight"], self.l1, xp.sign(params["weight"]))
+        gradient -= _kernels.matmul(
             xp.stack([grads["hidden_bias"], nu], axis=1), xp.stack([mu, grads["visible_bias"]])
         )
-        centred = grads | {"weight": grads["weight"] - offsets}
         inner_step = stepper(self.optimizer, params, state.inner)
-        moved, inner, _ = inner_step(params, centred, state.inner, {})
+        moved, inner, _ = inner_step(params, grads | {"weight": gradient}, state.inner, {})
         dw, da, db = (moved[k] - params[k] for k in COMMON)
 
         reach, fraction = self._reach(chains, state.chains or chains), self.schedule(state.step)
-        fields = _kernels.matmul(h - nu, dw)
+        fields = _kernels.matmul(h, dw, "left") - _times(dw.T, nu)
         dw *= fraction * _shortening(xp.vecdot(fields, v) - _times(fields, mu), reach)
         da *= fraction * _shortening(_times(v, da), _BIAS_SHARE * reach)
         db *= fraction * _shortening(_times(h, db), _BIAS_SHARE * reach)

@@ -1,5 +1,6 @@
 """Default training on data with separate modes, which Gibbs chains do not cross."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -135,6 +136,19 @@ def test_a_step_is_shortened_to_the_reach_of_its_chains(rng):
     assert np.std(rbm.energy(moved, v, h) - rbm.energy(params, v, h)) == pytest.approx(
         optimizer.limit * math.sqrt((1 + 8 * 4) * (1 + 2 * 4))
     )
+
+
+def test_the_default_prior_shrinks_the_weights_unless_the_model_has_its_own(rng):
+    rbm, x = RBM(64, 100, units="spin"), 1.0 * two_peaks(250, rng)
+    optimizer = rbm.default_optimizer(params := rbm.init(), (x,), 1000, 250)
+    _, grads, carry = rbm.batch_gradient(params, (x,), None, 0)
+    optimizer = dataclasses.replace(optimizer, optimizer=psd.optim.sgd(1.0), limit=1e6)
+    zeros = {name: 0 * grad for name, grad in grads.items()}
+    moved, _ = optimizer.step(params, zeros, optimizer.init(params), carry)
+    expected = -optimizer.l1 * np.sign(params["weight"])
+    assert optimizer.l1 > 0
+    np.testing.assert_allclose(moved["weight"] - params["weight"], expected, rtol=1e-3)
+    assert RBM(64, 100, l1=1e-4).default_optimizer(params, (x,), 1000, 250).l1 == 0
 
 
 def test_without_balancing_fit_takes_the_steps_of_plain_pcd(rng):
