@@ -1,6 +1,7 @@
 """The contract between a model and `psd.fit`."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -90,6 +91,22 @@ class Model:
         params : array, or nested dicts, lists and tuples of arrays
         data : tuple of arrays of shape (rows, ...)
         batch_size : int
+        """
+        return params
+
+    def finished(
+        self, params: Tree, batches: Iterator[tuple[Array, ...]], steps: int, key: int
+    ) -> Tree:
+        """The parameters to keep after the last step of a run with the model's default optimizer.
+
+        Parameters
+        ----------
+        params : array, or nested dicts, lists and tuples of arrays
+        batches : iterator of tuples of arrays of shape (batch_size, ...)
+            Those that further steps would get, without end.
+        steps : int
+            The step at which the run ends.
+        key : int
         """
         return params
 

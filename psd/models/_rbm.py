@@ -41,8 +41,8 @@ class RBM(BaseRBM):
     n_chains : int or None
         How many chains; by default as many as the first batch has rows.
     balance_modes : bool
-        Whether, in `psd.fit`, persistent chains also jump between modes, so that each mode gets its
-        true weight. With False they are those of plain PCD-k.
+        Whether, in `psd.fit`, persistent chains also jump between modes, and the default
+        optimizer's last step gives the modes the data's weights. With False it is plain PCD-k.
     l1 : float
         In `psd.fit`, this times the sum of the weights' magnitudes is added to the mean negative
         log-likelihood. Weights that do not earn that are exactly 0, under any optimizer.

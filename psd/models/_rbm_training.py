@@ -1,16 +1,17 @@
 """An RBM's settings, and its side of the contract with `psd.fit`."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from .. import _checks, _keys
+from .. import _checks, _kernels, _keys
 from .._backend import Array, asarray_like, cast, namespace, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
-from . import _partition, _rbm_defaults, _sparsity
+from . import _balance, _partition, _rbm_defaults, _sparsity
 from ._contrastive import contrast
 from ._gaussian import Gaussian
 from ._gibbs import Machine
@@ -133,6 +134,16 @@ class BaseRBM(Model):
         if self.l1:
             params = params | {"weight": _sparsity.projected(params["weight"], carry["signs"])}
         return self.visible_units._constrained(params, is_sparse=self.l1 > 0)
+
+    def finished(
+        self, params: Leaves, batches: Iterator[tuple[Array, ...]], steps: int, key: int
+    ) -> Leaves:
+        # A run that has diverged is reported only after this.
+        is_finite = all(math.isfinite(_kernels.largest_magnitude(p)) for p in params.values())
+        if not (self.balance_modes and self.persistent and is_finite):
+            return params
+        bias = _balance.balanced(self._machine(params), batches, steps, key)
+        return params | {"hidden_bias": bias}
 
     def _gradient(self, params: Leaves, share: Share, carry: Any, key: int) -> tuple[Leaves, Any]:
         """That of the likelihood alone, and the next carry."""

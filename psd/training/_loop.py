@@ -1,5 +1,6 @@
 """The one training loop. It knows a model and an optimizer only by their contracts."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -50,6 +51,7 @@ class Loop:
     callbacks: Sequence[Callable[[Run], bool | None]]
     report_every: int
     last_step: int
+    finishes: bool  # whether `Model.finished` follows the last step
     shows_bar: bool | None
 
     def steps(self, progress: Progress) -> Generator[None, None, None]:
@@ -83,6 +85,11 @@ class Loop:
         if type(self.model).after_step is not Model.after_step:
             kept = self.model.after_step(_tree.unflatten(self.model_tree, params), carry)
             params = _tree.flatten("after_step's params", kept)
+        if self.finishes and state.step + 1 == self.last_step:
+            batches = map(self.batches.at, itertools.count(self.last_step))
+            tree = _tree.unflatten(self.model_tree, params)
+            kept = self.model.finished(tree, batches, self.last_step, _keys.derive(key, -1, -1))
+            params = _tree.flatten("finished's params", kept)
         state = RunState(optimizer_state, state.key, carry, state.seconds, state.step + 1)
         return Step(params, state, loss, grads, peaks)
 

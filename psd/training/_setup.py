@@ -102,6 +102,7 @@ class Setup:
             callbacks=call.callbacks,
             report_every=self.origin.report_every,
             last_step=self.origin.last_step,
+            finishes=call.optimizer is None and type(self.model).finished is not Model.finished,
             shows_bar=call.progress,
         )
 
