@@ -1,17 +1,28 @@
 """Which rows each step sees. A batch is a function of the key and the step alone."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from .. import _checks, _keys
-from .._backend import Array, asarray_like, require_same_place, take_rows
+from .._backend import (
+    Array,
+    asarray_like,
+    is_sparse,
+    namespace,
+    on_host,
+    require_same_place,
+    take_rows,
+)
 from ..models._shares import rows_in
 
 SAMPLINGS = ("shuffle", "replacement", "sequential")
 # Row numbers reach a device this many at a time, at most, when they are drawn with replacement.
 _DRAWS_AT_ONCE = 2**16
+# The most numbers in the augmented rows that are kept for a model to measure.
+_SAMPLE_ENTRIES = 2**24
 
 Batch = tuple[Array, ...]
 Augment = Callable[[Batch, np.random.Generator], Batch]
@@ -70,6 +81,11 @@ class Batches:
             return tuple(rows_in(array, span) for array in self.data)
         return self._take(rows_in(self._numbers(step), span))
 
+    @functools.cached_property
+    def sample(self) -> Batch:
+        """Rows like those of the batches, on which a model can measure scales and statistics."""
+        return self.data
+
     def _take(self, numbers: Array) -> Batch:
         return tuple(take_rows(array, numbers) for array in self.data)
 
@@ -90,7 +106,7 @@ class Batches:
 
 
 class AugmentedBatches(Batches):
-    """Other batches, each changed by ``augment``. The model's ``check`` sees the first of them.
+    """Other batches, each changed by ``augment`` and then passed by the model's ``check``.
 
     Every MPI rank changes the whole batch, so that no row depends on the number of ranks.
     """
@@ -101,17 +117,33 @@ class AugmentedBatches(Batches):
         vars(self).update(vars(plain))
         self._augment, self._noise_key, self._check = augment, key, check
         self._latest: tuple[int | None, Batch] = None, ()
+        self._sampled: dict[int, Batch] = {}
 
     def at(self, step: int) -> Batch:
         """The batch of a step, counted from 0."""
         if self._latest[0] != step:
-            # Always a copy, which the function may write to.
-            rng = np.random.default_rng(_keys.derive(self._noise_key, step))
-            batch = self._as_batch(self._augment(self._take(self._numbers(step)), rng))
-            if self._latest[0] is None:
-                self._check_changes(batch, super().at(step))
-            self._latest = step, batch
+            self._latest = step, self._sampled.pop(step, None) or self._augmented(step)
         return self._latest[1]
+
+    @functools.cached_property
+    def sample(self) -> Batch:
+        """The first epoch, or batches from all over it: ``augment`` may change the rows' scale."""
+        if any(map(is_sparse, self.data)):
+            return self.data
+        entries = self.size * sum(math.prod(x.shape[1:]) for x in self.data)
+        steps = range(0, self.per_epoch, math.ceil(self.per_epoch * entries / _SAMPLE_ENTRIES) or 1)
+        self._sampled = {step: self._augmented(step) for step in steps}
+        columns = zip(*self._sampled.values(), strict=True)
+        return tuple(_joined(parts) for parts in columns)
+
+    def _augmented(self, step: int) -> Batch:
+        # Always a copy, which the function may write to.
+        rng = np.random.default_rng(_keys.derive(self._noise_key, step))
+        batch = self._as_batch(self._augment(self._take(self._numbers(step)), rng))
+        # A check makes a GPU wait.
+        if step == 0 or on_host(batch[0]):
+            self._check_changes(batch, step)
+        return batch
 
     def size_at(self, step: int) -> int:
         """How many rows that batch has."""
@@ -131,13 +163,19 @@ class AugmentedBatches(Batches):
         count_rows(batch)
         return batch
 
-    def _check_changes(self, batch: Batch, plain: Batch) -> None:
+    def _check_changes(self, batch: Batch, step: int) -> None:
         try:
             self._check(batch)
         except (TypeError, ValueError) as error:
             try:
-                self._check(plain)
+                self._check(super().at(step))
             # A batch need not be a valid data set: all of its weights may be 0.
             except ValueError:
                 return
             raise type(error)(f"augment: {error}") from None
+
+
+def _joined(parts: Batch) -> Array:
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise ValueError(f"augment must give a model rows of one shape, not of {sorted(shapes)}")
+    return namespace(parts[0]).concat(parts)

@@ -182,7 +182,7 @@ class Loop:
             _tree.unflatten(self.model_tree, params),
             min(self.batches.size, self.batches.rows),
         )
-        return _tree.flatten("calibrated", self.model.calibrated(tree, self.batches.data, size))
+        return _tree.flatten("calibrated", self.model.calibrated(tree, self.batches.sample, size))
 
     def _check_patience(self, progress: Progress) -> None:
         require_loss(self.validation, progress.start, progress.snapshot().history)

@@ -27,11 +27,13 @@ def reports_since(best: Best | None, history: History) -> int:
 
 
 def require_loss(validation: Validation, start: Leaves, history: History) -> None:
-    """Refuse a bare score that learning raises, since the worst weights would be returned.
+    """Refuse a run with no finite loss, or with a bare score that learning raises.
 
     Overfitting raises a true loss too, but only after some report has improved on the start.
     """
     scores, losses = history.get("validation_score", ()), history["loss"]
+    if not any(loss < math.inf for loss in history.get("validation_loss", scores)):
+        raise ValueError("patience= found no best report: no validation loss was finite")
     if not (scores and statistics.median(scores) > scores[0] and losses[-1] < losses[0]):
         return
     if (first := reported_loss(validation(start, math.inf))) < min(scores):

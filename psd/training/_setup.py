@@ -47,7 +47,8 @@ class Setup:
         if call.patience is not None and validation is None:
             pool, validation = hold_out(data, _keys.derive(key, _HELD_OUT))
         self.batches = self._batches(data, pool)
-        self._user_tree = starting_params(self.model, call.params, data, key)
+        self._sample = self.batches.sample if self.model is call.model else data
+        self._user_tree = starting_params(self.model, call.params, self._sample, key)
         self._model_tree = self.model.check_params(self._user_tree)
         self.params = _tree.flatten("params", self._model_tree)
         arrays = {f"data[{i}]": x for i, x in enumerate(data)}
@@ -140,7 +141,7 @@ class Setup:
     def _default_optimizer(self, params: Leaves, steps: int) -> Any:
         tree, batches = _tree.unflatten(self._model_tree, params), self.batches
         size = min(batches.size, batches.rows)
-        return self.model.default_optimizer(tree, batches.data, steps, size)
+        return self.model.default_optimizer(tree, self._sample, steps, size)
 
     def _origin(self, ranks: int, is_thorough: bool) -> Origin:
         call, batches, params = self.call, self.batches, in_order(self.params)

@@ -72,6 +72,21 @@ def test_a_wrong_augment_is_named(augment, error, message):
         fit("mlp", augment=augment)
 
 
+def test_a_later_batch_is_checked_too():
+    def late(batch, rng):
+        return batch[0], batch[1] + (rng.random() < 0.1)
+
+    with pytest.raises(ValueError, match="augment: "):
+        fit("mlp", augment=late, steps=100)
+
+
+def test_the_start_and_the_statistics_suit_rows_that_augment_has_rescaled():
+    x, y, x_test, y_test = psd.datasets.load_digits()
+    net = psd.models.ResNet((8, 8, 1), channels=[16, 32], classes=10)
+    run = psd.fit(net, 255 * x, y, steps=60, augment=lambda batch, rng: (batch[0] / 255, batch[1]))
+    assert net.evaluate(run.params, x_test, y_test)["accuracy"] > 0.8
+
+
 def test_a_first_batch_without_weight_is_not_blamed_on_augment():
     weights = 1.0 * (np.arange(23) > 6)
     run = fit("mlp", augment=noisy, sample_weight=weights, sampling="sequential")

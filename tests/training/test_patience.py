@@ -33,7 +33,6 @@ def descend(validation, **options):
         ([5, 4, 3, 2, 1, 0, -1, 0], 7, 8),
         ([5, 4, 3, 2, 1, 0, -1, -2], 8, 8),
         ([math.nan, 4, math.nan, 5, 0, 0, 0, 0], 2, 4),
-        ([math.nan] * 8, 2, 2),
     ],
 )
 def test_it_stops_so_many_reports_after_the_best_and_returns_that_one(losses, best, last):
@@ -95,6 +94,7 @@ def test_a_score_that_learning_raises_is_refused_but_an_overfitted_loss_is_not()
     ("options", "message"),
     [
         ({"validation": lambda w: {"accuracy": 1}}, 'dict with a "loss"'),
+        ({"validation": lambda w: math.nan}, "no validation loss was finite"),
         ({"validation": None}, "needs validation="),
         ({"validation": sum, "patience": 0}, "patience must be at least 1"),
     ],
