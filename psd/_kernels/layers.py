@@ -25,7 +25,11 @@ def sigmoid_backward(gradient: Array, output: Array, low: float) -> Array:
 
 
 def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
-    """Each row's softmax loss, and its gradient. ``classes`` are int64, in range."""
+    """Each row's softmax loss, and its gradient. ``classes`` are int64, in range.
+
+    The label's entry is minus the sum of the others. ``p - 1`` would round to 0 once a row is
+    learned, and normalised steps would then follow the rest at full length, to a ruined model.
+    """
     if kernels := kernels_for(logits):
         losses, out = empty_like(logits, logits.shape[:1]), empty_like(logits, logits.shape)
         arrays = contiguous_as(logits, out.shape), contiguous_as(classes, losses.shape)
@@ -37,4 +41,6 @@ def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
     shifted = logits - xp.max(logits, axis=1, keepdims=True)
     weights = xp.exp(shifted)
     totals = xp.sum(weights, axis=1, keepdims=True)
-    return xp.sum((xp.log(totals) - shifted) * targets, axis=1), weights / totals - targets
+    others = weights / totals * (1 - targets)
+    gradient = others - targets * xp.sum(others, axis=1, keepdims=True)
+    return xp.sum((xp.log(totals) - shifted) * targets, axis=1), gradient

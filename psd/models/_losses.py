@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from .. import _checks, _kernels
 from .._backend import Array, cast, device_of, holds_floats, namespace, reshaped
-from ._layers import Shape, logistic
+from ._layers import Shape
 from ._rows import chunks, finite_range
 from ._sequential import is_pair
 
@@ -99,7 +99,11 @@ class CrossEntropy(Loss):
         shifted = outputs - xp.max(outputs, axis=1, keepdims=True)
         odds = xp.exp(shifted)
         totals = xp.sum(odds, axis=1, keepdims=True)
-        return y * (xp.log(totals) - shifted), odds / totals - y
+        gradient = odds / totals - y
+        # As for class numbers, each row must sum to 0 even where its probability rounds to 1.
+        return y * (xp.log(totals) - shifted), gradient - y * xp.sum(
+            gradient, axis=1, keepdims=True
+        )
 
     def smoothed(self, y: Array, outputs: Array, share: float) -> Array:
         xp, width = namespace(y), outputs.shape[1]
@@ -133,8 +137,10 @@ class LogisticLoss(Loss):
 
     def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
         xp, y = namespace(outputs), self.smoothed(y, outputs, 0.0)
-        terms = xp.where(outputs > 0, 1 - y, -y) * outputs + xp.log1p(xp.exp(-xp.abs(outputs)))
-        return terms, logistic(outputs) - y
+        # By the odds of the less likely label, which stay accurate where a probability rounds to 1.
+        odds, is_positive = xp.exp(-xp.abs(outputs)), outputs > 0
+        slope, rest = xp.where(is_positive, 1 - y, -y), odds / (1 + odds)
+        return slope * outputs + xp.log1p(odds), slope + xp.where(is_positive, -rest, rest)
 
     def smoothed(self, y: Array, outputs: Array, share: float) -> Array:
         y = _like_outputs(y, outputs)

@@ -1,8 +1,11 @@
 """Losses at known values, and the targets that they take and refuse."""
 
+import math
+
 import numpy as np
 import pytest
 
+import psd
 from psd.models import MLP
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 
@@ -98,3 +101,18 @@ def test_targets_that_do_not_suit_are_refused(xp, loss, y):
     for method in net.loss_and_grad, net.evaluate:
         with pytest.raises((TypeError, ValueError), match=r"\by\b"):
             method(params, x, xp.asarray(np.array(y)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "expected"),
+    [
+        ("cross_entropy", [0], [-1, 1]),
+        ("cross_entropy", [[1.0, 0.0]], [-1, 1]),
+        ("logistic", [[1.0, 0.0]], [-math.exp(20), math.exp(20)]),
+    ],
+)
+def test_a_learned_row_keeps_both_sides_of_its_gradient(xp, loss, y, expected):
+    net, zero = psd.models.MLP([1, 2], loss=loss), xp.zeros((1, 1), dtype=xp.float32)
+    params = {"0.weight": xp.concat([zero, zero]), "0.bias": xp.asarray(np.float32([20, -20]))}
+    gradient = net.loss_and_grad(params, zero, xp.asarray(y))[1]["0.bias"]
+    np.testing.assert_allclose(psd.to_device(gradient, "cpu") * math.exp(40), expected, rtol=1e-5)

@@ -256,3 +256,12 @@ def test_many_flat_rows_of_pixels_train_as_images_do():
         psd.fit(psd.models.MLP([256, 8, 3]), rows, y, steps=3) for rows in (x, x.reshape(-1, 256))
     ]
     assert_identical(runs[0].params, runs[1].params)
+
+
+@pytest.mark.parametrize("labels", ["classes", "one-hot", "logistic"])
+def test_steps_after_every_row_is_learned_do_no_harm(labels):
+    x, y, x_test, y_test = psd.datasets.load_digits()
+    net = psd.models.MLP([64, 32, 10], loss="logistic" if labels == "logistic" else "cross_entropy")
+    targets = y[:100] if labels == "classes" else np.eye(10)[y[:100]]
+    params = psd.fit(net, x[:100], targets, steps=1500).params
+    assert np.mean(net.apply(params, x_test).argmax(axis=1) == y_test) > 0.7

@@ -48,17 +48,20 @@ def _cross_entropy(
             entries = load(logits, start + j, columns - j)
             real = simd.where(simd.first_lanes(entries, columns - j), entries, peaks)
             peaks = simd.where(real <= peaks, peaks, real)
-        peak = simd.max(peaks)
+        # A label that a caller failed to check must not reach other memory.
+        peak, label = simd.max(peaks), min(max(item(classes, i), 0), columns - 1)
         for j in range(0, columns, width):
-            weights = simd.exp(load(logits, start + j, columns - j) - peak)
+            store(
+                out, start + j, columns - j, simd.exp(load(logits, start + j, columns - j) - peak)
+            )
+        own, out[i, label] = out[i, label], 0
+        for j in range(0, columns, width):
+            weights = load(out, start + j, columns - j)
             sums += simd.where(simd.first_lanes(weights, columns - j), weights, 0.0)
-            store(out, start + j, columns - j, weights)
-        total, label = simd.sum(sums), item(classes, i)
+        others = simd.sum(sums)
+        total, out[i, label] = others + own, -others
         for j in range(0, columns, width):
             store(out, start + j, columns - j, load(out, start + j, columns - j) / total)
-        # A label that a caller failed to check must not reach other memory.
-        label = min(max(label, 0), columns - 1)
-        out[i, label] -= 1
         losses[i] = math.log(total) + (peak - item(logits, start + label))
 
 

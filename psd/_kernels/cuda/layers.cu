@@ -25,11 +25,14 @@ __global__ void __launch_bounds__(THREADS) cross_entropy(
         T peak = own[0];
         for (Index j = lane; j < columns; j += WARP) peak = Peak()(peak, own[j]);
         peak = T(over_lanes<WARP>(Peak(), peak));
-        double total = 0;
-        for (Index j = lane; j < columns; j += WARP) total += exp(own[j] - peak);
-        total = over_lanes<WARP>(Sum(), total);
+        double total = 0, others = 0;
         for (Index j = lane; j < columns; j += WARP) {
-            out[row * columns + j] = exp(own[j] - peak) / T(total) - (j == classes[row]);
+            const T weight = exp(own[j] - peak);
+            total += weight, others += j == classes[row] ? 0 : weight;
+        }
+        total = over_lanes<WARP>(Sum(), total), others = over_lanes<WARP>(Sum(), others);
+        for (Index j = lane; j < columns; j += WARP) {
+            out[row * columns + j] = (j == classes[row] ? T(-others) : exp(own[j] - peak)) / T(total);
             if (j == classes[row]) losses[row] = T(log1p(total - 1)) + (peak - own[j]);
         }
     }
