@@ -8,6 +8,7 @@ import pytest
 import psd
 from psd.models import MLP
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
+from tests.mpi.test_shares import in_parts
 
 
 def identity(xp, loss, outputs, dtype=np.float64):
@@ -116,3 +117,45 @@ def test_a_learned_row_keeps_both_sides_of_its_gradient(xp, loss, y, expected):
     params = {"0.weight": xp.concat([zero, zero]), "0.bias": xp.asarray(np.float32([20, -20]))}
     gradient = net.loss_and_grad(params, zero, xp.asarray(y))[1]["0.bias"]
     np.testing.assert_allclose(psd.to_device(gradient, "cpu") * math.exp(40), expected, rtol=1e-5)
+
+
+X = np.random.default_rng(0).standard_normal((12, 3))
+SOFT = np.random.default_rng(1).dirichlet(np.ones(4), 12)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.3])
+def test_a_soft_label_counts_as_a_weighted_row_for_each_class(xp, smoothing):
+    net = MLP([3, 5, 4], label_smoothing=smoothing)
+    params = {name: array.astype(float) for name, array in net.init().items()}
+    loss, grads = net.loss_and_grad(*to_xp(xp, [params, X, SOFT]))
+    rows = X.repeat(4, axis=0), np.tile(range(4), 12)
+    expected = net.loss_and_grad(params, *rows, sample_weight=SOFT.ravel())
+    assert_close(loss, expected[0], 1e-13)
+    assert_close(grads["0.weight"], expected[1]["0.weight"], 1e-13)
+    one_hot = to_xp(xp, [params, X, SOFT.argmax(axis=1)[:, None] == np.arange(4)])
+    assert net.evaluate(*one_hot) == pytest.approx(net.evaluate(params, X, SOFT.argmax(axis=1)))
+
+
+def half_squares(outputs, y):
+    return (outputs - y) ** 2 / 2, outputs - y
+
+
+def test_a_users_loss_is_weighted_split_and_resumed_as_ours(tmp_path):
+    own, ours = (MLP([3, 5, 1], loss=loss) for loss in (half_squares, "squared_error"))
+    data = X, X[:, 0], np.arange(12.0)
+    settings = {"params": ours.init(), "optimizer": psd.optim.adam(), "steps": 6, "batch_size": 5}
+    whole = psd.fit(own, *data, **settings).params
+    assert_close(whole["0.weight"], psd.fit(ours, *data, **settings).params["0.weight"], 1e-6)
+    settings |= {"checkpoint": tmp_path / "run.npz", "report_every": 1}
+    psd.fit(own, *data, callbacks=[lambda run: run.state.step == 3], **settings)
+    assert_identical(psd.fit(own, *data, **settings).params, whole)
+    assert_identical(psd.load(tmp_path / "run.npz").params, whole)
+    split, unsplit = in_parts(own, data, whole, 3)
+    assert_close(split[1]["0.weight"], unsplit[1]["0.weight"], 1e-6)
+
+
+@pytest.mark.parametrize("result", [1.0, (1.0, np.ones((12, 4))), (np.ones(12), np.ones(12))])
+def test_a_users_loss_must_return_rows_and_their_gradient(result):
+    net = MLP([3, 4], loss=lambda outputs, y: result)
+    with pytest.raises((TypeError, ValueError), match="loss must return"):
+        net.loss_and_grad(net.init(), X, SOFT)

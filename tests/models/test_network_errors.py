@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from psd import models
 from psd.models import CNN, MLP, AveragePool, Conv, Dense, Dropout, Layer, MaxPool, Network, ReLU
 from tests.helpers import assert_close, to_xp
 from tests.models.networks import Gain, problem
@@ -33,6 +34,14 @@ BAD_NETWORKS = [
     (lambda: Conv(2, padding=-1), "padding"),
     (lambda: AveragePool(2, padding=2), "padding"),
     (lambda: Dropout(np.nan), "dropout"),
+    (lambda: Conv(2, start="zeros"), "start"),
+    (lambda: MLP([4, 2], label_smoothing=1), "label_smoothing"),
+    (lambda: MLP([4, 2], loss="poisson", label_smoothing=0.1), "label_smoothing"),
+    (lambda: models.BatchNorm(epsilon=0), "epsilon"),
+    (lambda: models.ResNet((8, 8), [4], 2), "input_shape"),
+    (lambda: Network((4, 4, 1), [models.LayerNorm(), Dense(2)]), "^LayerNorm"),
+    (lambda: Network(4, [models.Residual([Dense(2)])]), r"Residual.*\(4,\).*\(2,\)"),
+    (lambda: Network(4, [Dense(2), models.GlobalMaxPool()]), "^GlobalMaxPool"),
 ]
 
 
