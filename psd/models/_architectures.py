@@ -7,8 +7,8 @@ import numpy as np
 from .. import _checks
 from ._image_layers import Conv, GlobalMaxPool, MaxPool, Pair
 from ._layers import ACTIVATIONS, GELU, Dense, Dropout, Layer
-from ._losses import LossFunction
-from ._network import Network, Penalty
+from ._losses import LossFunction, Penalty
+from ._network import Network
 from ._normalization import BatchNorm
 from ._sequential import Residual
 

@@ -206,8 +206,11 @@ class Conv(Layer):
             start=_checks.choice("start", self.start, ("random", "identity", "whitening")),
         )
 
+    def _window(self, shape: Shape) -> Window:
+        return _window(self, self.kernel_size, shape)
+
     def output_shape(self, shape: Shape) -> Shape:
-        return *(axis.positions for axis in _window(self, self.kernel_size, shape)), self.channels
+        return *(axis.positions for axis in self._window(shape)), self.channels
 
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
         size = _pair("kernel_size", self.kernel_size)
@@ -229,7 +232,7 @@ class Conv(Layer):
         return replace(self, frozen=False).initial_params(shape, np.random.default_rng(0))
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window = _window(self, self.kernel_size, x.shape[1:])
+        window = self._window(x.shape[1:])
         output, _ = _kernels.convolve(x, params["weight"], params.get("bias"), window, None)
         return output, (x, window, None, None)
 
@@ -256,7 +259,7 @@ class _FusedConv(Conv):
         return self.pool.output_shape(shape) if self.pool else shape
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window, pooling = _window(self, self.kernel_size, x.shape[1:]), None
+        window, pooling = self._window(x.shape[1:]), None
         if self.pool:
             pooling = _window(self.pool, self.pool.size, super().output_shape(x.shape[1:]))
         arguments = x, params["weight"], params.get("bias"), window, pooling

@@ -1,17 +1,19 @@
-"""Losses: the targets that they take, their values and gradients, and their predictions."""
+"""What a network minimises: its loss, the rows' weights and the penalty."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from .. import _checks, _kernels
-from .._backend import Array, cast, device_of, holds_floats, namespace, reshaped
+from .. import _checks, _kernels, _tree
+from .._backend import Array, cast, device_of, holds_floats, namespace, require_same_place, reshaped
+from .._tree import Leaves
 from ._layers import Shape
 from ._rows import chunks, finite_range
 from ._sequential import is_pair
 
 LossFunction: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
 
 # How far a row's probabilities may sum from 1. It admits a table that is rounded to two digits.
 _SUM_TOLERANCE = 0.05
@@ -222,3 +224,48 @@ LOSSES = {
     "squared_error": SquaredError(),
     "poisson": PoissonLoss(),
 }
+
+
+def penalty_of(
+    penalty: Penalty, params: Leaves, state_names: tuple[str, ...]
+) -> tuple[Array, Leaves]:
+    """The value of a penalty, and its gradients for the parameters that it concerns."""
+    first = next(iter(params.values()))
+    xp = namespace(first)
+    if not callable(penalty):
+        names = [name for name, p in params.items() if p.ndim > 1]
+        grads = {k: penalty * params[k] for k in names if k not in state_names}
+        return sum(xp.sum(params[name] * grads[name]) for name in grads) / 2, grads
+    result = penalty(dict(params))
+    if not is_pair(result) or not isinstance(result[1], Mapping):
+        raise TypeError("penalty must return (value, grads), with a dict")
+    value, own = xp.asarray(result[0], dtype=first.dtype), result[1]
+    if value.shape != ():
+        raise ValueError(f"penalty's value must be one number, not of shape {value.shape}")
+    named = {name: param for name, param in params.items() if name in own}
+    try:
+        return value[()], _tree.flatten_gradients(own, named) if own else {}
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"penalty: {error}") from None
+
+
+def relative_weights(weights: Any, like: Array) -> Array:
+    """One weight for each row of ``like``, in float64 and with a mean of 1."""
+    weights = _checks.numeric("sample_weight", weights)
+    require_same_place({"the data": like, "sample_weight": weights})
+    if weights.shape != like.shape[:1]:
+        raise ValueError(f"sample_weight must have shape {like.shape[:1]}, not {weights.shape}")
+    low, high = finite_range("sample_weight", weights)
+    if low < 0 or high == 0:
+        fault = f"holds {low:g}" if low < 0 else "is all zeros"
+        raise ValueError(f"sample_weight must be at least 0 and have a positive sum, but {fault}")
+    xp = namespace(weights)
+    # Dividing by the largest first keeps the sum from overflowing.
+    weights = cast(weights, xp.float64) / high
+    return weights / xp.mean(weights)
+
+
+def weighted(values: Array, weights: Array) -> Array:
+    """Each row times its weight. A weight of 0 also removes a row that has overflowed."""
+    weights = cast(weights, values.dtype)[:, None]
+    return namespace(values).where(weights > 0, values, 0.0) * weights

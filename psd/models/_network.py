@@ -2,24 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from .. import _checks, _kernels, _keys, _tree
+from .. import _checks, _kernels, _keys
 from .._backend import (
     Array,
-    asarray_like,
     cast,
     is_sparse,
     namespace,
     on_host,
     require_same_place,
     reshaped,
-    take_rows,
-    to_numpy,
     zeros_like,
 )
 from .._foreign import across_bridge
@@ -28,18 +25,22 @@ from .._kinds import storable
 from .._tree import Leaves
 from . import _network_defaults
 from ._layers import Dense, Layer, Shape
-from ._losses import LOSSES, Loss, LossFunction, UsersLoss
+from ._losses import (
+    LOSSES,
+    Loss,
+    LossFunction,
+    Penalty,
+    UsersLoss,
+    penalty_of,
+    relative_weights,
+    weighted,
+)
 from ._model import Model, with_shapes
-from ._network_defaults import INPUT_UNITS
-from ._normalization import Batch, BatchNorm
-from ._rows import as_input, finite_range, require_finite_rows, row_slices
-from ._sequential import Sequential, Stage, is_pair, without_caches
+from ._network_inputs import INPUT_UNITS
+from ._normalization import Batch, BatchNorm, calibration_batches
+from ._rows import as_input, require_finite_rows, row_slices
+from ._sequential import Sequential, Stage, without_caches
 from ._shares import Share, key_from_row
-
-Penalty: TypeAlias = float | Callable[[Leaves], tuple[Any, Mapping[str, Array]]]
-
-# A calibration takes enough rows for this many outputs of the widest layer, and at least so many.
-_CALIBRATION_ENTRIES, _CALIBRATION_ROWS = 2**22, 1000
 
 
 @storable("network")
@@ -315,12 +316,12 @@ class Network(Model):
             y = self._loss.smoothed(y, flat, self.label_smoothing)
         terms, gradient = self._loss.terms_and_gradient(flat, y)
         if weights:
-            terms, gradient = _weighted(terms, *weights), _weighted(gradient, *weights)
+            terms, gradient = weighted(terms, *weights), weighted(gradient, *weights)
         # Not over the batch's own total weight: that would bias the mean, and might be 0.
         loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
         _, grads = self._body.backward(params, saved, reshaped(gradient, outputs.shape), False)
         if self.penalty:
-            value, extra = self._penalty(params)
+            value, extra = penalty_of(self.penalty, params, self.state_names)
             loss += value
             grads |= {name: grads[name] + extra[name] for name in extra if name in grads}
         if self.state_names:
@@ -342,21 +343,13 @@ class Network(Model):
         batch_size : int
             The least number of rows in a pass.
         """
-        if not any(isinstance(stage.layer, BatchNorm) for _, stage in self._stages):
+        if not any(isinstance(s.layer, BatchNorm) for _, s in self._stages):
             return params
-        x, _, *weighted = data
-        weights = to_numpy(weighted[0]) if weighted else np.ones(x.shape[0])
-        # At random, since the rows may be sorted by class, or take the classes in turn.
-        rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
-        rows = rows[: max(_CALIBRATION_ENTRIES // self._widest, _CALIBRATION_ROWS)]
-        size = max(next(row_slices(len(rows), self._widest)).stop, batch_size)
-        params, total = params | {name: params[name] + 0.0 for name in self.state_names}, 0.0
-        for some in np.array_split(rows, max(len(rows) // size, 1)):
-            total += (weight := float(weights[some].sum()))
-            numbers = asarray_like(some, x)
-            batch = Batch(calibration=weight / total)
-            with batch.weighted(take_rows(*weighted, numbers) if weighted else None).in_use():
-                self._body.forward(params, self._as_input(params, take_rows(x, numbers)), None)
+        # Each `BatchNorm` writes to its statistics.
+        params = params | {name: params[name] + 0.0 for name in self.state_names}
+        for x, batch in calibration_batches(data, batch_size, self._widest):
+            with batch.in_use():
+                self._body.forward(params, self._as_input(params, x), None)
         return params
 
     def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
@@ -367,7 +360,7 @@ class Network(Model):
             if (hits := loss.hits(outputs, y[rows, ...])) is not None:
                 terms["accuracy"] = xp.mean(cast(hits, xp.float64), axis=1, keepdims=True)
             for name, values in terms.items():
-                values = _weighted(values, weights[0][rows]) if weights else values
+                values = weighted(values, weights[0][rows]) if weights else values
                 sums[name] = sums.get(name, 0.0) + xp.sum(values)
         return {name: float(total) / x.shape[0] for name, total in sums.items()}
 
@@ -466,25 +459,6 @@ class Network(Model):
             outputs = self._body.forward(params, self._as_input(params, x[rows, ...]), None)[0]
             yield rows, reshaped(outputs, (outputs.shape[0], self._width))
 
-    def _penalty(self, params: Leaves) -> tuple[Array, Leaves]:
-        first = next(iter(params.values()))
-        xp = namespace(first)
-        if not callable(self.penalty):
-            names = [name for name, p in params.items() if p.ndim > 1]
-            grads = {k: self.penalty * params[k] for k in names if k not in self.state_names}
-            return sum(xp.sum(params[name] * grads[name]) for name in grads) / 2, grads
-        result = self.penalty(dict(params))
-        if not is_pair(result) or not isinstance(result[1], Mapping):
-            raise TypeError("penalty must return (value, grads), with a dict")
-        value, own = xp.asarray(result[0], dtype=first.dtype), result[1]
-        if value.shape != ():
-            raise ValueError(f"penalty's value must be one number, not of shape {value.shape}")
-        named = {name: param for name, param in params.items() if name in own}
-        try:
-            return value[()], _tree.flatten_gradients(own, named) if own else {}
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"penalty: {error}") from None
-
 
 def _checked_sparse(x: Any) -> Array:
     """Finite real rows in SciPy's CSR format, with no copy if they are in it already."""
@@ -493,28 +467,6 @@ def _checked_sparse(x: Any) -> Array:
     if (x := x.tocsr()).data.size:
         require_finite_rows("x", _checks.numeric("x", x.data))
     return x
-
-
-def relative_weights(weights: Any, like: Array) -> Array:
-    """One weight for each row of ``like``, in float64 and with a mean of 1."""
-    weights = _checks.numeric("sample_weight", weights)
-    require_same_place({"the data": like, "sample_weight": weights})
-    if weights.shape != like.shape[:1]:
-        raise ValueError(f"sample_weight must have shape {like.shape[:1]}, not {weights.shape}")
-    low, high = finite_range("sample_weight", weights)
-    if low < 0 or high == 0:
-        fault = f"holds {low:g}" if low < 0 else "is all zeros"
-        raise ValueError(f"sample_weight must be at least 0 and have a positive sum, but {fault}")
-    xp = namespace(weights)
-    # Dividing by the largest first keeps the sum from overflowing.
-    weights = cast(weights, xp.float64) / high
-    return weights / xp.mean(weights)
-
-
-def _weighted(values: Array, weights: Array) -> Array:
-    """Each row times its weight. A weight of 0 also removes a row that has overflowed."""
-    weights = cast(weights, values.dtype)[:, None]
-    return namespace(values).where(weights > 0, values, 0.0) * weights
 
 
 def _joined(parts: list[Array]) -> Array:

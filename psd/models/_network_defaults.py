@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import _checks, _kernels, optim
+from .. import _checks, optim
 from .._backend import Array, is_sparse, reshaped
 from .._tree import Leaves
 from ..optim._standardized import Coordinates, inverse
 from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
 from ._layers import Dense, Dropout, Logistic
+from ._network_inputs import INPUT_UNITS, adds_to_input, input_units, sample_of, whitening
 from ._normalization import BatchNorm, LayerNorm
 from ._rows import host_sample
-from ._sequential import Sequential
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _RATE = 0.17
@@ -30,11 +30,6 @@ _WIDE = 50_000
 SHORT_RUN = 6
 # The L2 penalty, as a multiple of the residuals' size and of `Defaults.chance`.
 _PENALTY = 0.3
-# The entries of params by which a network standardises its images. It needs them if the images are
-# so many times larger than the spread of a channel.
-INPUT_UNITS, _FAR = ("input_mean", "input_spread"), 5
-# Whitening adds this to the variances of standardised patches, so as not to blow up their noise.
-_WHITENING_FLOOR = 5e-4
 
 
 def batch_size(model: Any, data: tuple[Array, ...]) -> int:
@@ -55,48 +50,10 @@ def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10
 
 def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
     """The layers' own start, which suits standardised data, changed to suit this data."""
-    units = _input_units(model, data)
+    units = input_units(model, data)
     params = Defaults.of(model, _with_images(data), is_standardized=bool(units)).start(params)
-    if getattr(_entrance(model), "start", None) == "whitening":
-        units |= _whitening(model, data[0], *units.values())
+    units |= whitening(model, data[0], units)
     return params | {name: x.astype(next(iter(params.values())).dtype) for name, x in units.items()}
-
-
-def _entrance(model: Any) -> Any:
-    """The layer that takes the input. A block counts as one layer, unless it is a mere sequence."""
-    layers = list(model.layers)
-    while type(layers[0]) is Sequential or isinstance(layers[0], Dropout):
-        layers[:1] = getattr(layers[0], "layers", ())
-    return layers[0]
-
-
-def _is_block(layer: Any) -> bool:
-    """Whether the layer holds others, and may pass its input on around them."""
-    return isinstance(layer, Sequential) and type(layer) is not Sequential
-
-
-def _adds_to_input(model: Any) -> bool:
-    """Whether the output is the input plus a correction, as in denoising or stepping in time."""
-    is_regression = model.loss == "squared_error" and model._output_shape == model.input_shape
-    return is_regression and all(map(_is_block, model.layers))
-
-
-def _whitening(model: Any, x: Array, mean: np.ndarray, spread: np.ndarray) -> Leaves:
-    """The first filters: the patches' principal components, largest first, with both signs."""
-    prefix, stage = next(pair for pair in model._stages if pair[1].full_names)
-    images = (_sample(x).reshape(-1, *model.input_shape) - mean) / spread
-    # About a million pixels are plenty.
-    images = images[: max(2**20 // images[0].size, 16)]
-    shape = stage.layer.channels, *stage.layer.kernel_size, images.shape[3]
-    sides = [
-        (0, max(size - side, 0)) for size, side in zip(shape[1:3], images.shape[1:3], strict=True)
-    ]
-    images = np.pad(images, [(0, 0), *sides, (0, 0)])
-    patches = np.lib.stride_tricks.sliding_window_view(images, shape[1:], (1, 2, 3))
-    patches = patches.reshape(-1, math.prod(shape[1:]))
-    variances, axes = _kernels.eigh(_kernels.matmul(patches.T, patches) / len(patches))
-    filters = (axes / np.sqrt(np.abs(variances) + _WHITENING_FLOOR)).T[::-1]
-    return {prefix + "weight": np.resize(np.stack([filters, -filters], axis=1), shape)}
 
 
 def _with_images(data: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -114,46 +71,16 @@ def _with_images(data: tuple[Array, ...]) -> tuple[Array, ...]:
     return (x[..., None], *data[1:]) if are_pixels else data
 
 
-def _input_units(model: Any, data: tuple[Array, ...]) -> Leaves:
-    """Each channel's mean and spread, if the first layer's parameters cannot make up for them.
-
-    A dense layer's always can. A convolution's padding is made of zeros, so it can take only images
-    that lie near 0, in one unit. A block passes its input on, and frozen filters have no say.
-    """
-    (x, _, *weights), first = data, _entrance(model)
-    must = isinstance(first, BatchNorm) or (_is_block(first) and not _adds_to_input(model))
-    if isinstance(first, Conv):
-        must = first.frozen or first.start == "whitening"
-    elif not must:
-        return {}
-    if len(model.input_shape) == 1:
-        _, mean, spread, *_ = input_columns(x, *weights)
-        spread = np.where(spread > 0, spread, np.maximum(np.abs(mean), 1))
-        return dict(zip(INPUT_UNITS, (mean, spread), strict=True))
-    pixels = _sample(x).reshape(-1, model.input_shape[-1])
-    mean, spread = pixels.mean(axis=0), pixels.std(axis=0)
-    # The spread of a constant channel is the rounding of its mean.
-    spread[np.ptp(pixels, axis=0) == 0] = 0
-    largest = np.hypot(mean, spread).max() or 1.0
-    if not (must or np.any((spread > 0) & (_FAR * spread < largest))):
-        return {}
-    return dict(zip(INPUT_UNITS, (mean, np.where(spread > 0, spread, largest)), strict=True))
-
-
 def _after_fixed_layers(model: Any, x: Array) -> np.ndarray:
     """A sample of what the first layer with parameters gets: one before it may change the unit."""
     fixed = list(itertools.takewhile(lambda pair: not pair[1].shapes, model._stages))
     if not fixed or is_sparse(x) or model.state_names:
-        return _sample(x)
+        return sample_of(x)
     rows = _checks.floats("x", x[:: math.ceil(x.shape[0] / 256), ...])
     rows = reshaped(rows, (rows.shape[0], *model.input_shape))
     for _, stage in fixed:
         rows = stage.layer.forward({}, rows, None)[0]
-    return _sample(rows)
-
-
-def _sample(x: Array) -> np.ndarray:
-    return x[:256].toarray().astype(float) if is_sparse(x) else host_sample(x)
+    return sample_of(rows)
 
 
 def optimizer(
@@ -215,7 +142,7 @@ class Defaults:
         """Measure checked data: ``x``, ``y`` and perhaps weights."""
         x, y, *weights = data
         is_regression = model.loss in ("squared_error", "poisson")
-        if _adds_to_input(model) and not is_sparse(x):
+        if adds_to_input(model) and not is_sparse(x):
             y = _checks.floats("y", reshaped(y, x.shape)) - _checks.floats("x", x)
         targets = target_columns(y, *weights) if is_regression else None
         skipped = (Dropout, BatchNorm, LayerNorm) if is_standardized else Dropout
@@ -229,7 +156,8 @@ class Defaults:
         # Pixels share a unit, and need no change if it is near 1.
         sample = _after_fixed_layers(model, x)
         size = math.sqrt(np.mean(np.square(sample, dtype=float))) or 1.0
-        is_normalized = is_standardized or isinstance(first, BatchNorm | LayerNorm)
+        is_whitened = isinstance(first, Conv) and first.frozen
+        is_normalized = is_standardized or is_whitened or isinstance(first, BatchNorm | LayerNorm)
         factor = 1.0 if is_normalized else size / min(max(size, 0.25), 2.0)
         if (
             isinstance(first, Dense)

@@ -10,13 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import Array, cast, namespace, reshaped, zeros_like
+from .._backend import (
+    Array,
+    asarray_like,
+    cast,
+    namespace,
+    reshaped,
+    take_rows,
+    to_numpy,
+    zeros_like,
+)
 from .._kinds import storable
 from .._tree import Leaves
 from ._layers import Layer, Shape
+from ._rows import row_slices
 
 # The share of a batch in the running statistics. It is PyTorch's.
 _MOMENTUM = 0.1
+# A calibration takes enough rows for this many outputs of the widest layer, and at least so many.
+_CALIBRATION_ENTRIES, _CALIBRATION_ROWS = 2**22, 1000
 
 
 class Batch(NamedTuple):
@@ -64,6 +76,22 @@ class Batch(NamedTuple):
 
 
 _BATCH: ContextVar[Batch] = ContextVar("batch", default=Batch())  # noqa: B039, it is immutable
+
+
+def calibration_batches(
+    data: tuple[Array, ...], batch_size: int, widest: int
+) -> Iterator[tuple[Array, Batch]]:
+    """The rows on which to measure the statistics, for a network whose layers are so wide."""
+    x, _, *given = data
+    weights = to_numpy(given[0]) if given else np.ones(x.shape[0])
+    # At random, since the rows may be sorted by class, or take the classes in turn.
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
+    rows = rows[: max(_CALIBRATION_ENTRIES // widest, _CALIBRATION_ROWS)]
+    size, total = max(next(row_slices(len(rows), widest)).stop, batch_size), 0.0
+    for some in np.array_split(rows, max(len(rows) // size, 1)):
+        total += (weight := float(weights[some].sum()))
+        numbers, batch = asarray_like(some, x), Batch(calibration=weight / total)
+        yield take_rows(x, numbers), batch.weighted(take_rows(given[0], numbers) if given else None)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from . import _balance, _partition, _rbm_defaults, _sparsity
 from ._contrastive import contrast
 from ._gaussian import Gaussian
 from ._gibbs import Machine
+from ._losses import relative_weights
 from ._model import Model
-from ._network import relative_weights
 from ._shares import Share, rows_in
 from ._units import Binary, Spin, Units
 

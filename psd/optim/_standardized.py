@@ -244,7 +244,8 @@ class Standardized:
             params, grads = coordinates.standardized(params), coordinates.gradients(grads)
             strength = self._strength(extras.pop("loss", None), state, next(iter(params.values())))
             for name, param in params.items() if self.penalty or self.noise_penalty else ():
-                if param.ndim > 1:
+                # Behind a normalisation, the size of the weights has passed to its scale.
+                if param.ndim > 1 or name.endswith(".scale"):
                     grads[name] = grads[name] + strength * (param - _FLOOR)
             moved, *rest = inner(params, grads, state, extras)
             return coordinates.raw(moved), *rest
