@@ -108,20 +108,34 @@ class CNN(Network):
         super().__init__(input_shape, blocks + head, loss, penalty, label_smoothing)
 
 
+def _up_to_two(sides: list[int]) -> tuple[int, int]:
+    return min(sides[0], 2), min(sides[1], 2)
+
+
 class ResNet(Network):
     """A small residual network for images, after Jordan's CIFAR-10 speedrun.
+
+    Frozen 2 x 2 filters whiten the images. Each block is a 3 x 3 convolution with 2 x 2 max
+    pooling, then another without; in the last block, that one is a residual pair. Batch
+    normalisation and GELU follow each. Global max pooling and a dense layer give the outputs.
 
     Parameters
     ----------
     input_shape : (height, width, channels)
     channels : list of ints
-        The number of filters in each block. A block halves the height and width, rounding down.
+        The number of filters in each block. A block halves the height and width, down to 1.
     classes : int
         The number of outputs.
     loss, penalty
         As for `Network`.
     label_smoothing : float in [0, 1), or None
         As for `Network`. The default is 0.2 under the cross-entropy, and else 0.
+
+    Examples
+    --------
+    >>> net = psd.models.ResNet((8, 8, 1), channels=[8, 16], classes=10)
+    >>> net.apply(net.init(rng=0), np.ones((5, 8, 8, 1))).shape
+    (5, 10)
     """
 
     def __init__(
@@ -136,16 +150,22 @@ class ResNet(Network):
     ) -> None:
         if len(shape := _sizes("input_shape", input_shape, least=3)) > 3:
             raise ValueError(f"input_shape must be (height, width, channels), not {input_shape}")
-        height, width, colours = shape
-        patch = min(height, 2), min(width, 2)
-        filters = 2 * patch[0] * patch[1] * colours
-        layers = [Conv(filters, patch, padding="valid", frozen=True, start="whitening"), GELU()]
-        height, width = height - patch[0] + 1, width - patch[1] + 1
-        for count in _sizes("channels", channels, least=1):
-            conv, after = Conv(count, bias=False, start="identity"), [BatchNorm(False), GELU()]
-            pool = min(height, 2), min(width, 2)
-            layers += [conv, MaxPool(pool), *after, Residual([conv, *after])]
-            height, width = height // pool[0], width // pool[1]
+        *sides, colours = shape
+        patch = _up_to_two(sides)
+        # Each colour's mean over a patch, and the five strongest edges. The rest is mostly noise.
+        axes = min(patch[0] * patch[1] * colours, colours + 5)
+        layers = [Conv(2 * axes, patch, padding="valid", frozen=True, start="whitening"), GELU()]
+        sides = [side - size + 1 for side, size in zip(sides, patch, strict=True)]
+        for number, count in enumerate(channels := _sizes("channels", channels, least=1), 1):
+            pool, after = _up_to_two(sides), [BatchNorm(scale=False), GELU()]
+            sides = [side // size for side, size in zip(sides, pool, strict=True)]
+            conv = Conv(count, bias=False, start="identity")
+            layers += [conv, MaxPool(pool), *after]
+            # Depth is cheapest where the images are smallest.
+            if number == len(channels):
+                layers += [Residual([Conv(count, bias=False), *after] * 2)]
+            else:
+                layers += [conv, *after]
         layers += [GlobalMaxPool(), Dense(_checks.count("classes", classes))]
         if label_smoothing is None:
             label_smoothing = 0.2 if loss == "cross_entropy" else 0.0

@@ -12,13 +12,10 @@ from .._backend import Array, reshaped
 from .._kernels import Axis, Window
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import GELU, Layer, ReLU, Shape, SiLU
-from ._normalization import ActivatedBatchNorm, BatchNorm
+from ._layers import Layer, ReLU, Shape
+from ._normalization import BatchNorm, with_activation
 
 Pair: TypeAlias = int | tuple[int, int]
-
-# The activations that batch normalisation's kernels apply.
-_AFTER_NORM: dict[type, str] = {ReLU: "relu", GELU: "gelu", SiLU: "silu"}
 
 
 def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
@@ -275,8 +272,8 @@ class _FusedConv(Conv):
 
 
 def _joined(first: Layer, second: Layer) -> Layer | None:
-    if type(first) is BatchNorm and type(second) in _AFTER_NORM:
-        return ActivatedBatchNorm(**vars(first), activation=_AFTER_NORM[type(second)])
+    if type(first) is BatchNorm:
+        return with_activation(first, second)
     if type(first) is Conv:
         first = _FusedConv(**vars(first))
     if type(first) is not _FusedConv:

@@ -10,10 +10,11 @@ import numpy as np
 from .. import _checks, optim
 from .._backend import Array, is_sparse, reshaped
 from .._tree import Leaves
+from ..optim._geometries import ADAM_RMS
 from ..optim._standardized import Coordinates, inverse
 from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
-from ._layers import Dense, Dropout, Logistic
+from ._layers import Dense, Dropout, Logistic, Shape
 from ._network_inputs import INPUT_UNITS, adds_to_input, input_units, sample_of, whitening
 from ._normalization import BatchNorm, LayerNorm
 from ._rows import host_sample
@@ -30,18 +31,27 @@ _WIDE = 50_000
 SHORT_RUN = 6
 # The L2 penalty, as a multiple of the residuals' size and of `Defaults.chance`.
 _PENALTY = 0.3
+# The rest is for networks whose filters are normalised. At a batch of 100, a step moves a filter by
+# this share of its size, a normalised bias by this much, and the last layer by this share.
+_TURN, _SHIFT, _HEAD_TURN = 0.042, 0.03, 0.022
+# The decay of the filters' momentum, the last layer's size at the start, and the epochs of a run.
+_FILTER_MOMENTUM, _HEAD_SIZE, _NORMALIZED_EPOCHS = 0.8, 0.1, 5
 
 
 def batch_size(model: Any, data: tuple[Array, ...]) -> int:
     """A batch whose gradient costs about as much as a spectral step, if the data has the rows."""
     # A filter is used at every pixel, so convolutions get there with fewer rows.
+    if _normalized_filters(model):
+        return min(max(data[0].shape[0] // 250, 32), 200)
     return min(max(data[0].shape[0] // 100, 32), 100 if _has(model, Conv) else 500)
 
 
 def steps(model: Any, data: tuple[Array, ...], batch_size: int, epochs: int = 10) -> int:
     """At least ``epochs``, and on small data enough whole epochs for the loss to settle."""
     rows, least = data[0].shape[0], float(STEPS)
-    if not _has(model, Conv):
+    if _normalized_filters(model):
+        epochs = _NORMALIZED_EPOCHS
+    elif not _has(model, Conv):
         # Small batches take shorter steps, so they need more.
         least = _settling_steps(model) * math.sqrt(BATCH / effective_batch(batch_size, rows))
     per_epoch = math.ceil(rows / batch_size)
@@ -87,15 +97,64 @@ def optimizer(
     model: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
 ) -> Any:
     """AdamSpectral in standardised coordinates, with a schedule that ends after ``steps``."""
+    norms = (stage for _, stage in model._stages if isinstance(stage.layer, BatchNorm))
+    if batch_size == 1 and any(math.prod(stage.input_shape[:-1]) == 1 for stage in norms):
+        raise ValueError(
+            "BatchNorm makes a batch of one row all zeros; use a larger batch_size, or LayerNorm"
+        )
     defaults = Defaults.of(model, _with_images(data), INPUT_UNITS[0] in params)
     rows = data[0].shape[0]
     sizes = defaults.step_sizes(steps, effective_batch(batch_size, rows))
     sizes = dict.fromkeys(params, 0.0) | sizes
     inner = optim.adamspectral({k: optim.LinearDecay(x, steps, HOLD) for k, x in sizes.items()})
+    if _normalized_filters(model):
+        pace = _pace(steps, effective_batch(batch_size, rows))
+        inner = optim.partition(_speedrun_groups(model, pace, steps), default=inner)
     scaling, penalty = defaults.scaling(), defaults.noise_penalty(steps * batch_size / rows)
     if scaling == optim.Scaling():
         return inner
     return optim.Standardized(inner, scaling, noise_penalty=penalty, warmup=min(steps, STEPS) // 2)
+
+
+def _normalized_filters(model: Any) -> dict[str, Shape]:
+    """The names and shapes of the trained filters whose size a `BatchNorm` cancels."""
+    stages = [pair for pair in model._stages if pair[1].full_names]
+    return {
+        prefix + "weight": stage.shapes["weight"]
+        for (prefix, stage), (_, after) in itertools.pairwise(stages)
+        if isinstance(stage.layer, Conv) and stage.shapes and isinstance(after.layer, BatchNorm)
+    }
+
+
+def _speedrun_groups(model: Any, pace: float, steps: int) -> dict[str, Any]:
+    """The optimizers of normalised filters, their biases and the last layer, after airbench."""
+    groups, turn = {}, _TURN * pace
+    # Steps lengthen a filter, so later ones would turn it less. This decay holds its length: a step
+    # adds turn² to the square of that, and momentum repeats it.
+    decay = turn**2 * (1 + _FILTER_MOMENTUM) / (1 - _FILTER_MOMENTUM) / 2
+    for name, shape in _normalized_filters(model).items():
+        rate = turn / ADAM_RMS / math.sqrt(math.prod(shape[1:]))
+        schedule = optim.LinearDecay(rate, steps)
+        groups[name] = optim.adamspectral(schedule, _FILTER_MOMENTUM, weight_decay=decay / rate)
+    norms = (prefix for prefix, stage in model._stages if isinstance(stage.layer, BatchNorm))
+    rates = {prefix + "bias": _SHIFT * pace for prefix in norms}
+    if name := _head(model):
+        # However short the run, it must have time to grow to twice a layer's usual size.
+        rates[name] = max(_HEAD_TURN * pace, 4 / steps) / math.sqrt(model.param_shapes()[name][1])
+    adam = {k: optim.adam(optim.LinearDecay(x, steps), decay=0.99) for k, x in rates.items()}
+    return groups | adam
+
+
+def _head(model: Any) -> str | None:
+    """The name of the last layer's weight, if that is dense and follows normalised filters."""
+    prefix, stage = model._stages[-1]
+    is_head = isinstance(stage.layer, Dense) and _normalized_filters(model)
+    return prefix + "weight" if is_head else None
+
+
+def _pace(steps: int, batch_size: int) -> float:
+    """Larger batches have less noise and bear longer steps; long runs gain from shorter ones."""
+    return math.sqrt(min(max(batch_size, 50), 500) / 100) * min(STEPS / steps, 1) ** 0.25
 
 
 def _has(model: Any, kind: type) -> bool:
@@ -199,6 +258,8 @@ class Defaults:
         for prefix, stage in self._layers:
             if isinstance(stage.layer, Dense | Conv):
                 params[prefix + "weight"] *= self.weight_size
+        if head := _head(self.model):
+            params[head] *= _HEAD_SIZE
         if isinstance(self.inputs, Columns):
             prefix = self._layers[0][0]
             units, inputs = params[prefix + "weight"].shape
@@ -223,9 +284,7 @@ class Defaults:
 
     def step_sizes(self, steps: int, batch_size: int) -> dict[str, float]:
         """AdamSpectral's for each parameter, in the coordinates of `scaling`."""
-        # Larger batches have less noise and bear longer steps; long runs gain from shorter ones.
-        rate = _RATE * self.weight_size * math.sqrt(min(max(batch_size, 50), 500) / 100)
-        rate *= min(STEPS / steps, 1) ** 0.25
+        rate = _RATE * self.weight_size * _pace(steps, batch_size)
         if self.is_table:
             # A run that is too short to settle must hurry.
             rate *= min(max(_settling_steps(self.model) / steps, 1) ** 0.25, 2)

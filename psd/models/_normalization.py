@@ -22,7 +22,7 @@ from .._backend import (
 )
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import Layer, Shape
+from ._layers import GELU, Layer, ReLU, Shape, SiLU
 from ._rows import row_slices
 
 # The share of a batch in the running statistics. It is PyTorch's.
@@ -148,7 +148,7 @@ class BatchNorm(_Norm):
         else:
             batch, mean, variance = None, params["mean"], params["variance"]
         gain = params.get("scale", 1.0) * (variance + self.epsilon) ** -0.5
-        arguments = x, mean, gain, params["bias"], self._activation
+        arguments = x, mean, gain, params["bias"], getattr(self, "activation", None)
         return _kernels.normalize(*arguments), (arguments, variance, batch)
 
     def backward(
@@ -172,10 +172,6 @@ class BatchNorm(_Norm):
         (_, mean, *_), variance, _ = saved
         return _merged(params, mean, variance, _MOMENTUM)
 
-    @property
-    def _activation(self) -> str | None:
-        return None
-
 
 def _merged(params: Leaves, mean: Array, variance: Array, share: float) -> Leaves:
     """The statistics of the earlier rows together with a batch. One row is batch enough."""
@@ -189,14 +185,17 @@ def _merged(params: Leaves, mean: Array, variance: Array, share: float) -> Leave
 
 
 @dataclass(frozen=True)
-class ActivatedBatchNorm(BatchNorm):
+class _FusedBatchNorm(BatchNorm):
     """A batch normalisation and the activation that follows it, in one pass."""
 
     activation: str | None = None
 
-    @property
-    def _activation(self) -> str | None:
-        return self.activation
+
+def with_activation(norm: BatchNorm, layer: Layer) -> Layer | None:
+    """One layer that does the work of both, or None if the kernels cannot."""
+    names: dict[type, str] = {ReLU: "relu", GELU: "gelu", SiLU: "silu"}
+    name = names.get(type(layer))
+    return _FusedBatchNorm(**vars(norm), activation=name) if name else None
 
 
 @storable("layer_norm")
@@ -221,17 +220,21 @@ class LayerNorm(_Norm):
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         rows = reshaped(x, (-1, x.shape[-1]))
-        z = rows - _row_means(rows)
+        # A product gives the means of short rows several times faster than `mean`.
+        even = zeros_like(x, (x.shape[-1], 1)) + 1 / x.shape[-1]
+        z = rows - _kernels.matmul(rows, even)
         # This takes out the rounding of a large mean.
-        z -= _row_means(z)
-        gain = (_row_means(z * z) + self.epsilon) ** -0.5
+        z -= _kernels.matmul(z, even)
+        gain = (_kernels.matmul(z * z, even) + self.epsilon) ** -0.5
         z *= gain
-        return reshaped(z * params.get("scale", 1.0) + params["bias"], x.shape), (z, gain)
+        output = z * params.get("scale", 1.0)
+        output += params["bias"]
+        return reshaped(output, x.shape), (z, gain, even)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        z, gain = saved
+        z, gain, even = saved
         rows = reshaped(gradient, z.shape)
         grads = {"bias": _kernels.column_sums(rows)}
         if self.scale:
@@ -239,11 +242,7 @@ class LayerNorm(_Norm):
             rows = rows * params["scale"]
         if not wants_input:
             return None, grads
-        return reshaped(
-            (rows - _row_means(rows) - z * _row_means(rows * z)) * gain, gradient.shape
-        ), grads
-
-
-def _row_means(rows: Array) -> Array:
-    # NumPy's `mean` is several times slower along a short axis.
-    return _kernels.matmul(rows, zeros_like(rows, (rows.shape[1], 1)) + 1 / rows.shape[1])
+        result = rows - z * _kernels.matmul(rows * z, even)
+        result -= _kernels.matmul(rows, even)
+        result *= gain
+        return reshaped(result, gradient.shape), grads
