@@ -108,10 +108,6 @@ class CNN(Network):
         super().__init__(input_shape, blocks + head, loss, penalty, label_smoothing)
 
 
-def _up_to_two(sides: list[int]) -> tuple[int, int]:
-    return min(sides[0], 2), min(sides[1], 2)
-
-
 class ResNet(Network):
     """A small residual network for images, after Jordan's CIFAR-10 speedrun.
 
@@ -123,7 +119,7 @@ class ResNet(Network):
     ----------
     input_shape : (height, width, channels)
     channels : list of ints
-        The number of filters in each block. A block halves the height and width, down to 1.
+        The number of filters in each block. A block halves the height and width, rounding up.
     classes : int
         The number of outputs.
     loss, penalty
@@ -151,21 +147,26 @@ class ResNet(Network):
         if len(shape := _sizes("input_shape", input_shape, least=3)) > 3:
             raise ValueError(f"input_shape must be (height, width, channels), not {input_shape}")
         *sides, colours = shape
-        patch = _up_to_two(sides)
+        patch = min(sides[0], 2), min(sides[1], 2)
         # Each colour's mean over a patch, and the five strongest edges. The rest is mostly noise.
         axes = min(patch[0] * patch[1] * colours, colours + 5)
         layers = [Conv(2 * axes, patch, padding="valid", frozen=True, start="whitening"), GELU()]
         sides = [side - size + 1 for side, size in zip(sides, patch, strict=True)]
+        after = [BatchNorm(scale=False), GELU()]
         for number, count in enumerate(channels := _sizes("channels", channels, least=1), 1):
-            pool, after = _up_to_two(sides), [BatchNorm(scale=False), GELU()]
-            sides = [side // size for side, size in zip(sides, pool, strict=True)]
-            conv = Conv(count, bias=False, start="identity")
-            layers += [conv, MaxPool(pool), *after]
+            # Pooling drops an odd side's last pixel, so more padding moves that off the image.
+            padding = 1 + sides[0] % 2, 1 + sides[1] % 2
+            sides = [(side + 1) // 2 for side in sides]
+            layers += [
+                Conv(count, padding=padding, bias=False, start="identity"),
+                MaxPool(2),
+                *after,
+            ]
             # Depth is cheapest where the images are smallest.
             if number == len(channels):
                 layers += [Residual([Conv(count, bias=False), *after] * 2)]
             else:
-                layers += [conv, *after]
+                layers += [Conv(count, bias=False, start="identity"), *after]
         layers += [GlobalMaxPool(), Dense(_checks.count("classes", classes))]
         if label_smoothing is None:
             label_smoothing = 0.2 if loss == "cross_entropy" else 0.0

@@ -316,7 +316,7 @@ class Network(Model):
             y = self._loss.smoothed(y, flat, self.label_smoothing)
         terms, gradient = self._loss.terms_and_gradient(flat, y)
         if weights:
-            terms, gradient = weighted(terms, *weights), weighted(gradient, *weights)
+            terms, gradient = weighted(terms, weights[0]), weighted(gradient, weights[0])
         # Not over the batch's own total weight: that would bias the mean, and might be 0.
         loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
         _, grads = self._body.backward(params, saved, reshaped(gradient, outputs.shape), False)

@@ -8,16 +8,22 @@ from typing import Any, Self
 import numpy as np
 
 from .. import _checks, optim
-from .._backend import Array, is_sparse, reshaped
+from .._backend import Array, is_sparse, namespace, reshaped, to_numpy
 from .._tree import Leaves
 from ..optim._geometries import ADAM_RMS
 from ..optim._standardized import Coordinates, inverse
 from ._columns import Columns, input_columns, target_columns
 from ._image_layers import Conv
 from ._layers import Dense, Dropout, Logistic, Shape
-from ._network_inputs import INPUT_UNITS, adds_to_input, input_units, sample_of, whitening
+from ._network_inputs import (
+    INPUT_UNITS,
+    adds_to_input,
+    input_units,
+    sample_of,
+    some_rows,
+    whitening,
+)
 from ._normalization import BatchNorm, LayerNorm
-from ._rows import host_sample
 
 # AdamSpectral's step size at a batch of 100, in a short run, times the root of a unit's inputs.
 _RATE = 0.17
@@ -35,7 +41,7 @@ _PENALTY = 0.3
 # this share of its size, a normalised bias by this much, and the last layer by this share.
 _TURN, _SHIFT, _HEAD_TURN = 0.042, 0.03, 0.022
 # The decay of the filters' momentum, the last layer's size at the start, and the epochs of a run.
-_FILTER_MOMENTUM, _HEAD_SIZE, _NORMALIZED_EPOCHS = 0.8, 0.1, 5
+_FILTER_MOMENTUM, _HEAD_SIZE, _NORMALIZED_EPOCHS = 0.8, 0.1, 4
 
 
 def batch_size(model: Any, data: tuple[Array, ...]) -> int:
@@ -62,7 +68,7 @@ def scaled_start(model: Any, params: Leaves, data: tuple[Array, ...]) -> Leaves:
     """The layers' own start, which suits standardised data, changed to suit this data."""
     units = input_units(model, data)
     params = Defaults.of(model, _with_images(data), is_standardized=bool(units)).start(params)
-    units |= whitening(model, data[0], units)
+    units |= whitening(model, data, units)
     return params | {name: x.astype(next(iter(params.values())).dtype) for name, x in units.items()}
 
 
@@ -75,22 +81,22 @@ def _with_images(data: tuple[Array, ...]) -> tuple[Array, ...]:
     x = data[0]
     if x.ndim != 2 or is_sparse(x) or x.shape[1] < 256 or x.shape[0] < 20 * x.shape[1]:
         return data
-    sample = host_sample(x)
+    sample = sample_of(data)
     is_grey = np.any((sample > 0) & (sample < 1), axis=0)
     are_pixels = sample.min() >= 0 and sample.max() <= 1 and is_grey.mean() > 0.5
     return (x[..., None], *data[1:]) if are_pixels else data
 
 
-def _after_fixed_layers(model: Any, x: Array) -> np.ndarray:
+def _after_fixed_layers(model: Any, data: tuple[Array, ...]) -> np.ndarray:
     """A sample of what the first layer with parameters gets: one before it may change the unit."""
     fixed = list(itertools.takewhile(lambda pair: not pair[1].shapes, model._stages))
-    if not fixed or is_sparse(x) or model.state_names:
-        return sample_of(x)
-    rows = _checks.floats("x", x[:: math.ceil(x.shape[0] / 256), ...])
+    if not fixed or any(stage.state for _, stage in fixed):
+        return sample_of(data)
+    rows = _checks.floats("x", some_rows(data))
     rows = reshaped(rows, (rows.shape[0], *model.input_shape))
     for _, stage in fixed:
         rows = stage.layer.forward({}, rows, None)[0]
-    return sample_of(rows)
+    return to_numpy(rows).astype(float)
 
 
 def optimizer(
@@ -213,18 +219,19 @@ class Defaults:
             left = columns._replace(mean=0 * columns.mean, spread=np.sign(columns.spread))
             return cls(model, left, targets, _has_offset(columns.mean, columns.spread))
         # Pixels share a unit, and need no change if it is near 1.
-        sample = _after_fixed_layers(model, x)
+        sample = _after_fixed_layers(model, data)
         size = math.sqrt(np.mean(np.square(sample, dtype=float))) or 1.0
-        is_whitened = isinstance(first, Conv) and first.frozen
-        is_normalized = is_standardized or is_whitened or isinstance(first, BatchNorm | LayerNorm)
-        factor = 1.0 if is_normalized else size / min(max(size, 0.25), 2.0)
-        if (
-            isinstance(first, Dense)
-            and not is_standardized
-            and (factor != 1 or sample.std() < size / 10)
-        ):
-            return cls(model, input_columns(x, *weights), targets)
-        return cls(model, factor, targets, _has_offset(sample.mean(axis=0), sample.std(axis=0)))
+        is_frozen = isinstance(first, Conv) and first.frozen
+        if is_standardized or is_frozen or isinstance(first, BatchNorm | LayerNorm):
+            factor = 1.0
+        else:
+            factor = size / min(max(size, 0.25), 2.0)
+            if isinstance(first, Dense) and (factor != 1 or sample.std() < size / 10):
+                return cls(model, input_columns(x, *weights), targets)
+        # Standardising takes the mean from float32 with no rounding.
+        is_exact = is_standardized and x.dtype == namespace(x).float32
+        has_offset = not is_exact and _has_offset(sample.mean(axis=0), sample.std(axis=0))
+        return cls(model, factor, targets, has_offset)
 
     def scaling(self) -> optim.Scaling:
         """The coordinates in which to step."""

@@ -6,25 +6,33 @@ from typing import Any
 import numpy as np
 
 from .. import _kernels
-from .._backend import Array, is_sparse
+from .._backend import Array, asarray_like, is_sparse, take_rows, to_numpy
 from .._tree import Leaves
 from ._columns import input_columns
 from ._image_layers import Conv
 from ._layers import Dropout
 from ._normalization import BatchNorm
-from ._rows import host_sample
 from ._sequential import Sequential
 
 # The entries of params by which a network standardises its images. It needs them if the images are
 # so many times larger than the spread of a channel.
 INPUT_UNITS, _FAR = ("input_mean", "input_spread"), 5
-# Whitening adds this share of their mean to the variances, so as not to blow up noise.
-_WHITENING_FLOOR = 5e-4
+# To whitening, an axis is faint if its variance is below this share of the largest.
+_FAINT = 1e-4
+_SAMPLE_ROWS = 256
 
 
-def sample_of(x: Array) -> np.ndarray:
-    """Enough rows to show the data's scale, as a dense NumPy array of float64."""
-    return x[:256].toarray().astype(float) if is_sparse(x) else host_sample(x)
+def some_rows(data: tuple[Array, ...]) -> Array:
+    """Evenly spaced rows of ``x``, enough to show its scale. Those of weight 0 are left out."""
+    x, _, *weights = data
+    rows = np.flatnonzero(to_numpy(weights[0])) if weights else np.arange(x.shape[0])
+    rows = take_rows(x, asarray_like(rows[:: math.ceil(len(rows) / _SAMPLE_ROWS)], x))
+    return rows.toarray() if is_sparse(rows) else rows
+
+
+def sample_of(data: tuple[Array, ...]) -> np.ndarray:
+    """`some_rows`, as a NumPy array of float64."""
+    return to_numpy(some_rows(data)).astype(float)
 
 
 def _entrance(model: Any) -> Any:
@@ -62,7 +70,7 @@ def input_units(model: Any, data: tuple[Array, ...]) -> Leaves:
         _, mean, spread, *_ = input_columns(x, *weights)
         spread = np.where(spread > 0, spread, np.maximum(np.abs(mean), 1))
         return dict(zip(INPUT_UNITS, (mean, spread), strict=True))
-    pixels = sample_of(x).reshape(-1, model.input_shape[-1])
+    pixels = sample_of(data).reshape(-1, model.input_shape[-1])
     mean, spread = pixels.mean(axis=0), pixels.std(axis=0)
     # The spread of a constant channel is the rounding of its mean.
     spread[np.ptp(pixels, axis=0) == 0] = 0
@@ -72,7 +80,7 @@ def input_units(model: Any, data: tuple[Array, ...]) -> Leaves:
     return dict(zip(INPUT_UNITS, (mean, np.where(spread > 0, spread, largest)), strict=True))
 
 
-def whitening(model: Any, x: Array, units: Leaves) -> Leaves:
+def whitening(model: Any, data: tuple[Array, ...], units: Leaves) -> Leaves:
     """The first filters, if they are to whiten: the patches' principal axes, largest first."""
     prefix, stage = next(pair for pair in model._stages if pair[1].full_names)
     if not (isinstance(conv := stage.layer, Conv) and conv.start == "whitening"):
@@ -80,7 +88,7 @@ def whitening(model: Any, x: Array, units: Leaves) -> Leaves:
     if stage.input_shape != model.input_shape:
         raise ValueError(f"{conv} must take the network's input, to whiten it")
     mean, spread = units.values() if units else (0.0, 1.0)
-    images = (sample_of(x).reshape(-1, *model.input_shape) - mean) / spread
+    images = (sample_of(data).reshape(-1, *model.input_shape) - mean) / spread
     # About a million pixels are plenty.
     images = images[:: math.ceil(images.size / 2**20)]
     shape = model.param_shapes()[prefix + "weight"]
@@ -88,8 +96,11 @@ def whitening(model: Any, x: Array, units: Leaves) -> Leaves:
     patches = _kernels.im2col(images - center, conv._window(model.input_shape))
     patches = patches.reshape(-1, math.prod(shape[1:]))
     variances, axes = _kernels.eigh(_kernels.matmul(patches.T, patches) / len(patches))
-    floor = _WHITENING_FLOOR * variances.mean() or 1.0
-    filters = (axes / np.sqrt(np.abs(variances) + floor)).T[::-1]
+    variances, floor = np.abs(variances[::-1, None]), _FAINT * variances[-1] or 1.0
+    filters, faintness = axes.T[::-1] / np.sqrt(variances + floor), floor / (variances + floor)
+    # Alone, a faint axis would give a channel of noise or zeros, which `BatchNorm` would blow up.
+    mixtures = np.random.default_rng(0).standard_normal(axes.shape) * (1 - faintness.T)
+    filters += faintness * mixtures @ filters / math.sqrt(max(np.sum(1 - faintness), 1))
     # An activation passes one sign, so each filter comes with its negative.
     weight = np.resize(np.stack([filters, -filters], axis=1), shape)
     bias = {prefix + "bias": -weight.sum(axis=(1, 2)) @ center} if conv.bias else {}

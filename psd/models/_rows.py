@@ -13,12 +13,10 @@ from .._backend import (
     on_host,
     require_same_place,
     reshaped,
-    to_numpy,
 )
 
 # A pass takes this many entries at a time: few for a CPU's cache, or enough to fill a GPU.
 _CHUNK_ENTRIES, _DEVICE_ENTRIES = 2**20, 2**25
-_SAMPLE_ROWS = 256
 
 
 def row_slices(rows: int, entries_per_row: int, like: Array | None = None) -> Iterator[slice]:
@@ -35,11 +33,6 @@ def chunks(x: Array) -> Iterable[Array]:
     if 0 < math.prod(x.shape) <= _CHUNK_ENTRIES:
         return (x,)
     return (x[rows, ...] for rows in row_slices(x.shape[0], math.prod(x.shape[1:]), x))
-
-
-def host_sample(x: Array) -> Array:
-    """Evenly spaced rows of a data set, enough for its scale, as NumPy float64."""
-    return to_numpy(x[:: math.ceil(x.shape[0] / _SAMPLE_ROWS), ...]).astype(float)
 
 
 def finite_range(name: str, x: Array) -> tuple[float, float]:

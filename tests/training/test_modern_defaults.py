@@ -5,7 +5,7 @@ import pytest
 
 import psd
 from psd.models import GELU, BatchNorm, Conv, Dense, LayerNorm, Network, Residual, ResNet
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_identical
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.standard_normal((600, 3))
@@ -36,12 +36,33 @@ def test_a_resnet_takes_images_of_any_shape_and_unit(shape, gain, offset, dtype)
     assert net.evaluate(params, x[120:], y[120:])["accuracy"] > 0.9
 
 
+def test_a_resnet_sees_every_pixel():
+    net, x = ResNet((16, 11, 1), [8, 8, 8], classes=2), RNG.random((50, 16, 11, 1))
+    sizes = np.abs(net.input_gradient(net.init(), x)).mean(axis=0)
+    assert sizes.min() > 0.02 * sizes.max()
+
+
+def test_whitening_makes_no_channel_of_zeros_or_of_noise():
+    grey = RNG.random((20, 6, 6, 1))
+    net = Network((6, 6, 3), [Conv(16, 2, padding="valid", start="whitening")], "squared_error")
+    x, noise = grey * [1, 0.5, 0], 1e-4 * RNG.standard_normal((20, 6, 6, 3))
+    params = net.init(0, (x + noise, np.zeros((20, 400))))
+    clean, noisy = (net.apply(params, images).reshape(-1, 16) for images in (x, x + noise))
+    assert np.all((clean - noisy).std(axis=0) < 0.3 * clean.std(axis=0))
+
+
+def test_images_of_weight_zero_do_not_set_the_units():
+    (x, y), net = stripes((4, 4, 1), 20), psd.models.CNN((4, 4, 1), [2], [2])
+    data = np.concatenate([x, x - 9999]), np.tile(y, 2), np.repeat([1, 0], 20)
+    assert_identical(net.init(0, data), net.init(0, (x, y)))
+
+
 def test_whitening_leaves_pairs_of_opposite_uncorrelated_channels():
     x = 100 * RNG.random((50, 6, 7, 2)).cumsum(axis=3)
     net = Network((6, 7, 2), [Conv(12, 2, padding="valid", start="whitening")], "squared_error")
     pixels = net.apply(net.init(0, (x, np.zeros((50, 360)))), x).reshape(-1, 12)
     assert_close(pixels[:, 1::2], -pixels[:, ::2], 1e-5)
-    assert_close(pixels[:, ::2].T @ pixels[:, ::2] / len(pixels), np.eye(6), 0.01)
+    assert_close(pixels[:, ::2].T @ pixels[:, ::2] / len(pixels), np.eye(6), 0.02)
     assert np.abs(pixels.mean(axis=0)).max() < 0.05
 
 
