@@ -56,6 +56,20 @@ def test_steps_agree_with_their_peers(function):
     np.testing.assert_allclose(weight.numpy(), ours, atol=1e-3 * abs(ours).max())
 
 
+def test_the_kronecker_step_points_where_its_peers_does(rng):
+    torch.manual_seed(0)
+    rows, mixing = np.geomspace(1, 0.1, 90)[:, None], rng.standard_normal((12, 12))
+    weight, gradient = torch.zeros(2, 90, 12)
+    optimizer, (step,) = psd.optim.kronspectral(), matrix_peers.kronspectral(weight, gradient)
+    state = optimizer.init(zeros := np.zeros((90, 12), np.float32))
+    for _ in range(40):
+        gradient.copy_(torch.from_numpy(rows * rng.standard_normal((90, 12)) @ mixing))
+        ours, state = optimizer.step(zeros, gradient.numpy(), state)
+        weight.zero_()
+        step()
+    assert np.vdot(weight, ours) / np.vdot(ours, ours) > 0.85
+
+
 @pytest.mark.parametrize("function", ["apply", "input_gradient"])
 @pytest.mark.parametrize(
     "name",

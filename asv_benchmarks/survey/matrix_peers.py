@@ -180,25 +180,48 @@ def _adamspectral(weight, gradient, mean, square, operator):
 
 
 def kronspectral(weight, gradient):
-    """The lightest step of its kind: one factor, on the shorter side, renewed as seldom as ours."""
+    """The same factors at the same intervals, with no care for idle rows or unseen directions."""
     weight, gradient = (x.flatten(1) for x in (weight, gradient))
-    weight, gradient = (
-        (weight.T, gradient.T) if len(weight) > weight.shape[1] else (weight, gradient)
-    )
-    covariance, root = torch.eye(len(weight)).to(weight).repeat(2, 1, 1)
-    mean, counter = torch.zeros_like(weight), itertools.count()
+    if len(weight) < weight.shape[1]:
+        weight, gradient = weight.T, gradient.T
+    (long, short), counter, mean = weight.shape, itertools.count(), torch.zeros_like(weight)
+    rank, squares = min(64, short, (long + 1) // 3), weight.new_zeros(long, 1)
+    covariance, root = torch.eye(short).to(weight).repeat(2, 1, 1)
+    vectors = torch.linalg.qr(weight.new_empty(long, rank).normal_())[0]
+    values, shrinking = weight.new_ones(rank), weight.new_zeros(rank, 1)
 
-    def step(operator):
+    def whiten_rows(x):
+        return x.addmm_(vectors, (vectors.T @ x).mul_(shrinking))
+
+    def update(x, renews_root):
+        sample = whiten_rows(x.clone())
+        term = sample.T @ sample
+        covariance.lerp_(term.mul_(short / term.trace()), 0.27)
+        if renews_root:
+            levels, basis = torch.linalg.eigh(covariance)
+            torch.mm(basis * (levels.abs() + 1e-4).rsqrt(), basis.T, out=root)
+        sample = x @ root
+        along = (sample.T @ vectors).mul_(0.27 * long / sample.norm() ** 2)
+        image = torch.addmm(vectors * (0.73 * values), sample, along)
+        # A thin SVD by the Gram matrix, which is several times faster than the library's.
+        levels, basis = torch.linalg.eigh(image.T @ image)
+        torch.sqrt(levels.clamp_(min=1e-6), out=values)
+        torch.mm(image, basis / values, out=vectors)
+        other = (long - values.sum()).abs() / (long - rank) + 1e-4
+        shrinking.copy_((other / values.clamp(min=other)).sqrt().sub_(1)[:, None])
+
+    def step():
+        term = torch.linalg.vecdot(gradient, gradient)[:, None]
+        unit = term.sum().rsqrt().item()
+        squares.mul_(0.9).add_(term, alpha=unit**2)
+        scale = (squares / squares.max()).sqrt_().add_(0.03).rsqrt_()
         if (count := next(counter)) % 3 == 0:
-            covariance.addmm_(gradient, gradient.T, beta=0.7, alpha=0.3)
-        if count % KRONECKER_CYCLE == 0:
-            values, vectors = torch.linalg.eigh(covariance)
-            torch.mm(vectors * (values / values.mean() + 1e-4) ** -0.5, vectors.T, out=root)
-        direction = operator(root @ gradient.lerp(mean.lerp_(gradient, 0.1), 0.9))
+            update(gradient * scale**2, count % KRONECKER_CYCLE == 0)
+        mean.lerp_(gradient * unit, 0.1)
+        direction = whiten_rows(mean.add(gradient, alpha=unit / 9).mul_(scale) @ root).mul_(scale)
         weight.addcdiv_(direction, direction.norm(), value=-3e-3 * 0.2 * weight.numel() ** 0.5)
 
-    choices = [lambda x: peers.approx_sharp(x, 6), *([lambda x: levelled(x, 6)] * is_small(weight))]
-    return [functools.partial(step, operator) for operator in choices]
+    return [step]
 
 
 # From a weight and its gradient to the functions that take the optimizer's step, in place.

@@ -10,7 +10,8 @@ from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
 _FEW_ROWS, _FEW_FOR_DOTS, _FEW_FOR_HALF = 8, 40, 64
-_SAMPLES = 400
+# A smaller product would not repay a look at its entries.
+_SAMPLED_PRODUCT, _SAMPLES = 2**20, 400
 
 
 class Factor(NamedTuple):
@@ -72,7 +73,7 @@ def matmul(
     if rows <= _FEW_ROWS < columns and packed is None:
         # So few rows would not repay the packing of the right factor.
         return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)
-    if sparse:
+    if sparse and rows * inner * columns > _SAMPLED_PRODUCT:
         operands = (left, right, packed) if sparse == "left" else (right.T, left.T, None)
         if (product := _shortened_product(cpu, *operands, sparse == "right")) is not None:
             return product

@@ -41,7 +41,7 @@ def test_matmul(xp, dtype, rng, shape, sparse):
             assert_close(result, expected, tolerance(dtype))
 
 
-@pytest.mark.parametrize("shape", [*SHAPES[4:], (1030, 61, 40), (21, 121, 333)], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES[4:], (1030, 61, 40), (21, 121, 433)], ids=str)
 @pytest.mark.parametrize("low", [0, -1])
 def test_a_factor_of_two_values(dtype, rng, shape, low):
     states = np.where(rng.random(shape[:2]) < 0.45, 1, low).astype(dtype)
@@ -65,7 +65,7 @@ def test_one_other_value_among_zeros_and_ones(dtype, rng, stranger, place):
 
 @pytest.mark.parametrize("sparse", ["left", "right"])
 def test_a_sparse_factor_of_zeros_or_with_a_nan(xp, dtype, sparse):
-    zeros, ones = np.zeros((100, 100), dtype), np.ones((100, 100), dtype)
+    zeros, ones = np.zeros((128, 128), dtype), np.ones((128, 128), dtype)
     zeros[7, 7] = np.nan
     left, right = (zeros, ones) if sparse == "left" else (ones, zeros)
     result = _kernels.matmul(*to_xp(xp, (left, right)), sparse)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import psd
 from psd import _kernels
 from psd._kernels.cpu.simd import VECTOR_BYTES
-from psd._kernels.products import _SMALL_PRODUCT, mix
+from psd._kernels.products import _SAMPLED_PRODUCT, _SMALL_PRODUCT, mix
 from psd.linalg import _polar
 from tests.helpers import assert_identical, with_spectrum
 from tests.properties.drawing import IN_PLACE, dtypes, eps, for_all, normal, rngs, sizes
@@ -59,7 +59,7 @@ def test_long_sums(rng, dtype, layouts, rows, columns, more):
     inner=sizes(9, 520), columns=sizes(100, 260), more=sizes(40, 300),
 )  # fmt: skip
 def test_sparse(side, rng, dtype, layouts, is_packed, inner, columns, more):
-    rows = beyond_blas(inner, columns) + more
+    rows = _SAMPLED_PRODUCT // (inner * columns) + more
     sparse, dense = factors(rng, dtype, rows, inner, columns)
     # A full row and an empty one, among rows of few entries.
     shares = rng.permutation(np.r_[1, 0, np.full(rows - 2, 0.03)])
@@ -74,7 +74,8 @@ def test_sparse(side, rng, dtype, layouts, is_packed, inner, columns, more):
     inner=sizes(9, 200), columns=sizes(33, 200), more=sizes(40, 300), low=st.sampled_from([0, -1]),
 )  # fmt: skip
 def test_two_values(side, rng, dtype, layouts, is_packed, inner, columns, more, low):
-    states, dense = factors(rng, dtype, beyond_blas(inner, columns) + more, inner, columns)
+    rows = _SAMPLED_PRODUCT // (inner * columns) + more
+    states, dense = factors(rng, dtype, rows, inner, columns)
     states[...] = np.where(rng.random(states.shape) < 0.5, 1, low)
     arrays = (states, dense) if side == "left" else (dense.T, states.T)
     assert_twins("binary_product", product(is_packed, side), arrays, layouts, 0)
