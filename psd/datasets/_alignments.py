@@ -66,14 +66,15 @@ def load_fasta(
     r"""Read an alignment from a FASTA, A2M or A3M file, plain or gzipped, with Biopython.
 
     A letter for an uncertain or rare residue, such as X in a protein or N in DNA, is read as a
-    gap. So are ``.``, ``~``, ``?`` and ``*``, except for a ``*`` that follows the last site.
+    gap. So are ``.``, ``~``, ``?`` and ``*``, except for a ``*`` that follows the last site. But
+    if no record repeats a letter of the first, a dot stands for that letter, as MEGA writes it.
 
     Parameters
     ----------
     path : str or path
     alphabet : {"protein", "dna", "rna"} or None
-        By default the sequences are nucleic acids if three quarters of their letters are A, C, G,
-        T, U or N. They are then RNA if U is commoner than T. The two are read as the same class.
+        By default the sequences are nucleic acids if 85% of their letters are A, C, G, T, U or N,
+        and proteins if under 75% are. They are RNA if U is commoner than T, which share a class.
     insertions : {"drop", "keep"} or None
         With ``"drop"``, lower-case letters and dots are left out, as the insertions of A2M and A3M.
         With ``"keep"``, case means nothing and a dot is a gap. By default the reading is the one
@@ -104,10 +105,10 @@ def load_fasta(
     if insertions is not None:
         _checks.choice("insertions", insertions, ("drop", "keep"))
     names, rows = _read_records(path := as_path(path))
-    rows = _aligned(path, names, rows, insertions)
+    rows = _aligned(path, names, rows if insertions else _spelt_out(rows), insertions)
     # Any character beyond ASCII becomes 127, which is in no alphabet.
     text = re.sub(r"[^\0-\x7f]", "\x7f", "".join(rows)).upper()
-    kind = alphabet or _kind_of(text)
+    kind = alphabet or _kind_of(path, text)
     codes = np.frombuffer(text.encode().translate(_classes_of(kind)), np.uint8)
     if codes.max() == _NOT_A_LETTER:
         row, site = divmod(int(codes.argmax()), len(rows[0]))
@@ -121,14 +122,30 @@ def load_fasta(
 def _read_records(path: Path) -> tuple[list[str], list[str]]:
     parse = import_extra("Bio.SeqIO.FastaIO", "reading a FASTA file").SimpleFastaParser
     text = io.TextIOWrapper(io.BytesIO(unzipped(path)), "utf-8-sig", errors="replace")
-    lines = [line for line in map(str.strip, text) if line and line[0] not in "#;"]
+    # MMseqs2 ends its files with a zero byte.
+    stripped = (line.strip(string.whitespace + "\0") for line in text)
+    lines = [line for line in stripped if line and line[0] not in "#;"]
     # The parser would skip whatever precedes the first header.
     if lines and lines[0][0] != ">":
-        raise ValueError(f"{path} is not FASTA in UTF-8: it starts with {lines[0][:30]!r}, not '>'")
+        raise ValueError(
+            f"{path} is not FASTA in UTF-8: it starts with {lines[0][:30]!r}, not '>'. "
+            "Bio.AlignIO.convert turns Stockholm, Clustal and other formats into FASTA"
+        )
     records = [record for record in parse(iter(lines)) if not _ANNOTATION.match(record[0])]
     if not any(row for _, row in records):
         raise ValueError(f"{path} holds no sequences")
     return [name.strip() for name, _ in records], [row for _, row in records]
+
+
+def _spelt_out(rows: list[str]) -> list[str]:
+    """MEGA and BioEdit write a dot for the first record's letter, which then never recurs."""
+    first, *others = rows
+    if "." in first or any(len(row) != len(first) for row in others):
+        return rows
+    if any(a == b and a.isalpha() for row in others for a, b in zip(first, row, strict=True)):
+        return rows
+    pairs = (zip(first, row, strict=True) for row in rows)
+    return ["".join(a if b == "." else b for a, b in row) for row in pairs]
 
 
 def _aligned(path: Path, names: list[str], rows: list[str], insertions: str | None) -> list[str]:
@@ -180,10 +197,17 @@ def _without_stops(rows: list[str]) -> list[str]:
     return rows if is_column else [row.removesuffix("*") for row in rows]
 
 
-def _kind_of(text: str) -> str:
+def _kind_of(path: Path, text: str) -> str:
     counts = {letter: text.count(letter) for letter in string.ascii_uppercase}
-    if sum(counts[letter] for letter in "ACGTUN") < 0.75 * sum(counts.values()):
+    bases, letters = sum(counts[letter] for letter in "ACGTUN"), sum(counts.values())
+    if bases < 0.75 * letters:
         return "protein"
+    # Silk is mostly glycine and alanine.
+    if bases < 0.85 * letters:
+        raise ValueError(
+            f"{path} might hold proteins or nucleic acids, since {bases / letters:.0%} of its "
+            "letters are A, C, G, T, U or N. Give alphabet='protein', 'dna' or 'rna'"
+        )
     return "rna" if counts["U"] > counts["T"] else "dna"
 
 

@@ -64,6 +64,8 @@ def logo(weight: Any, alphabet: str, unit: int = 0, *, ax: Axes | None = None) -
     ax.add_collection(_letters(row, alphabet))
     ax.axhline(0, color="black", linewidth=0.6)
     ax.autoscale_view()
+    if not row.any():
+        ax.set_ylim(-1, 1)
     ax.set(xlim=(0.4, len(row) + 0.6), title=f"hidden unit {unit}")
     count_along_x(ax)
     finish_graph(ax, "site", "weight").grid(False)

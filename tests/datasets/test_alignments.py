@@ -200,3 +200,23 @@ def test_the_ww_domain(data_dir):
     assert family.decode(x[:1]) == ["LPGEWKPCQDIT-GDIYYFNFANGQSMWDHP"]
     alike = ((x[::400, None] == x).sum(axis=2) >= 25).sum(axis=1)
     np.testing.assert_array_equal(sequence_weights(x)[::400], 1 / alike)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        (">a\nACG-A\n>b\n..T-.\n>c\n-..C.\n", ["ACG-A", "ACT-A", "-CGCA"]),
+        (">a\nACGTA\n>b\n..GT.\n", ["ACGTA", "--GT-"]),
+        ("#4\t1\n>a\nMKWE\n>b\nMRaWD\n\0", ["MKWE", "MRWD"]),
+    ],
+)
+def test_dots_for_the_first_record_and_a_final_zero_byte(tmp_path, text, rows):
+    (path := tmp_path / "family.fasta").write_text(text)
+    family = load_fasta(path)
+    assert family.decode(family.sequences) == rows
+
+
+def test_silk_is_not_taken_for_dna(tmp_path):
+    (path := tmp_path / "silk.fasta").write_text(">a\nGAGAGSGAGAGY\n")
+    with pytest.raises(ValueError, match="proteins or nucleic acids"):
+        load_fasta(path)
