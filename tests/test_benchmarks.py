@@ -67,7 +67,7 @@ def test_the_kronecker_step_points_where_its_peers_does(rng):
         ours, state = optimizer.step(zeros, gradient.numpy(), state)
         weight.zero_()
         step()
-    assert np.vdot(weight, ours) / np.vdot(ours, ours) > 0.85
+    assert np.vdot(weight.numpy(), ours) / np.vdot(ours, ours) > 0.85
 
 
 @pytest.mark.parametrize("function", ["apply", "input_gradient"])
