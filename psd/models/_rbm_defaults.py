@@ -24,15 +24,37 @@ _USUAL_STEPS, _SHORT_STEPS = 1500, 250
 _LIMIT = 0.08
 # The most that a step moves a typical weight and a bias between binary units.
 _WEIGHT_STEP, _BIAS_STEP = 0.05, 0.1
-# The L1 penalty and the weight decay act as priors on the weights, which each row of data weakens.
-# With few rows for each column, chance correlations are strong and need more decay.
-_L1, _DECAY, _CHANCE_DECAY = 0.15, 0.1, 0.15
-_MOST_L1, _MOST_DECAY = 1e-3, 5.0
-# Factors on the step, the reach, the decay and the L1 penalty. Gaussian weights are in units of the
-# noise, and so grow several times as large. A Potts weight acts only where its class is present.
-_FACTORS, _TWO_STATE_FACTORS = {Gaussian: (4, 15, 8, 0), Potts: (3, 2, 6, 0)}, (1, 1, 0, 1)
+# The penalties and the weight decay act as priors on the weights, which each row of data weakens.
+# With few rows for each column, chance correlations are strong and need tighter ones.
+_L1, _L2, _CHANCE_L2, _DECAY, _CHANCE_DECAY = 0.15, 0.018, 0.7, 0.1, 0.15
+_MOST_L1, _MOST_L2, _MOST_DECAY = 1e-3, 0.3, 5.0
 _BIAS_SHARE = 0.2
 _MEANS_MEMORY = 10
+# Uneven weights make a batch worth fewer rows. It grows to make up for that, up to so many times.
+_MOST_GROWTH = 8
+
+
+class _Kind(NamedTuple):
+    """Factors on the step, the reach and the priors, for one kind of visible unit."""
+
+    step: float = 1
+    reach: float = 1
+    decay: float = 0
+    l1: float = 0
+    l2: float = 0
+    pseudocount: float = 0  # rows in which all classes are equally likely
+
+
+# Gaussian weights are in units of the noise, and so grow several times as large. A Potts weight
+# acts only where its class is present, and decay would spare those of rare classes.
+_KINDS = {Gaussian: _Kind(4, 15, decay=8), Potts: _Kind(3, l2=1, pseudocount=3)}
+_TWO_STATES = _Kind(l1=1)
+
+
+def batch_size(weights: Array | None) -> int:
+    """For rows whose weights have a mean of 1."""
+    growth = 1.0 if weights is None else float(namespace(weights).mean(weights**2))
+    return round(BATCH_SIZE * min(growth, _MOST_GROWTH))
 
 
 def steps(rows: int, batch_size: int) -> int:
@@ -44,21 +66,24 @@ def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> "TrustRegio
     """RMSspectral in a trust region. Momentum helps networks, but it outruns persistent chains."""
     # A smaller batch has more noise. A weight between spins acts as four between binary units.
     pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
-    longer, further, tighter, sparser = _FACTORS.get(type(rbm.visible_units), _TWO_STATE_FACTORS)
+    kind = _KINDS.get(type(rbm.visible_units), _TWO_STATES)
     rate = pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
-    prior = tighter * _DECAY + _CHANCE_DECAY * rbm.n_visible / rows
+    prior = kind.decay * _DECAY + _CHANCE_DECAY * rbm.n_visible / rows
     decay = min(pace * prior * (rbm.n_visible * rbm.n_hidden) ** 0.75 / rows, _MOST_DECAY)
     for_weight = optim.steepest(
-        longer * rate * _WEIGHT_STEP / width**2,
+        kind.step * rate * _WEIGHT_STEP / width**2,
         optim.Spectral(rank=30),
         preconditioner=optim.Preconditioner(decay=0.95, damping=3e-3),
         rms=1.0,
         weight_decay=decay * width**2,
     )
-    for_biases = optim.rmsprop(longer * rate * _BIAS_STEP / width, damping=1e-2)
+    for_biases = optim.rmsprop(kind.step * rate * _BIAS_STEP / width, damping=1e-2)
     both = optim.partition({"weight": for_weight}, default=for_biases)
-    l1 = 0.0 if rbm.l1 else sparser * min(_L1 * rbm.n_hidden**0.5 / rows, _MOST_L1) * width**2
-    return TrustRegion(both, further * rate * _LIMIT / width**2, optim.CosineDecay(1.0, steps), l1)
+    l1 = 0.0 if rbm.l1 else kind.l1 * min(_L1 * rbm.n_hidden**0.5 / rows, _MOST_L1) * width**2
+    chance = _CHANCE_L2 * (rbm.n_visible / rows) ** 2
+    l2 = min(_L2 * math.sqrt(math.prod(rbm.param_shapes()["weight"])) / rows + chance, _MOST_L2)
+    limit, schedule = kind.reach * rate * _LIMIT / width**2, optim.CosineDecay(1.0, steps)
+    return TrustRegion(both, limit, schedule, l1, kind.l2 * l2, kind.pseudocount / rows)
 
 
 @storable("trust_region_state")
@@ -86,20 +111,22 @@ class TrustRegion:
 
     The squared distances are means over the chains. They count the units that have changed, so
     chains that hardly move allow only short steps. The biases get a fifth of the reach. The loss
-    has the penalty ``l1 * sum(abs(W))``.
+    has the penalty ``l1 * sum(abs(W)) + l2 * sum(W**2) / 2``. The biases of Potts units act as if the
+    part ``smoothing`` were added to the rows, with every class equally likely.
     """
 
     optimizer: Any
     limit: float
     schedule: Callable[[int], float]
     l1: float = 0.0
+    l2: float = 0.0
+    smoothing: float = 0.0
 
     def __post_init__(self) -> None:
         if not is_optimizer(self.optimizer) or not callable(self.schedule):
             raise TypeError("a trust region needs an optimizer and a schedule")
-        _checks.store(
-            self, limit=_checks.number("limit", self.limit), l1=_checks.number("l1", self.l1)
-        )
+        numbers = {name: getattr(self, name) for name in ("limit", "l1", "l2", "smoothing")}
+        _checks.store(self, **{name: _checks.number(name, x) for name, x in numbers.items()})
 
     def init(self, params: Leaves) -> TrustRegionState:
         """The state before the first step."""
@@ -122,9 +149,14 @@ class TrustRegion:
             for mean, states in zip(state.means, chains, strict=True)
         ]
         gradient = _kernels.mix(1.0, grads["weight"], self.l1, xp.sign(params["weight"]))
+        if self.l2:
+            gradient = _kernels.mix(1.0, gradient, self.l2, params["weight"])
         gradient -= _kernels.matmul(
             xp.stack([grads["hidden_bias"], nu], axis=1), xp.stack([mu, grads["visible_bias"]])
         )
+        if self.smoothing:
+            excess = mu - 1 / given["visible_bias"].shape[-1]
+            grads = grads | {"visible_bias": grads["visible_bias"] + self.smoothing * excess}
         inner_step = stepper(self.optimizer, params, state.inner)
         moved, inner, _ = inner_step(params, grads | {"weight": gradient}, state.inner, {})
         dw, da, db = (moved[k] - params[k] for k in COMMON)

@@ -103,7 +103,7 @@ class BaseRBM(Model):
         return self.visible_units._constrained(params, is_sparse=False)
 
     def default_batch_size(self, data: tuple[Array, ...]) -> int:
-        return _rbm_defaults.BATCH_SIZE
+        return _rbm_defaults.batch_size(data[1] if len(data) > 1 else None)
 
     def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
         return _rbm_defaults.steps(data[0].shape[0], batch_size)
