@@ -175,6 +175,9 @@ def _likely_rows(
         parts, floor = [pick(modes, np.r_[[0] * 20, 1:20])], float(bounds[0])
     if data is not None:
         states = some_rows("data", data, machine.visible, rng)
+        if machine.visible.own:
+            # An outlier lies far from every mode, where a component would spoil the reverse run.
+            states = machine.sweep(states, _keys.key_of(rng), 0, 1)
     return namespace(states).concat([*parts, states]), floor
 
 

@@ -111,4 +111,7 @@ class Potts(ManyValued):
     def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
         if least >= 0 and most < self.q and is_whole(x):
             return ""
-        return f"must hold whole numbers from 0 to {self.q - 1}, but spans [{least:g}, {most:g}]"
+        fault = f"must hold whole numbers from 0 to {self.q - 1}, but spans [{least:g}, {most:g}]"
+        if (least, most) == (1, self.q):
+            return f"{fault} (subtract 1 from classes that start at 1)"
+        return fault + (" (missing values need a class of their own)" if least == -1 else "")

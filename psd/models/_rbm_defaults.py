@@ -26,7 +26,7 @@ _LIMIT = 0.08
 _WEIGHT_STEP, _BIAS_STEP = 0.05, 0.1
 # The penalties and the weight decay act as priors on the weights, which each row of data weakens.
 # With few rows for each column, chance correlations are strong and need tighter ones.
-_L1, _L2, _CHANCE_L2, _DECAY, _CHANCE_DECAY = 0.15, 0.018, 0.7, 0.1, 0.15
+_L1, _L2, _CHANCE_L2, _DECAY, _CHANCE_DECAY = 0.15, 3.0, 0.7, 0.1, 0.15
 _MOST_L1, _MOST_L2, _MOST_DECAY = 1e-3, 0.3, 5.0
 _BIAS_SHARE = 0.2
 _MEANS_MEMORY = 10
@@ -39,6 +39,7 @@ class _Kind(NamedTuple):
 
     step: float = 1
     reach: float = 1
+    warmup: int = 0  # steps, lest the first long ones saturate every hidden unit
     decay: float = 0
     l1: float = 0
     l2: float = 0
@@ -47,7 +48,7 @@ class _Kind(NamedTuple):
 
 # Gaussian weights are in units of the noise, and so grow several times as large. A Potts weight
 # acts only where its class is present, and decay would spare those of rare classes.
-_KINDS = {Gaussian: _Kind(4, 15, decay=8), Potts: _Kind(3, l2=1, pseudocount=3)}
+_KINDS = {Gaussian: _Kind(4, 15, warmup=50, decay=8), Potts: _Kind(3, l2=1, pseudocount=3)}
 _TWO_STATES = _Kind(l1=1)
 
 
@@ -80,9 +81,10 @@ def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> "TrustRegio
     for_biases = optim.rmsprop(kind.step * rate * _BIAS_STEP / width, damping=1e-2)
     both = optim.partition({"weight": for_weight}, default=for_biases)
     l1 = 0.0 if rbm.l1 else kind.l1 * min(_L1 * rbm.n_hidden**0.5 / rows, _MOST_L1) * width**2
-    chance = _CHANCE_L2 * (rbm.n_visible / rows) ** 2
-    l2 = min(_L2 * math.sqrt(math.prod(rbm.param_shapes()["weight"])) / rows + chance, _MOST_L2)
-    limit, schedule = kind.reach * rate * _LIMIT / width**2, optim.CosineDecay(1.0, steps)
+    l2 = min(_L2 / rows + _CHANCE_L2 * (rbm.n_visible / rows) ** 2, _MOST_L2)
+    # Chains that restart from the data do not see what a long step does further off.
+    limit = (kind.reach if rbm.persistent else 1) * rate * _LIMIT / width**2
+    schedule = optim.CosineDecay(1.0, steps, warmup=min(kind.warmup, steps // 4))
     return TrustRegion(both, limit, schedule, l1, kind.l2 * l2, kind.pseudocount / rows)
 
 
@@ -111,8 +113,8 @@ class TrustRegion:
 
     The squared distances are means over the chains. They count the units that have changed, so
     chains that hardly move allow only short steps. The biases get a fifth of the reach. The loss
-    has the penalty ``l1 * sum(abs(W)) + l2 * sum(W**2) / 2``. The biases of Potts units act as if the
-    part ``smoothing`` were added to the rows, with every class equally likely.
+    has the penalty ``l1 * sum(abs(W)) + l2 * sum(W**2) / 2``. The biases of Potts units act as
+    if the part ``smoothing`` were added to the rows, with every class equally likely.
     """
 
     optimizer: Any
@@ -176,8 +178,9 @@ class TrustRegion:
         return unflattened(params, given), TrustRegionState(state.step + 1, inner, means, chains)
 
     def _reach(self, chains: list[Array], earlier: list[Array]) -> Array:
-        xp = namespace(chains[0])
-        v, h = (now - before for now, before in zip(chains, earlier, strict=True))
+        # Chains that restart from the data are fewer at an epoch's last batch.
+        xp, n = namespace(chains[0]), min(chains[0].shape[0], earlier[0].shape[0])
+        v, h = (now[:n, :] - before[:n, :] for now, before in zip(chains, earlier, strict=True))
         return self.limit * xp.sqrt((1 + xp.mean(xp.vecdot(v, v))) * (1 + xp.mean(xp.vecdot(h, h))))
 
     def _has_stopped(self, step: int) -> bool:

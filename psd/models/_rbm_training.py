@@ -189,13 +189,13 @@ def whole(batch: tuple[Array, ...]) -> Share:
 def weighted(x: Array, weights: Any = None) -> tuple[Array, ...]:
     """The rows and, if they have weights, those with a mean of 1 and those as counts of rows.
 
-    Counts are the weights themselves, but scaled up if they sum to less than Kish's effective size.
+    Counts are the weights themselves, but scaled up if none is as large as 1.
     """
     if weights is None:
         return (x,)
     xp, relative = namespace(x), relative_weights(weights, x)
-    given = xp.mean(cast(_checks.numeric("sample_weight", weights), xp.float64))
-    return x, relative, relative * max(float(given), 1 / float(xp.mean(relative**2)))
+    largest = xp.max(cast(_checks.numeric("sample_weight", weights), xp.float64))
+    return x, relative, relative * (max(float(largest), 1.0) / xp.max(relative))
 
 
 def _counts(data: tuple[Array, ...]) -> Array:

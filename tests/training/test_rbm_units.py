@@ -167,3 +167,19 @@ def test_real_tables_get_near_a_fitted_mixture(rng, load):
 def test_the_wrong_kind_of_unit_names_the_right_one(units, x, advice):
     with pytest.raises(ValueError, match=advice):
         psd.fit(RBM(6, 3, units=units), x)
+
+
+def test_a_small_family_is_not_learned_by_heart(rng):
+    frequencies = rng.dirichlet([0.2] * 21, 30)
+    train, test = np.split(np.stack([rng.choice(21, 600, p=p) for p in frequencies], 1), [100])
+    rbm = RBM(30, 8, 1, units=Potts(21))
+    independent = rbm.log_likelihood(rbm.init(data=train), test).value
+    assert rbm.log_likelihood(psd.fit(rbm, train, steps=300).params, test).value > independent - 0.7
+
+
+def test_an_outlier_among_the_rows_leaves_log_z_alone():
+    rbm, x = RBM(6, 5, units="gaussian"), DATA["gaussian"][:200].copy()
+    params = psd.fit(rbm, x, steps=100).params
+    x[-1, 0] = -9999
+    found = rbm.log_partition(params, x, method="anneal", max_temperatures=1000)
+    assert found.value == pytest.approx(rbm.log_partition(params).value, abs=0.3)
