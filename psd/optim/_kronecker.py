@@ -29,6 +29,8 @@ _TINY = 1e-20
 _REFRESH = 1e-4
 # After the first steps, the factors take in a gradient and renew a root at these intervals.
 _FIRST_STEPS, _STEPS_PER_TERM, _STEPS_PER_ROOT = 8, 3, 12
+# A row whose sum of squares is below this share of the mean holds none of a factor's variance.
+_IDLE = 1e-3
 # A row without a gradient moves for this many steps, and fades over as many.
 _IDLE_STEPS = 12
 
@@ -68,9 +70,9 @@ class _Full(NamedTuple):
         root = slots["inverse_root"]
         return Direction(matmul(x, root) if self.axis else matmul(root, x))
 
-    def updated(self, x: Array, sizes: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
+    def updated(self, x: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
         xp, covariance = namespace(x), _kernels.gram(x if self.axis else x.T)
-        covariance *= _over(gain * sizes.shape[0], xp.linalg.trace(covariance))
+        covariance *= _over(gain * x.shape[self.axis], xp.linalg.trace(covariance))
         covariance += (1 - gain) * slots["covariance"] + _TINY
         if step % _STEPS_PER_ROOT and step not in (1, 3, _FIRST_STEPS - 1):
             return {"covariance": covariance}
@@ -97,14 +99,16 @@ class _LowRank(NamedTuple):
         along = matmul(x if self.axis else x.T, vectors) * shrinking
         return Direction(x, 1.0, *((along, vectors) if self.axis else (vectors, along)), self.rank)
 
-    def updated(self, x: Array, sizes: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
+    def updated(self, x: Array, slots: Leaves, gain: Array, step: int) -> Leaves:
         """One step of subspace iteration on the new average, from the old eigenvectors."""
         xp, side = namespace(x), x.shape[self.axis]
         vectors, values, _ = (slots[name] for name in self.names)
-        mean, x = xp.sum(xp.vecdot(x, x)) / side, x if self.axis else x.T
+        squares = _kernels.margins(x, 1.0) + _TINY
+        squares, x = (squares[-side:], x) if self.axis else (squares[:side], x.T)
+        mean = xp.sum(squares) / side
         probe = _kernels.add_noise(vectors, _REFRESH * math.sqrt(3 / side), step)
         # Where a vector is still missing, its noise stands in, at unit length.
-        weights = _over(gain, mean) * xp.where(values > 0, xp.ones_like(values), 1 / _REFRESH)
+        weights = gain / mean * xp.where(values > 0, xp.ones_like(values), 1 / _REFRESH)
         if not step:
             probe = _REFRESH * _kernels.orthonormalize(power_step(x, probe))
         image = matmul(x.T, matmul(x, probe) * weights)
@@ -112,7 +116,7 @@ class _LowRank(NamedTuple):
         vectors, values, _ = _kernels.thin_svd(image)
         values, vectors = _kernels.drop_noise(values, vectors, image, _UNSEEN)
         # The other eigenvalues are shared among the rows that are not idle.
-        crowding = side / xp.sum(sizes**2 / (sizes**2 + _SIZE_DAMPING**2))
+        crowding = side / xp.sum(squares / (squares + _IDLE * mean))
         other = crowding * xp.abs(side - xp.sum(values)) / (side - self.rank) + _DAMPING
         # While some of the vectors are unseen, so is every other direction.
         seen, levels = values > 0, xp.maximum(values, other)
@@ -211,7 +215,7 @@ class Kronecker(Part):
             x = _kernels.equilibrate(gradient, unit, weight, inverse)[0]
             for factor, other in zip(factors, reversed(factors), strict=True):
                 sample = x if other is factor else formed(other.whitened(x, slots | new))
-                new |= factor.updated(sample, sides[factor.axis], slots, gain, step)
+                new |= factor.updated(sample, slots, gain, step)
         before = xp.sqrt(inverse)
         return _Scaling(unit, weight, before, before * xp.clip(awake, 0.0, 1.0), new)
 

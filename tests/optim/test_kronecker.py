@@ -14,9 +14,9 @@ def inverse_root(covariance):
     return vectors / np.sqrt(values / values.mean() + 1e-4) @ vectors.T
 
 
-def low_rank_root(covariance, sizes, rank):
+def low_rank_root(covariance, squares, rank):
     values, vectors = (x[..., -rank:] for x in np.linalg.eigh(covariance))
-    crowding, side = 1 / np.mean(sizes**2 / (sizes**2 + 0.03**2)), len(sizes)
+    crowding, side = 1 / np.mean(squares / (squares + 1e-3 * squares.mean())), len(squares)
     other = crowding * abs(side - values.sum()) / (side - rank) + 1e-4
     return np.eye(side) + vectors * (np.sqrt(other / np.maximum(values, other)) - 1) @ vectors.T
 
@@ -42,7 +42,7 @@ def by_the_equations(gradients, geometry):
             vectors = np.linalg.qr(h)[0] if vectors is None else vectors
             vectors, values, _ = np.linalg.svd(left @ vectors, full_matrices=False)
             left = vectors * values @ vectors.T
-            left_root = low_rank_root(left, sizes, n)
+            left_root = low_rank_root(left, ((h @ right_root) ** 2).sum(1), n)
         p = np.sqrt(sizes + 0.03)
         d = geometry(left_root @ ((0.9 * momentum + g) / p) @ right_root) / p
         yield -0.2 * d / np.sqrt(np.mean(d * d))
