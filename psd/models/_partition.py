@@ -206,8 +206,11 @@ def _refinements(
         yield _Round(estimate, float(np.quantile(high, 0.75) - np.median(low)), is_last)
         components = to_numpy(xp.concat([starts.components, ends.components]))
         path = path.reweighted(components, np.r_[low - np.median(low), high - np.median(high)])
-        # A stretch adds variance c / count, and the sum is least for counts as the root of c.
-        difficulty = np.sqrt((forward.var(axis=1) + reverse.var(axis=1)) * counts) + 1e-12
+        # Within a component a stretch adds variance c / count, and the sum is least for counts as
+        # the root of c. More temperatures do nothing for the variance between components.
+        rises, is_alike = np.c_[forward, reverse], components[:, None] == components
+        noise = (rises - rises @ is_alike / is_alike.sum(axis=0)).var(axis=1)
+        difficulty = np.sqrt(noise * counts) + 1e-12
         effort = 0.9 * difficulty / difficulty.sum() + 0.1 / _STRETCHES
         temperatures = min(round(temperatures * min(max(excess, 2), 6)), budget.max_temperatures)
 
@@ -223,14 +226,15 @@ def annealed_log_partition(
     (rows, floor), tried = _likely_rows(machine, data, budget.far_modes, rng), []
     for components in min(2 * budget.chains // 5, _MOST_COMPONENTS), 1:
         rounds = _refinements(Path.around(machine, rows, components, rng), rows, budget, rng)
-        latest = next(rounds)
-        latest = latest if latest.is_last else next(rounds)
+        first = next(rounds)
+        latest = first if first.is_last else next(rounds)
         floor = max(floor, latest.estimate.lower)
-        tried.append((latest, rounds))
+        # A mixture is ahead at first but may stall, so what counts is where the gap is heading.
+        tried.append((latest, rounds, latest.gap**2 / max(first.gap, abs(latest.gap), 1e-9)))
         if latest.estimate.upper - latest.estimate.lower <= budget.tolerance:
             break
     # A path whose upper bound is below another's lower bound has missed a mode.
-    latest, rounds = min(tried, key=lambda pair: (pair[0].estimate.upper < floor, pair[0].gap))
+    latest, rounds, _ = min(tried, key=lambda each: (each[0].estimate.upper < floor, each[2]))
     while not latest.is_last:
         latest = next(rounds)
     return Estimate(*(max(x, floor) for x in latest.estimate))
