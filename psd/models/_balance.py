@@ -15,7 +15,7 @@ from ._annealing import Path, draw_evenly, pick, some_rows
 from ._gibbs import Machine
 from ._sampling import COMPONENTS, annealed
 
-_ROWS, _GIBBS_CHAINS, _ANNEALED_CHAINS = 8000, 1000, 500
+_ROWS, _GIBBS_CHAINS, _ANNEALED_CHAINS = 8000, 1000, 800
 # One temperature for each step of training costs about a third as much as the training.
 _FEWEST_TEMPERATURES, _MOST_TEMPERATURES = 100, 4000
 # A direction is stuck if chains lose less than this part of their correlation in the last lag.

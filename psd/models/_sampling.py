@@ -21,6 +21,8 @@ COMPONENTS = 32
 _LENGTHS = 0.1, 0.2, 0.4, 1, 5
 # That fit also counts every chain a little, since a short run may misjudge a mode's weight.
 _UNWEIGHTED = 0.25
+# A run is slowest where its chains leave sharp components, and where they freeze.
+_TIMES, _POSITIONS = (0, 0.1, 0.4, 0.93, 1), (0, 0.05, 0.5, 0.9, 1)
 # How many independent draws the weighted chains should be worth, and must be, for each one asked.
 _WANTED, _NEEDED = 0.4, 0.05
 
@@ -84,8 +86,7 @@ def annealed(
     path: Path, count: int, temperatures: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, Array]:
     """The log importance weights and visible states of chains that have gone along a path."""
-    # Slowly at first too, where the chains leave sharp components.
-    positions = np.linspace(0, 1, max(temperatures, 1) + 1) ** 2
+    positions = np.interp(np.linspace(0, 1, max(temperatures, 1) + 1), _TIMES, _POSITIONS)
     starts = path.at_mixture(count, rng)
     with progress_bar(None, None, "annealing", len(positions) - 1, False, delay=2) as bar:
         log_weights, ends = path.anneal(starts, positions, _keys.key_of(rng), bar)
