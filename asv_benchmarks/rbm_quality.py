@@ -78,7 +78,7 @@ MODES = {
     "mushrooms-200": 1500,
 }
 # The lengths to try, of which the validation rows choose one.
-LIKELIHOODS = {"mnist-500": [12_000], "silhouettes-500": [5000]} | {
+LIKELIHOODS = {"mnist-500": [12_000], "silhouettes-500": [7000]} | {
     f"{name}-{hidden}-best": [600, 3000]
     for name in ("mushrooms", "dna", "nips")
     for hidden in (16, 200)
@@ -100,7 +100,7 @@ def _train(rbm, x, steps, seed=0):
     return run.params, f"{run.state.step} steps in {run.state.seconds:.0f} s"
 
 
-def _likelihood(rbm, params, x, temperatures=20_000):
+def _likelihood(rbm, params, x, temperatures=50_000):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the bounds on log Z")
         value, lower, upper = rbm.log_likelihood(params, x, max_temperatures=temperatures)
@@ -108,15 +108,19 @@ def _likelihood(rbm, params, x, temperatures=20_000):
 
 
 def modes(name, seeds=SEEDS):
-    """The likelihood, and the share of samples on one side of the data's first principal axis."""
+    """The likelihood, and the share of rows on one side of the data's first principal axis.
+
+    The shares are of the data, of samples with the data as ``start``, and of samples without.
+    """
     rbm, x, _, test = _problem(name)
     mean = x.mean(axis=0)
     axis = np.linalg.svd(x[:1000] - mean, full_matrices=False)[2][0]
     for seed in seeds:
         params, cost = _train(rbm, x, MODES[name], seed)
-        ours, true = (np.mean((v - mean) @ axis > 0) for v in (rbm.sample(params, 1000, 0), x))
+        draws = rbm.sample(params, 1000, 1, start=x), rbm.sample(params, 1000, 0)
+        shares = np.round([np.mean((v - mean) @ axis > 0) for v in (x, *draws)], 2)
         result = _likelihood(rbm, params, test, 2000)
-        print(f"{name}, seed {seed}: {cost}, {result}, share {ours:.2f} of {true:.2f}", flush=True)
+        print(f"{name}, seed {seed}: {cost}, {result}, shares {shares}", flush=True)
 
 
 def likelihood(name):
