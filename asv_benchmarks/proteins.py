@@ -120,11 +120,13 @@ def race(seconds=RBMS_SECONDS, theirs=None):
     """
     train, _, test = parts()
     rbm = psd.models.RBM(train.x.shape[1], HIDDEN, units=psd.models.Potts(CLASSES))
+    scoring = {"tolerance": 0.4, "max_temperatures": 6000, "n_chains": 64}
+    scoring["sample_weight"] = test.weights
 
     def report(name, params):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the bounds on log Z")
-            value, lower, upper = rbm.log_likelihood(params, test.x, sample_weight=test.weights)
+            value, lower, upper = rbm.log_likelihood(params, test.x, **scoring)
         pairs = pair_correlation(rbm.sample(params, 20_000, 0), train)
         bounds = f"{value:.2f} ({lower:.2f} to {upper:.2f})"
         print(f"{name}: held-out log p {bounds}, pair correlation {pairs:.3f}", flush=True)
