@@ -41,6 +41,10 @@ class _SparseRBM(RBM):
     def batch_gradient(self, params: Leaves, batch: Any, carry: Any, key: int) -> Any:
         return super().batch_gradient(params, (_dense(batch[0]),), carry, key)
 
+    def finished(self, params: Leaves, batches: Any, steps: int, key: int) -> Leaves:
+        # Features do not need the modes' exact weights, which take thousands of dense rows.
+        return params
+
     def scores(self, params: Leaves, data: Any, seconds: Any = None) -> dict[str, float]:
         # The estimator keeps no history.
         return {}

@@ -21,6 +21,8 @@ from ._units import ManyValued, is_whole
 
 # Of a Gaussian unit, over its column's. Without it, a column of few values has no best fit.
 _LEAST_VARIANCE = 1e-6
+# In standard deviations. No step size moves a bias so far.
+_FURTHEST = 100
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,18 @@ class Gaussian(ManyValued):
         if has_two_values and (least == 0 or all(namespace(x).all(c != 0) for c in chunks(x))):
             return f"holds only {least:g} and 1, which have no density"
         return ""
+
+
+def require_same_units(params: Leaves, x: Array, counts: Array) -> None:
+    """Refuse to train from a ``center`` and a ``scale`` that were not made for data like this."""
+    center, scale = (to_numpy(params[name]) for name in ("center", "scale"))
+    mean, deviation = _moments(x, to_numpy(counts))
+    distances = np.hypot(mean - center, deviation) / scale
+    if distances.max() > _FURTHEST:
+        raise ValueError(
+            f"column {distances.argmax()} of x lies {distances.max():.3g} times params['scale'] "
+            "from params['center']: make the parameters with init(data=x), or let fit make them"
+        )
 
 
 def _deviations(own: Leaves) -> Array:

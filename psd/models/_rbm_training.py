@@ -13,7 +13,7 @@ from .._keys import Rng
 from .._tree import Leaves
 from . import _balance, _partition, _rbm_defaults, _sparsity
 from ._contrastive import contrast
-from ._gaussian import Gaussian
+from ._gaussian import Gaussian, require_same_units
 from ._gibbs import Machine
 from ._losses import relative_weights
 from ._model import Model
@@ -111,6 +111,8 @@ class BaseRBM(Model):
     def default_optimizer(
         self, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
     ) -> Any:
+        if self.units == "gaussian":
+            require_same_units(params, data[0], _counts(data))
         rows = data[0].shape[0] if len(data) == 1 else float(to_numpy(_counts(data)).sum())
         return _rbm_defaults.optimizer(self, rows, steps, batch_size)
 

@@ -183,3 +183,9 @@ def test_an_outlier_among_the_rows_leaves_log_z_alone():
     x[-1, 0] = -9999
     found = rbm.log_partition(params, x, method="anneal", max_temperatures=1000)
     assert found.value == pytest.approx(rbm.log_partition(params).value, abs=0.3)
+
+
+def test_parameters_for_other_units_are_refused():
+    rbm = RBM(6, 3, units="gaussian")
+    with pytest.raises(ValueError, match=r"init\(data=x\)"):
+        psd.fit(rbm, 1e4 * DATA["gaussian"], params=rbm.init())
