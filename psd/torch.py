@@ -141,7 +141,7 @@ class Spectral(torch.optim.Optimizer):
         state = optim.State(step, slots) if step else optimizer.init(values)
         if not isinstance(state, optim.State):
             raise TypeError("rule must return an optimizer that is built from psd.optim")
-        bridge = bridge_for_steps(values[name])
+        bridge: Any = bridge_for_steps(values[name])
         grads = {name: cast(param.grad, values[name].dtype) for name, param in params.items()}
         views, grads, tensors = bridge.take_each(values), bridge.take_each(grads), state.slots
         state = optim.State(step, {name: bridge.take_each(own) for name, own in tensors.items()})

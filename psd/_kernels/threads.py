@@ -77,7 +77,7 @@ borrowed: ContextVar[OpenMP | None] = ContextVar("borrowed", default=None)
 @functools.cache
 def _gomp_parallel(library: str) -> int | None:
     # The search covers what the library links, so it finds that runtime among several.
-    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(library), "GOMP_parallel", 0)
     return ctypes.cast(function, ctypes.c_void_p).value
 
 

@@ -237,8 +237,10 @@ class Kronecker(Part):
         """The geometry's input, ``1 / P`` and the changed slots, with a normalising momentum's."""
         shape, old = (1, *matrix_shape(gradient.shape))[-2:], slots["momentum"]
         matrix, view = reshaped(gradient, shape), reshaped(old, shape)
-        *scaling, new = self._updated(matrix, peak, slots, step)
-        x, scale, momentum = _kernels.equilibrate(matrix, *scaling, view, history, in_place)
+        unit, weight, before, after, new = self._updated(matrix, peak, slots, step)
+        x, scale, momentum = _kernels.equilibrate(
+            matrix, unit, weight, before, after, view, history, in_place
+        )
         new["momentum"] = old if momentum is view else reshaped(momentum, old.shape)
         return self._whitened(x, slots | new), scale, new
 
