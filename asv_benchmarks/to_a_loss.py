@@ -140,7 +140,7 @@ SETTINGS = {
     ("width 192", "SOAP"): (0.007, ()),
     ("width 192", "KL-Shampoo"): (0.01, ()),
     ("width 384", "Muon"): (0.008, ()),
-    ("width 384", "kronspectral"): (0.0075, ()),
+    ("width 384", "kronspectral"): (0.009, ()),
     ("MLP", "Muon"): (0.005, ()),
     ("MLP", "light kronspectral"): (0.006, (260, 300)),
     ("MLP", "adamspectral"): (0.0035, (300, 380)),
