@@ -122,7 +122,7 @@ class AugmentedBatches(Batches):
     def at(self, step: int) -> Batch:
         """The batch of a step, counted from 0."""
         if self._latest[0] != step:
-            self._latest = step, self._sampled.pop(step, None) or self._augmented(step)
+            self._latest = step, self._sampled.pop(step, ()) or self._augmented(step)
         return self._latest[1]
 
     @functools.cached_property
