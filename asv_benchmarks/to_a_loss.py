@@ -89,10 +89,10 @@ def _shampoo(name, params, lr):
 
 # What the manual recommends where a gradient is cheap.
 _LIGHT = functools.partial(
-    psd.optim.kronspectral, momentum=0.8, decay=0.98, factor_rank=32, max_side=32
+    psd.optim.kronspectral, momentum=0.8, decay=0.98, rank=0, factor_rank=32, max_side=32
 )
 METHODS = {
-    "kronspectral": functools.partial(psd.torch.Spectral, rule=psd.optim.kronspectral),
+    "kronspectral": psd.torch.Spectral,
     "light kronspectral": functools.partial(psd.torch.Spectral, rule=_LIGHT),
     "adamspectral": functools.partial(psd.torch.Spectral, rule=psd.optim.adamspectral),
     "Muon": _muon,

@@ -24,6 +24,8 @@ Group = dict[str, Any]
 # What a table, or a gain or offset of several axes, is called when no layer's type says so.
 _NOT_A_MATRIX = re.compile("embed|token|bias|(^|_)(emb|pos|positions?|positional|wpe|wte)(_|$)")
 _HEAD = re.compile(r"(^|[._])(head|classifier|unembed\w*|logits)$")
+# On a transformer's noisy gradients the sharp saves no steps, and makes each a fifth slower.
+_DEFAULT_RULE = functools.partial(optim.kronspectral, rank=0)
 
 
 class Spectral(torch.optim.Optimizer):
@@ -43,7 +45,8 @@ class Spectral(torch.optim.Optimizer):
         Each step multiplies the weights by ``1 - lr * weight_decay``, as AdamW's does.
     rule : function
         From a step size to one of psd's optimizers, such as `psd.optim.muon`. To set its other
-        arguments, use ``functools.partial``.
+        arguments, use ``functools.partial``. The default is `psd.optim.kronspectral` with
+        ``rank=0``, which leaves out its sharp.
     momentum : float or None
         By default that of each rule.
     adamw_lr : float or None
@@ -71,7 +74,7 @@ class Spectral(torch.optim.Optimizer):
         lr: float = 3e-3,
         weight_decay: float = 0.0,
         *,
-        rule: Callable[..., optim.Optimizer] = optim.kronspectral,
+        rule: Callable[..., optim.Optimizer] = _DEFAULT_RULE,
         momentum: float | None = None,
         adamw_lr: float | None = None,
         head: nn.Module | None = None,

@@ -56,7 +56,11 @@ STEPS = {
     "rmsspectral": (lambda shape: floors.sketch_flops(shape, passes=3), 5),
     "adamspectral": (lambda shape: floors.sketch_flops(shape, passes=3), 7),
 }
-_SETTINGS = {"sgd": {"learning_rate": 1e-3, "momentum": 0.9}, "ssd": {"learning_rate": 1e-3}}
+_SETTINGS = {
+    "kronspectral": {"rank": 0},
+    "sgd": {"learning_rate": 1e-3, "momentum": 0.9},
+    "ssd": {"learning_rate": 1e-3},
+}
 
 
 class Operators(Survey):

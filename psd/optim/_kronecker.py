@@ -179,9 +179,9 @@ class Kronecker(Part):
 
     def _factors(self, shape: tuple[int, ...]) -> list[_Full | _LowRank]:
         """The shorter side's, which in a square is that of the inputs, and then the other's."""
-        axis, short = int(shape[1] <= shape[0]), min(shape)
-        # These limits keep the factors within about twice the matrix's size.
-        rank = min(self.rank, short, (max(shape) + 1) // 3)
+        axis, short, long = int(shape[1] <= shape[0]), min(shape), max(shape)
+        # These limits keep the state within four times the matrix. A small one's vectors count too.
+        rank = min(self.rank, short, long // 3 if long > 20 else (long + 3) // 5)
         if short > self.max_side:
             return [_LowRank(axis, min(rank, short // 2)), _LowRank(1 - axis, rank)]
         return [_Full(axis), _LowRank(1 - axis, rank)] if rank else [_Full(axis)]

@@ -387,7 +387,7 @@ def kronspectral(
     learning_rate: LearningRate = 3e-3,
     momentum: float = 0.9,
     decay: float = 0.9,
-    rank: int | None = 0,
+    rank: int | None = 6,
     *,
     factor_rank: int = 64,
     max_side: int = 4096,
@@ -395,18 +395,19 @@ def kronspectral(
     out_axis: int = 0,
     stack_axes: int = 0,
 ) -> Optimizer:
-    """KronSpectral: `Kronecker` factors level the singular values. Vectors get `adam`.
+    """KronSpectral: `adamspectral` with a `Kronecker` preconditioner. Vectors get `adam`.
 
     For a matrix ``W`` with gradient ``G``, where ``P`` holds the sizes of the gradient's rows or
     columns, and ``L`` and ``R`` their covariances, as `Kronecker` describes::
 
         G ← G / sqrt(sum(G * G))
         M ← momentum * M + G
-        D = L^(-1/2) ((momentum * M + G) / P) R^(-1/2) / P
+        D = sharp(L^(-1/2) ((momentum * M + G) / P) R^(-1/2)) / P
         W ← W - learning_rate * 0.2 * D / sqrt(mean(D * D))
 
-    The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for gradients of
-    any scale. When the gradient vanishes, they fade as `steepest` describes.
+    The factors level most of the singular values, and the approximate sharp cuts down the few that
+    they miss. The factor 0.2 lets Adam's step sizes carry over. A matrix's steps are the same for
+    gradients of any scale. When the gradient vanishes, they fade as `steepest` describes.
 
     Parameters
     ----------
@@ -417,8 +418,7 @@ def kronspectral(
     decay : float in [0, 1)
         Of the averages behind ``P``, ``L`` and ``R``.
     rank : int or None
-        Unless it is 0, `psd.approx_sharp` of this rank comes before the last division by ``P``, and
-        cuts down the directions that the factors have missed. None is the exact `psd.sharp`.
+        That of `psd.approx_sharp`. None is the exact `psd.sharp`, and 0 leaves the sharp out.
     factor_rank : int
         The most eigenvectors that are kept for a side with no full factor.
     max_side : int

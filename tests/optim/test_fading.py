@@ -21,6 +21,7 @@ SCALE_FREE = {
     "adamspectral": optim.adamspectral(1.0, rank=4),
     "exact": optim.adamspectral(1.0, rank=None),
     "kronspectral": optim.kronspectral(1.0),
+    "kronspectral_without_sharp": optim.kronspectral(1.0, rank=0),
     "muon": optim.muon(1.0),
     "undamped_adam": optim.adam(1.0, damping=0),
     "undamped_adaspectral": optim.adaspectral(1.0, damping=0, rank=4),
@@ -166,7 +167,7 @@ def test_training_goes_on_after_the_loss_has_reached_zero():
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("steadiness", [0, 3])
 @pytest.mark.parametrize(
-    "optimizer", [optim.adamspectral(1.0), optim.kronspectral(1.0), optim.kronspectral(1.0, rank=6)]
+    "optimizer", [optim.adamspectral(1.0), optim.kronspectral(1.0), optim.kronspectral(1.0, rank=0)]
 )
 def test_idle_rows_and_columns_stop(optimizer, shape, axis, steadiness):
     rng, w = np.random.default_rng(0), np.zeros(shape)

@@ -1,5 +1,7 @@
 """A table whose rows seldom have a gradient learns at least as fast as with Adam."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import special
@@ -36,7 +38,7 @@ def trained(optimizer, rows, width, classes, is_transposed):
 @pytest.mark.parametrize("case", [(30_000, 32, 10, False), (3000, 64, 50, True)], ids=str)
 def test_rare_rows_learn_as_fast_as_with_adam(case):
     adams_loss, _ = trained(optim.adam(RATE), *case)
-    for make in optim.adamspectral, optim.kronspectral:
+    for make in optim.adamspectral, optim.kronspectral, partial(optim.kronspectral, rank=0):
         loss, longest = trained(make(RATE), *case)
         assert loss < adams_loss
         assert longest < 30 * RATE
