@@ -128,7 +128,6 @@ def _climb(name, train, ladder, runs, target):
 
 
 class CifarTo72Percent(_TimeToQuality):
-    headline = "a CNN to 72% on CIFAR-10"
     data, scored, net = "cifar10", slice(2, 4), psd.models.CNN(*CNNS["cifar10"])
     ladder, peer_ladder, peer_rate = (450, 500, 600), (1600, 1750), 1e-3
 

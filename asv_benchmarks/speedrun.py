@@ -133,13 +133,13 @@ def _timed(name, train, score):
     return seconds, accuracy
 
 
-def train_resnet(channels=WIDTHS, **settings):
-    """The seconds and the test accuracy of `psd.fit`, with the recipe's augmentation."""
+def train_resnet(channels=WIDTHS, shift=0, **settings):
+    """The seconds and the test accuracy of `psd.fit`. Shifts pay only in a long run."""
     x, y, *test = dataset("cifar10")
     net = psd.models.ResNet(SHAPE, channels, classes=10)
-    fit = functools.partial(psd.fit, net, augment=psd.datasets.FlipAndShift(SHIFT), progress=False)
-    fit(x[:200], y[:200], steps=2)
-    name = f"psd, {channels}, {settings}"
+    fit = functools.partial(psd.fit, net, augment=psd.datasets.FlipAndShift(shift), progress=False)
+    fit(x[:400], y[:400], steps=2, batch_size=200)
+    name = f"psd, {channels}, shift {shift}, {settings}"
     return _timed(name, lambda: fit(x, y, **settings), lambda run: net.evaluate(run.params, *test))
 
 

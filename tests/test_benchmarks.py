@@ -10,7 +10,7 @@ import psd
 torch = pytest.importorskip("torch")
 
 from asv_benchmarks import __main__ as command  # noqa: E402
-from asv_benchmarks import floors, measuring, peers, running, transformer  # noqa: E402
+from asv_benchmarks import floors, measuring, peers, running, speedrun, transformer  # noqa: E402
 from asv_benchmarks.survey import matrices, matrix_peers, models, units  # noqa: E402
 from asv_benchmarks.survey.cases import Case  # noqa: E402
 
@@ -164,3 +164,17 @@ def test_the_transformer_cannot_see_the_byte_that_it_predicts():
     module, x = transformer.Block(32), torch.arange(4096.0).sin().reshape(2, 64, 32)
     changed = torch.cat([x[:, :40], -x[:, 40:]], dim=1)
     torch.testing.assert_close(module(changed)[:, :40], module(x)[:, :40])
+
+
+def test_both_sides_of_the_speedrun_have_the_same_network():
+    x, y = np.random.default_rng(0).standard_normal((6, 32, 32, 3), np.float32), np.arange(6)
+    net, module = speedrun.recipe_network((8, 8, 8)), speedrun.Recipe(torch.tensor(x), (8, 8, 8))
+    params = net.init()
+    names = sorted((k for k in params if k.endswith("weight")), key=lambda k: float(k[:-7]))
+    for name, weight in zip(names, (p for p in module.parameters() if p.ndim > 1), strict=True):
+        params[name] = (
+            (weight.permute(0, 2, 3, 1) if weight.ndim == 4 else weight / 9).detach().numpy()
+        )
+    module.backpropagate(torch.tensor(x), torch.tensor(y))
+    expected = module.head.weight.grad.numpy() * 9
+    np.testing.assert_allclose(net.loss_and_grad(params, x, y)[1][names[-1]], expected, atol=1e-4)

@@ -39,7 +39,7 @@ SHORT_RUN = 6
 _PENALTY = 0.3
 # The rest is for networks whose filters are normalised. At a batch of 100, a step moves a filter by
 # this share of its size, a normalised bias by this much, and the last layer by this share.
-_TURN, _SHIFT, _HEAD_TURN = 0.042, 0.03, 0.022
+_TURN, _SHIFT, _HEAD_TURN = 0.03, 0.03, 0.022
 # The decay of the filters' momentum, the last layer's size at the start, and the epochs of a run.
 _FILTER_MOMENTUM, _HEAD_SIZE, _NORMALIZED_EPOCHS = 0.8, 0.1, 4
 
