@@ -144,9 +144,9 @@ def _speedrun_groups(model: Any, pace: float, steps: int) -> dict[str, Any]:
         groups[name] = optim.adamspectral(schedule, _FILTER_MOMENTUM, weight_decay=decay / rate)
     norms = (prefix for prefix, stage in model._stages if isinstance(stage.layer, BatchNorm))
     rates = {prefix + "bias": _SHIFT * pace for prefix in norms}
-    if name := _head(model):
+    if head := _head(model):
         # However short the run, it must have time to grow to twice a layer's usual size.
-        rates[name] = max(_HEAD_TURN * pace, 4 / steps) / math.sqrt(model.param_shapes()[name][1])
+        rates[head] = max(_HEAD_TURN * pace, 4 / steps) / math.sqrt(model.param_shapes()[head][1])
     adam = {k: optim.adam(optim.LinearDecay(x, steps), decay=0.99) for k, x in rates.items()}
     return groups | adam
 

@@ -155,8 +155,8 @@ class BatchNorm(_Norm):
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
         arguments, variance, batch = saved
-        (x, mean, gain, *_), variance = arguments, variance + self.epsilon
-        inner, sums = _kernels.normalize_backward(*arguments, gradient)
+        (x, mean, gain, bias, activation), variance = arguments, variance + self.epsilon
+        inner, sums = _kernels.normalize_backward(x, mean, gain, bias, activation, gradient)
         grads = {"bias": cast(sums[0, :], x.dtype)}
         if self.scale:
             grads["scale"] = cast(sums[1, :] * variance**-0.5, x.dtype)
