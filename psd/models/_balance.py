@@ -16,8 +16,10 @@ from ._gibbs import Machine
 from ._sampling import COMPONENTS, annealed
 
 _ROWS, _GIBBS_CHAINS, _ANNEALED_CHAINS = 8000, 1000, 800
-# One temperature for each step of training costs about a third as much as the training.
+# One temperature for each step of training costs up to half as much as the training.
 _FEWEST_TEMPERATURES, _MOST_TEMPERATURES = 100, 4000
+# In a hidden layer this narrow, jumps weigh the modes more exactly than annealing does.
+_NARROW = 32
 # A direction is stuck if chains lose less than this part of their correlation in the last lag.
 _STUCK, _LAGS = 0.05, (5, 10, 20, 40, 100)
 _MOST_DIRECTIONS = 32
@@ -27,7 +29,7 @@ _PENALTIES, _TOLERANCE = 10.0 ** np.arange(0.5, 6, 0.5), 0.05
 
 def balanced(machine: Machine, batches: Iterator[tuple[Array, ...]], steps: int, key: int) -> Array:
     """The hidden biases after a run of so many steps."""
-    if steps < _FEWEST_TEMPERATURES:
+    if steps < _FEWEST_TEMPERATURES or machine.hidden.size <= _NARROW:
         return machine.hidden.bias
     machine, rng = machine.prepared(), np.random.default_rng(key)
     x, temperatures = _typical_rows(batches, rng), min(steps, _MOST_TEMPERATURES)

@@ -48,7 +48,7 @@ def test_rows_count_by_their_weights():
 
 
 @pytest.mark.parametrize("units", [Potts(3), "gaussian"])
-def test_other_units_get_their_weights_too(rng, units):
+def test_other_units_get_their_weights_too(rng, units, monkeypatch):
     is_first = np.arange(1000)[:, None] < 300
     if units == "gaussian":
         x = 2 * is_first + 0.3 * rng.standard_normal((1000, 30))
@@ -60,6 +60,8 @@ def test_other_units_get_their_weights_too(rng, units):
         return np.mean(rbm.sample(params, 4000, 0, method="exact").mean(axis=1) > 1)
 
     params = psd.fit(rbm, x, steps=200).params
+    # The layer is narrow only so that its modes' weights can be known exactly.
+    monkeypatch.setattr("psd.models._balance._NARROW", 0)
     found = rbm.finished(params, itertools.repeat((x[:400],)), 200, 0)
     assert exact_share(params) == pytest.approx(0.3, abs=0.05)
     assert exact_share(found) == pytest.approx(0.75, abs=0.05)
