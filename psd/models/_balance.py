@@ -15,7 +15,8 @@ from ._annealing import Path, draw_evenly, pick, some_rows
 from ._gibbs import Machine
 from ._sampling import COMPONENTS, annealed
 
-_ROWS, _GIBBS_CHAINS, _ANNEALED_CHAINS = 8000, 1000, 800
+_MOST_ROWS, _MOST_ENTRIES = 8000, 2**23
+_GIBBS_CHAINS, _ANNEALED_CHAINS = 1000, 800
 # One temperature for each step of training costs up to half as much as the training.
 _FEWEST_TEMPERATURES, _MOST_TEMPERATURES = 100, 4000
 # In a hidden layer this narrow, jumps weigh the modes more exactly than annealing does.
@@ -32,7 +33,8 @@ def balanced(machine: Machine, batches: Iterator[tuple[Array, ...]], steps: int,
     if steps < _FEWEST_TEMPERATURES or machine.hidden.size <= _NARROW:
         return machine.hidden.bias
     machine, rng = machine.prepared(), np.random.default_rng(key)
-    x, temperatures = _typical_rows(batches, rng), min(steps, _MOST_TEMPERATURES)
+    count = min(_MOST_ROWS, max(_MOST_ENTRIES // machine.visible.n_units, _GIBBS_CHAINS))
+    x, temperatures = _typical_rows(batches, count, rng), min(steps, _MOST_TEMPERATURES)
     rows = some_rows("x", x, machine.visible, rng)
     if not (slow := _slow_directions(machine, rows[:_GIBBS_CHAINS, :], _keys.key_of(rng))):
         return machine.hidden.bias
@@ -49,16 +51,18 @@ def balanced(machine: Machine, batches: Iterator[tuple[Array, ...]], steps: int,
     return machine.hidden.bias
 
 
-def _typical_rows(batches: Iterator[tuple[Array, ...]], rng: np.random.Generator) -> Array:
+def _typical_rows(
+    batches: Iterator[tuple[Array, ...]], count: int, rng: np.random.Generator
+) -> Array:
     """Rows of the next batches, each as often as its weight asks for."""
     parts, weights = [], np.zeros(0)
-    while len(weights) < _ROWS or not weights.any():
+    while len(weights) < count or not weights.any():
         x, *given = next(batches)
         parts.append(x)
         weights = np.append(weights, to_numpy(given[0]) if given else np.ones(x.shape[0]))
     # Even draws from rows in their own order could fall into step with a pattern in it.
     order = rng.permutation(len(weights))
-    return pick(namespace(x).concat(parts), order[draw_evenly(weights[order], _ROWS, rng)])
+    return pick(namespace(x).concat(parts), order[draw_evenly(weights[order], count, rng)])
 
 
 def _slow_directions(
