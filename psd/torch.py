@@ -104,7 +104,7 @@ class Spectral(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. If a gradient is not finite, it raises a ValueError and changes nothing.
+        """Take one step. A gradient whose square is not finite raises a ValueError, with no change.
 
         Parameters
         ----------
@@ -136,11 +136,13 @@ class Spectral(torch.optim.Optimizer):
         for name, param in params.items():
             if not step:
                 _require_whole(name, param)
-            slots[name] = dict(self.state.get(param, {}))
-            slots[name].pop("step", None)
-            values[name] = param.detach()
-            if param.itemsize < 4:
-                values[name] = values[name].float() + slots[name].pop("remainder", 0.0)
+            own, value = dict(self.state.get(param, {})), param.detach()
+            _, remainder = own.pop("step", None), own.pop("remainder", None)
+            values[name] = value.float() if param.itemsize < 4 else value
+            if remainder is not None:
+                values[name] = values[name] + remainder
+            # The model may have been converted since the last step.
+            slots[name] = {slot: _as_dtype(x, values[name].dtype) for slot, x in own.items()}
         state = optim.State(step, slots) if step else optimizer.init(values)
         if not isinstance(state, optim.State):
             raise TypeError("rule must return an optimizer that is built from psd.optim")
@@ -149,7 +151,9 @@ class Spectral(torch.optim.Optimizer):
         views, grads, tensors = bridge.take_each(values), bridge.take_each(grads), state.slots
         state = optim.State(step, {name: bridge.take_each(own) for name, own in tensors.items()})
         peaks = {name: _kernels.largest_magnitude(x) for name, x in grads.items()}
-        _require_finite(peaks, "grads[{!r}] must be finite, but holds NaN or infinity")
+        # A square that overflowed would show only once the state had been written over.
+        shares = {k: x / torch.finfo(values[k].dtype).max ** 0.5 for k, x in peaks.items()}
+        _require_below(1, shares, "grads[{!r}] must be finite, and small enough to square")
         take_step = stepper(optimizer, views, state, bridge, in_place=True)
 
         def move() -> None:
@@ -166,7 +170,7 @@ class Spectral(torch.optim.Optimizer):
                 self.state[param] = own
             # Autograd must know of the writes, to refuse a graph that holds the old values.
             torch.autograd.graph.increment_version(params.values())
-            _require_finite(peaks, "the step for {!r} has overflowed")
+            _require_below(math.inf, peaks, "the step for {!r} has overflowed")
 
         return move
 
@@ -241,11 +245,15 @@ def _named(group: Group) -> Iterator[tuple[str, torch.Tensor]]:
     return zip(names if is_named else map(str, itertools.count()), group["params"], strict=False)
 
 
-def _require_finite(peaks: Leaves, message: str) -> None:
+def _as_dtype(x: Any, dtype: torch.dtype) -> Any:
+    return cast(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
+def _require_below(limit: float, peaks: Leaves, message: str) -> None:
     """A device is waited for once, for the sum."""
-    if not math.isfinite(sum(peaks.values())):
+    if not sum(peaks.values()) < limit:
         for name, peak in peaks.items():
-            if not math.isfinite(peak):
+            if not peak < limit:
                 raise ValueError(message.format(name))
 
 

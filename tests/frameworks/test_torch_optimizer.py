@@ -203,14 +203,24 @@ def test_a_grad_scaler_skips_an_overflow_and_changes_nothing_else():
     assert_same(model, plain)
 
 
-def test_a_gradient_that_is_not_finite_is_named_and_nothing_moves():
+@pytest.mark.parametrize("value", [torch.nan, 1e25])
+def test_a_gradient_that_is_not_finite_is_named_and_nothing_moves(value):
     optimizer = Spectral(model := network())
     backward(model)
-    model[4].bias.grad[0] = torch.nan
+    model[4].bias.grad[0] = value
     with pytest.raises(ValueError, match=r"'4.bias'"):
         optimizer.step()
     assert_same(model, network())
     assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)]
+)
+def test_a_run_goes_on_in_a_wider_dtype(dtypes):
+    optimizer = Spectral(model := network(dtypes[0]))
+    before = train(model, optimizer, 3)
+    assert train(model.to(dtypes[1]), optimizer, 5) < before
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
