@@ -26,6 +26,7 @@ from ._progress import Bar
 
 _NOISE_CHAINS_PER_LAYER = 100
 _NOISE_SWEEPS, _MEAN_FIELD_SWEEPS = 100, 10
+_SATURATING, _COLD, _COLD_SWEEPS = 100, 4.0, 10
 _CLUSTERING_ROWS, _CLUSTERING_ENTRIES, _CLUSTERING_ROUNDS = 2000, 2**24, 5
 # Part of the chains is spread evenly over the components, in case their weights are misjudged.
 _EVEN_AT_FIRST, _EVEN_LATER = 0.5, 0.1
@@ -44,9 +45,13 @@ def pick(rows: Array, numbers: np.ndarray) -> Array:
     return take_rows(rows, asarray_like(numbers, rows))
 
 
+def _rows_that_fit(layer: Layer) -> int:
+    return min(_CLUSTERING_ROWS, _CLUSTERING_ENTRIES // layer.size + 100)
+
+
 def some_rows(name: str, x: Array, layer: Layer, rng: np.random.Generator) -> Array:
     """The states of enough rows of a data set to show its clusters."""
-    count = min(x.shape[0], _CLUSTERING_ROWS, _CLUSTERING_ENTRIES // layer.size + 100)
+    count = min(x.shape[0], _rows_that_fit(layer))
     return layer.read(name, pick(x, rng.choice(x.shape[0], count, replace=False)))
 
 
@@ -184,11 +189,29 @@ def _noise(layer: Layer, key: int) -> Array:
     return layer.activate(asarray_like(levels, layer.bias, layer.bias.dtype) + layer.bias, key)
 
 
+def _quenched(machine: Machine, key: int) -> Array:
+    """The likeliest of many states that start from two hidden units' weights and cool quickly.
+
+    They reach modes that are too narrow for a few warm chains to find.
+    """
+    (visible, hidden), rng = machine, np.random.default_rng(key)
+    count, weight = _rows_that_fit(visible), visible.weight
+    picks = [pick(weight, rng.integers(hidden.size, size=count)) for _ in range(2)]
+    field = sum(x * asarray_like(rng.standard_normal((count, 1)), x, x.dtype) for x in picks)
+    sizes = namespace(weight).max(abs(field), axis=1, keepdims=True)
+    states = visible.without_bias().activate(_SATURATING * field / (sizes + 1e-30), key)
+    for half, layer in enumerate([hidden, visible] * _COLD_SWEEPS):
+        states = layer.activate(layer.field(states), _keys.derive(key, half), _COLD)
+    distinct = np.unique(-to_numpy(machine.log_weight(states)), return_index=True)[1]
+    return pick(states, distinct[: 2 * _NOISE_CHAINS_PER_LAYER])
+
+
 def modes_from_noise(machine: Machine, key: int) -> Array:
-    """Visible states in the modes that noise in either layer falls into."""
+    """Visible states in the modes that noise in either layer, or the weights, fall into."""
     means = machine.visible.given(_noise(machine.hidden, _keys.derive(key, -3)))
     starts = _noise(machine.visible, _keys.derive(key, -2)), machine.visible.units._nearest(means)
-    return machine.sweep(namespace(means).concat(starts), key, 0, _NOISE_SWEEPS)
+    states = namespace(means).concat([*starts, _quenched(machine, _keys.derive(key, -4))])
+    return machine.sweep(states, key, 0, _NOISE_SWEEPS)
 
 
 def heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:

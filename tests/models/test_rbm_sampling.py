@@ -207,3 +207,15 @@ def test_each_phase_is_its_own_mean(xp, rng, rows, n_chains):
 def test_bad_sampling_options(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         RBM(4, 3).sample(PARAMS, **{"n_samples": 2, name: value})
+
+
+def test_samples_have_narrow_modes_that_noise_does_not_fall_into():
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(2, size=(3, 60))
+    # A hidden unit that is on holds the visible ones at its pattern, and all else is noise.
+    weight = 6.0 * (2 * patterns - 1)
+    bias = 60 * np.log(2) - np.logaddexp(0, weight).sum(axis=1)
+    params = {"weight": weight, "visible_bias": np.zeros(60), "hidden_bias": bias}
+    samples = RBM(60, 3).sample(params, 1000, rng=0, method="anneal", burn_in=100)
+    shares = ((samples[:, None] != patterns).sum(axis=2) < 5).mean(axis=0)
+    assert shares == pytest.approx([0.25] * 3, abs=0.06)

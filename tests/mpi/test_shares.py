@@ -62,7 +62,8 @@ def assert_splits(name, parts, put):
         actual, expected = in_parts(model, data, put(float64_start(model)), parts, step, chains)
         for key, gradient in expected[1].items():
             assert type(actual[1][key]) is type(gradient)
-            assert_close(actual[1][key], gradient, 1e-13)
+            if gradient is not None:
+                assert_close(actual[1][key], gradient, 1e-13)
         assert [x is None for x in actual] == [x is None for x in expected]
         if expected[0] is not None:
             assert float(actual[0]) == pytest.approx(float(expected[0]), 1e-13)
