@@ -30,7 +30,7 @@ def recipe_network(widths=WIDTHS):
     return Network(SHAPE, [*layers, GlobalMaxPool(), Dense(10)], label_smoothing=SMOOTHING)
 
 
-class Recipe(nn.Module):
+class _Recipe(nn.Module):
     """It takes (N, H, W, C) images, and works on that memory as it lies."""
 
     def __init__(self, images, widths=WIDTHS):
@@ -93,7 +93,7 @@ def _muon_step(filters, momenta, rate):
 def train_recipe(x, y, epochs=EPOCHS, seed=0):
     """Muon on the filters and Adam on the rest, with step sizes that fall in a line to 0."""
     torch.manual_seed(seed)
-    module = Recipe(x)
+    module = _Recipe(x)
     trained = [param for param in module.body.parameters() if param.requires_grad]
     filters, biases = ([p for p in trained if p.ndim == ndim] for ndim in (4, 1))
     momenta = [torch.zeros_like(weight) for weight in filters]
@@ -121,7 +121,7 @@ class RecipeGradient(Race):
     def contestants(self):
         x, y = (array[:BATCH] for array in dataset("cifar10")[:2])
         net, batch = recipe_network(), tensors(x, y)
-        params, module = net.init(0, (x, y)), Recipe(batch[0])
+        params, module = net.init(0, (x, y)), _Recipe(batch[0])
         return lambda: net.loss_and_grad(params, x, y), lambda: module.backpropagate(*batch)
 
 
