@@ -111,12 +111,12 @@ class _TimeToQuality(Race):
         first_runs = list(zip(*turns, strict=True))
         target = self.target(statistics.median(quality for _, quality in first_runs[0]))
         peer, ours = (
-            _climb(*side, runs, target) for side, runs in zip(sides, first_runs, strict=True)
+            climb(*side, runs, target) for side, runs in zip(sides, first_runs, strict=True)
         )
         return Result(ours, peer, peer / ours)
 
 
-def _climb(name, train, ladder, runs, target):
+def climb(name, train, ladder, runs, target):
     for steps in ladder:
         if steps != ladder[0]:
             runs = [train(steps, seed) for seed in SEEDS]

@@ -14,7 +14,7 @@ from psd.models import GELU, BatchNorm, Conv, Dense, GlobalMaxPool, MaxPool, Net
 
 from . import peers
 from .floors import Work, counted_flops
-from .networks import dataset, tensors
+from .networks import SEEDS, climb, dataset, tensors
 from .racing import Race, Result
 
 SHAPE, WIDTHS = (32, 32, 3), (32, 64, 128)
@@ -147,20 +147,21 @@ class CifarSpeedrun(Race):
     """``ResNet`` with ``fit``'s defaults, to the recipe's test accuracy.
 
     A schedule must know its end, so psd tries longer and longer runs. Its time is that of the first
-    one that is as accurate as the recipe.
+    one that is as accurate as the recipe. Times and accuracies are medians of three seeds.
     """
 
     time_psd = track_peak_memory = None
     headline = "a ResNet to 88% on CIFAR-10"
     against = "a PyTorch speedrun with Muon"
-    ladder = (3, 4, 5, 6)
+    # An epoch has 250 steps.
+    ladder = (750, 875, 1000, 1250)
 
     def contestants(self):
         x, y, *test = tensors(*dataset("cifar10"))
 
-        def peer():
+        def peer(seed):
             train_recipe(x[:500], y[:500], epochs=1)
-            train = functools.partial(train_recipe, x, y)
+            train = functools.partial(train_recipe, x, y, seed=seed)
             return _timed("recipe", train, lambda module: peers.evaluate(module, *test))
 
         return train_resnet, peer
@@ -169,7 +170,9 @@ class CifarSpeedrun(Race):
         """Each side does its own."""
 
     def result(self):
-        peer, target = self.peers[0]()
-        runs = (self.ours(epochs=epochs) for epochs in self.ladder)
-        ours = next((seconds for seconds, accuracy in runs if accuracy >= target), float("nan"))
+        # On the first rung the sides take turns, so that a noisy spell hits both.
+        turns = [(self.peers[0](seed), self.ours(steps=self.ladder[0], rng=seed)) for seed in SEEDS]
+        theirs, runs = zip(*turns, strict=True)
+        peer, target = np.median(theirs, axis=0).tolist()
+        ours = climb("psd", lambda n, seed: self.ours(steps=n, rng=seed), self.ladder, runs, target)
         return Result(ours, peer, peer / ours)

@@ -168,7 +168,7 @@ def test_the_transformer_cannot_see_the_byte_that_it_predicts():
 
 def test_both_sides_of_the_speedrun_have_the_same_network():
     x, y = np.random.default_rng(0).standard_normal((6, 32, 32, 3), np.float32), np.arange(6)
-    net, module = speedrun.recipe_network((8, 8, 8)), speedrun.Recipe(torch.tensor(x), (8, 8, 8))
+    net, module = speedrun.recipe_network((8, 8, 8)), speedrun._Recipe(torch.tensor(x), (8, 8, 8))
     params = net.init()
     names = sorted((k for k in params if k.endswith("weight")), key=lambda k: float(k[:-7]))
     for name, weight in zip(names, (p for p in module.parameters() if p.ndim > 1), strict=True):
