@@ -82,6 +82,8 @@ def module_like(net, params):
 
 def _input_gradient(module, x, y):
     x = x.detach().requires_grad_()
+    # PyTorch's counter of operations, which gives the floor, refuses a leaf here.
+    x = x.view_as(x)
     return torch.autograd.grad(functional.cross_entropy(module(x), y, reduction="sum"), x)[0]
 
 

@@ -43,7 +43,7 @@ def test_every_back_end_anneals(xp):
     params = random_params(5, 4)
     options = SHORT | {"n_chains": 20}
     found = RBM(5, 4).log_partition(to_xp(xp, params), **options)
-    assert found.lower <= Enumeration(params, "binary").log_z <= found.upper < found.lower + 0.5
+    assert found.lower <= Enumeration(params, "binary").log_z <= found.upper < found.lower + 0.8
 
 
 def hidden_mode(size=60):

@@ -81,7 +81,7 @@ def test_plain_gibbs_chains_stay_near_their_start():
 
 def test_chains_that_have_not_converged_give_a_warning():
     with pytest.warns(RuntimeWarning, match="wrong weights"):
-        RBM(200, 100).sample(random_params(200, 100), 100, rng=0, burn_in=2)
+        RBM(200, 100).sample(random_params(200, 100), 1000, rng=0, burn_in=2)
 
 
 @both_units
