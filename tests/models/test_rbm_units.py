@@ -64,8 +64,9 @@ class Table:
 
         expected = np.bincount(bins(self.v), masses / masses.sum(), 27) * samples.shape[0]
         counts, is_possible = np.bincount(bins(to_numpy(samples)), minlength=27), expected > 0
-        test = stats.chisquare(counts[is_possible], expected[is_possible], sum_check=False)
-        return test.pvalue > 1e-4 and not counts[~is_possible].any()
+        if counts[~is_possible].any():
+            return False
+        return stats.chisquare(counts[is_possible], expected[is_possible]).pvalue > 1e-4
 
 
 @pytest.fixture(params=["potts", "gaussian"])
