@@ -90,9 +90,8 @@ def _is_sequel(saved: Run, start: Run) -> bool:
 
 def _runs_code(run: Run) -> bool:
     assert run.origin is not None
-    return run.origin.has_extras or has_code(
-        [run.origin.model, run.origin.augment, encode(run.optimizer)]
-    )
+    parts = [run.origin.model, run.origin.augment, encode(run.optimizer)]
+    return run.origin.has_extras or has_code(parts)
 
 
 def needs_trial(run: Run) -> bool:

@@ -122,18 +122,15 @@ def refuse(path: Path, changes: Iterator[str]) -> None:
 
 def write(path: Path, run: Run) -> None:
     """Replace whatever is there."""
-    params, loop_state = (
-        _tree.unflatten(run.params, _tree.flatten("params", run.params)),
-        run.loop_state,
-    )
-    best = loop_state.best and {"loss": encode(loop_state.best.loss)} | _fields(
-        *loop_state.best[1:]
-    )
+    params = _tree.unflatten(run.params, _tree.flatten("params", run.params))
+    loop = run.loop_state._asdict() | {"losses": np.array(run.loop_state.losses, float)}
+    if best := run.loop_state.best:
+        loop["best"] = {"loss": encode(best.loss)} | _fields(best.params, best.state)
     manifest = _fields(params, run.state) | {
         "optimizer": encode(run.optimizer, _probed_steps(run)),
         "history": encode({name: _column(name, x) for name, x in run.history.items()}),
         "origin": run.origin and _origin_fields(run.origin),
-        "loop": loop_state._asdict() | {"losses": np.array(loop_state.losses, float), "best": best},
+        "loop": loop,
     }
     _archive.write(path, manifest)
 
