@@ -1,6 +1,8 @@
 """Noticing that a run has diverged."""
 
 import math
+import operator
+import sys
 from typing import Any, NamedTuple
 
 from .._backend import Array, namespace, on_host, to_numpy
@@ -62,7 +64,10 @@ class Watch:
 
     def __init__(self, peaks: Leaves, factor: float, run: Run) -> None:
         """``peaks`` are those of the start, and ``run`` is the way from there so far."""
-        self.limits = {name: factor * max(float(peak), 1.0) for name, peak in peaks.items()}
+        # Limits are finite, so that an infinite peak is past its own.
+        self.limits = {
+            k: min(factor * max(float(x), 1.0), sys.float_info.max) for k, x in peaks.items()
+        }
         self.factor = factor
         self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
         self.first_loss, losses = run.loop_state.first_loss, run.loop_state.losses
@@ -71,13 +76,9 @@ class Watch:
         self.losses = dict(enumerate(losses, run.state.step + 1 - len(losses)))
         self._latest: tuple[int, dict[str, float]] = (0, {})
 
-    def note(self, step: int, loss: Array | None, peaks: Leaves) -> None:
-        """Remember a step's numbers without reading them."""
+    def note(self, step: int, loss: Array | None, peaks: Leaves) -> bool:
+        """Remember a step's numbers without reading them. Say whether it is time to `read`."""
         self.pending.append((step, loss, peaks))
-
-    @property
-    def is_due(self) -> bool:
-        """Whether to `read` now, even though no report asks for it."""
         return len(self.pending) >= self.max_unread
 
     def read(self) -> Fault | None:
@@ -105,31 +106,28 @@ class Watch:
     @property
     def has_large_weights(self) -> bool:
         """Whether the latest step left weights past their limit, which only a loss can excuse."""
-        return any(peak > self.limits[name] for name, peak in self._latest[1].items())
+        peaks = self._latest[1]
+        return not all(map(operator.le, peaks.values(), map(self.limits.__getitem__, peaks)))
 
     def judge(self, loss: float | None) -> Fault | None:
         """As `read`, for the latest step that was read, with this loss."""
         step, peaks = self._latest
-        if not (fault := self._fault(loss, peaks)):
+        if self.first_loss is None:
+            self.first_loss = loss
+        scale = max(abs(self.first_loss or 0.0), self._usual_loss)
+        is_wild = loss is not None and (loss > 100 * self.factor * scale or not math.isfinite(loss))
+        if not (is_wild or self.has_large_weights):
             return None
-        message = f"training diverged at step {step}: {fault[0]}. Try a smaller step size."
-        return Fault(message, step, fault[1], step - 1)
-
-    def _fault(self, loss: float | None, peaks: dict[str, float]) -> tuple[str, str] | None:
-        for name, peak in peaks.items():
-            if not math.isfinite(peak):
-                return f"{name!r} or its gradient is not finite", name
-        name = max(peaks, key=lambda name: peaks[name] / self.limits[name])
-        has_grown = peaks[name] > self.limits[name]
-        if loss is not None:
-            if self.first_loss is None:
-                self.first_loss = loss
-            scale = max(abs(self.first_loss), self._usual_loss)
-            if not math.isfinite(loss) or loss > 100 * self.factor * scale:
-                return (
-                    f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}",
-                    name,
-                )
+        broken = [name for name, peak in peaks.items() if not math.isfinite(peak)]
+        name = broken[0] if broken else max(peaks, key=lambda name: peaks[name] / self.limits[name])
+        if broken:
+            cause = f"{name!r} or its gradient is not finite"
+        elif is_wild:
+            cause = f"the loss went from {self.first_loss:.3g} to {loss:.3g}, led by {name!r}"
+        elif loss is None or loss > _LOSS_RISE * scale:
+            cause = f"{name!r} grew to {peaks[name]:.3g}"
+        else:
             # Weights may be large because the targets are, and then the loss stays near its start.
-            has_grown &= loss > _LOSS_RISE * scale
-        return (f"{name!r} grew to {peaks[name]:.3g}", name) if has_grown else None
+            return None
+        message = f"training diverged at step {step}: {cause}. Try a smaller step size."
+        return Fault(message, step, name, step - 1)

@@ -1,9 +1,9 @@
 """`fit`: its arguments, and how MPI and a checkpoint wrap the loop."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..models import Model
 from . import _checkpoints, _mpi
 from ._call import Call
 from ._divergence import DivergenceError
+from ._loop import Loop
 from ._progress import Progress
 from ._run import Run, RunState
 from ._settling import warn_if_unsettled
@@ -164,20 +165,17 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
     if ranks.count > 1:
         _mpi.require_same_call(ranks, call, setup.origin)
         params = _mpi.common_params(ranks, params)
-    run = setup.start(params)
-    ranks.from_first(lambda: file.require_same_call(run, setup.loop) if file else None)
+    run, make_loop = setup.start(params), functools.partial(Loop, setup)
+    ranks.from_first(lambda: file.require_same_call(run, make_loop) if file else None)
     if saved:
         run, saved = _checkpoints.resumed(saved, run, call.patience), None
         if run.has_gone_back:
             return run
-    loop = plain_loop = setup.loop(run)
-    if ranks.count > 1:
-        shown = loop if ranks.number == 0 else replace(loop, shows_bar=False)
-        loop = _mpi.SplitLoop(**vars(shown), ranks=ranks)
+    loop = _mpi.SplitLoop(setup, run, ranks) if ranks.count > 1 else make_loop(run)
     progress = Progress(params, run, call.divergence_factor)
     try:
         if file:
-            file.train(loop, progress, setup.loop)
+            file.train(loop, progress, make_loop)
         else:
             for _ in loop.steps(progress):
                 pass
@@ -187,7 +185,7 @@ def _train(call: Call, ranks: _mpi.Ranks, file: _checkpoints.Checkpoint | None) 
         raise
     # After a callback's stop the file keeps the last step, from which to go on.
     progress.go_back_to_best()
-    warn_if_unsettled(plain_loop, progress, run.optimizer)
+    warn_if_unsettled(make_loop(run) if ranks.count > 1 else loop, progress, run.optimizer)
     return progress.snapshot()
 
 

@@ -1,11 +1,11 @@
 """The one training loop. It knows a model and an optimizer only by their contracts."""
 
+import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Generator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,44 +15,27 @@ from .._tree import Leaves, Tree
 from ..models import Model
 from ..models._model import checked_gradient
 from ..models._progress import Bar, progress_bar
-from ..optim._stepping import Stepper
-from ._batches import Batches
+from ..optim._stepping import named_keywords
 from ._divergence import DivergenceError, Fault
-from ._patience import require_loss
 from ._progress import Progress
-from ._run import Run, RunState
-from ._validation import Validation, scores_within
+from ._run import Run, RunState, reports_since
+from ._setup import NOISE, Setup
+from ._validation import reported_loss, require_loss, scores_within
 
 
-class Step(NamedTuple):
-    """The outcome of one step, not yet checked."""
-
-    params: Leaves
-    state: RunState
-    loss: Array | None
-    grads: Leaves
-    peaks: Leaves  # each new parameter's largest magnitude, still on its device
-
-
-@dataclass(frozen=True)
 class Loop:
-    """The checked settings of one call of `psd.fit`."""
+    """The steps and reports of one call of `psd.fit`, with the optimizer of ``run``."""
 
-    model: Model
-    model_tree: Tree  # the parameters' structure as the model takes them
-    user_tree: Tree  # and as the user gave them
-    optimizer_step: Stepper
-    keywords: Sequence[str]  # those of "loss", "carry" and "objective" that the optimizer takes
-    batches: Batches
-    noise_key: int
-    extras: Callable[[Tree, tuple[Array, ...]], Mapping[str, Any]] | None
-    validation: Validation
-    patience: int | None
-    callbacks: Sequence[Callable[[Run], bool | None]]
-    report_every: int
-    last_step: int
-    finishes: bool  # whether `Model.finished` follows the last step
-    shows_bar: bool | None
+    def __init__(self, setup: Setup, run: Run) -> None:
+        self.call, self.model, self.batches = setup.call, setup.model, setup.batches
+        self.model_tree, self.user_tree = setup.model_tree, setup.user_tree
+        self.report_every, self.last_step = setup.origin.report_every, setup.origin.last_step
+        self.validation, self.shows_bar = setup.validation, self.call.progress
+        self.is_watched = self.validation.is_given or bool(self.call.callbacks)
+        self._optimizer_step = self.call.stepper(run)
+        self._keywords = named_keywords(run.optimizer, run.params) & {"loss", "carry", "objective"}
+        self._noise_key = _keys.derive(setup.key, NOISE)
+        self._constrains = type(self.model).after_step is not Model.after_step
 
     def steps(self, progress: Progress) -> Generator[None, None, None]:
         """Train to the last step, or until a callback or patience stops it. Yield after each."""
@@ -66,36 +49,35 @@ class Loop:
                 bar.update()
                 stops = self._reports_at(progress.step) and self._report(progress, bar)
                 yield
-        if self.patience and not progress.awaits_callbacks:
+        if self.call.patience and not progress.awaits_callbacks:
             self._check_patience(progress)
             progress.go_back_to_best()
 
-    def step(self, params: Leaves, state: RunState) -> Step:
-        """One step from any point. It changes nothing."""
-        batch, key = self._batch(state.step), _keys.derive(self.noise_key, state.step)
+    def step(self, params: Leaves, state: RunState) -> tuple[Leaves, RunState, Array, Leaves, Any]:
+        """One step from any point: the next params and state, and the loss, gradients and peaks.
+
+        A peak is a new parameter's largest magnitude. Nothing is checked, or read from a device.
+        """
+        batch, key = self._batch(state.step), _keys.derive(self._noise_key, state.step)
         loss, grads, carry = self._gradient(params, batch, state.carry, key)
-
-        def objective(point: Tree) -> tuple[Array | None, Tree]:
-            loss, grads, _ = self._gradient(_tree.flatten("params", point), batch, state.carry, key)
-            return loss, _tree.unflatten(self.user_tree, dict.fromkeys(params) | grads)
-
-        offered = {"loss": loss, "carry": carry, "objective": objective}
-        extras = {name: offered[name] for name in self.keywords} | self._extras(params, batch)
-        params, optimizer_state, peaks = self.optimizer_step(params, grads, state.optimizer, extras)
-        if type(self.model).after_step is not Model.after_step:
-            kept = self.model.after_step(_tree.unflatten(self.model_tree, params), carry)
-            params = _tree.flatten("after_step's params", kept)
-        if self.finishes and state.step + 1 == self.last_step:
+        extras = self._extras(params, batch) if self.call.extras else {}
+        if self._keywords:
+            objective = functools.partial(self._objective, batch, state.carry, key)
+            offered = {"loss": loss, "carry": carry, "objective": objective}
+            extras = {name: offered[name] for name in self._keywords} | extras
+        params, own, peaks = self._optimizer_step(params, grads, state.optimizer, extras)
+        if self._constrains:
+            params = self._changed_by("after_step", params, carry)
+        if state.step + 1 == self.last_step and self.call.optimizer is None:
             batches = map(self.batches.at, itertools.count(self.last_step))
-            tree = _tree.unflatten(self.model_tree, params)
-            kept = self.model.finished(tree, batches, self.last_step, _keys.derive(key, -1, -1))
-            params = _tree.flatten("finished's params", kept)
-        state = RunState(optimizer_state, state.key, carry, state.seconds, state.step + 1)
-        return Step(params, state, loss, grads, peaks)
+            key = _keys.derive(key, -1, -1)
+            params = self._changed_by("finished", params, batches, self.last_step, key)
+        state = RunState(own, state.key, carry, state.seconds, state.step + 1)
+        return params, state, loss, grads, peaks
 
     def gradient(self, params: Leaves, state: RunState) -> tuple[Array | None, Leaves, Tree]:
         """The loss, the gradients and the carry that the next step would have at any point."""
-        key = _keys.derive(self.noise_key, state.step)
+        key = _keys.derive(self._noise_key, state.step)
         return self._gradient(params, self._batch(state.step), state.carry, key)
 
     def verify(self, progress: Progress) -> None:
@@ -123,10 +105,10 @@ class Loop:
         return fault
 
     def _advance(self, progress: Progress) -> None:
-        step = self.step(*progress.latest)
-        progress.watch.note(step.state.step, step.loss, step.peaks)
-        progress.latest = step.params, step.state
-        if progress.watch.is_due or self._reports_at(progress.step):
+        params, state, loss, _, peaks = self.step(*progress.latest)
+        is_due = progress.watch.note(state.step, loss, peaks)
+        progress.latest = params, state
+        if is_due or self._reports_at(state.step):
             self.verify(progress)
 
     def _batch(self, step: int) -> Any:
@@ -135,36 +117,42 @@ class Loop:
     def _batch_gradient(self, params: Tree, batch: Any, carry: Tree, key: int) -> Any:
         return self.model.batch_gradient(params, batch, carry, key)
 
+    # The watch reports an overflow, with the step and the parameter.
+    @np.errstate(over="ignore", invalid="ignore")
     def _gradient(
         self, params: Leaves, batch: Any, carry: Tree, key: int
     ) -> tuple[Array | None, Leaves, Tree]:
-        # The watch reports an overflow, with the step and the parameter.
-        with np.errstate(over="ignore", invalid="ignore"):
-            tree = _tree.unflatten(self.model_tree, params)
-            return checked_gradient(self._batch_gradient(tree, batch, carry, key), params, tree)
+        tree = _tree.unflatten(self.model_tree, params)
+        return checked_gradient(self._batch_gradient(tree, batch, carry, key), params, tree)
+
+    def _objective(self, batch: Any, carry: Tree, key: int, point: Tree) -> tuple[Array, Tree]:
+        loss, grads, _ = self._gradient(params := _tree.flatten("params", point), batch, carry, key)
+        return loss, _tree.unflatten(self.user_tree, dict.fromkeys(params) | grads)
 
     def _extras(self, params: Leaves, batch: Any) -> dict[str, Any]:
-        if self.extras is None:
-            return {}
-        extras = self.extras(_tree.unflatten(self.user_tree, params), batch)
+        assert self.call.extras
+        extras = self.call.extras(_tree.unflatten(self.user_tree, params), batch)
         if not isinstance(extras, Mapping):
             raise TypeError(f"extras must return a dict of keywords, not {type(extras).__name__}")
         return dict(extras)
+
+    def _changed_by(self, hook: str, params: Leaves, *args: Any) -> Leaves:
+        kept = getattr(self.model, hook)(_tree.unflatten(self.model_tree, params), *args)
+        return _tree.flatten(f"{hook}'s params", kept)
 
     def _reports_at(self, step: int) -> bool:
         return step % self.report_every == 0 or step == self.last_step
 
     def _report(self, progress: Progress, bar: Bar) -> bool:
         """Add an entry to the history, and say whether to stop."""
+        patience = self.call.patience
         if not progress.has_reported:
-            is_seen = self.validation.is_given or self.callbacks or progress.step == self.last_step
-            if type(self.model).calibrated is not Model.calibrated:
-                progress.adopt(
-                    self._calibrated(progress.sound[0], bool(is_seen)), progress.sound[1]
-                )
+            calibrates = type(self.model).calibrated is not Model.calibrated
+            if calibrates and (self.is_watched or progress.step == self.last_step):
+                progress.adopt(self._calibrated(progress.sound[0]), progress.sound[1])
             scores = self._scores(progress)
-            if self.patience:
-                progress.keep_if_best(scores)
+            if patience:
+                progress.keep_if_best(reported_loss(scores))
             progress.report({"epoch": progress.step / self.batches.per_epoch} | scores)
             if not bar.disable:
                 bar.set_postfix(scores, refresh=False)
@@ -173,22 +161,21 @@ class Loop:
                 return True
             progress.answered = progress.step
         progress.restart_clock()
-        return self.patience is not None and progress.reports_since_best >= self.patience
+        return patience is not None and reports_since(progress.best, progress.history) >= patience
 
-    def _calibrated(self, params: Leaves, is_seen: bool) -> Leaves:
-        if not is_seen:
-            return params
-        tree, size = (
-            _tree.unflatten(self.model_tree, params),
-            min(self.batches.size, self.batches.rows),
-        )
-        return _tree.flatten("calibrated", self.model.calibrated(tree, self.batches.sample, size))
+    def _calibrated(self, params: Leaves) -> Leaves:
+        return self._changed_by("calibrated", params, self.batches.sample, self.batches.usual_rows)
 
     def _check_patience(self, progress: Progress) -> None:
-        require_loss(self.validation, progress.start, progress.snapshot().history)
+        if progress.best is None:
+            raise ValueError("patience= found no best report: no validation loss was finite")
+        scores, losses = progress.history.get("validation_score"), progress.history["loss"]
+        if scores and scores[-1] > scores[0] and losses[-1] < losses[0]:
+            score = functools.partial(self.validation, training_seconds=math.inf)
+            require_loss(lambda x: reported_loss(score(x)), progress.start, progress.sound[0])
 
     def _wants_to_stop(self, progress: Progress) -> bool:
-        wishes = [progress.show(callback) for callback in self.callbacks]
+        wishes = [progress.show(callback) for callback in self.call.callbacks]
         return any(isinstance(wish, bool | np.bool_) and wish for wish in wishes)
 
     def _scores(self, progress: Progress) -> dict[str, float]:
@@ -200,5 +187,5 @@ class Loop:
             scores = scores_within(self.model, tree, batch, seconds=0.0)
             loss = float(scores.get("loss", next(iter(scores.values()), math.nan)))
         # A stop must not depend on the clock, so with patience no score is left out.
-        is_thorough = self.patience or state.step == self.last_step
+        is_thorough = self.call.patience or state.step == self.last_step
         return {"loss": loss} | self.validation(params, math.inf if is_thorough else state.seconds)

@@ -10,7 +10,6 @@ from typing import Any
 from .. import _kernels, _tree
 from .._tree import Leaves
 from ._divergence import Watch
-from ._patience import reported_loss, reports_since
 from ._run import Best, LoopState, Run, RunState
 
 _COLUMNS = "step", "epoch", "seconds", "loss"
@@ -57,10 +56,8 @@ class Progress:
         marks = [self.first_step + length // share for share in (4, 2)]
         self._marks = marks if "steps" in run.origin.defaults and self.step < marks[0] else []
         self._run = run
-        self._history = {
-            name: list(run.history.get(name, ())) for name in (*_COLUMNS, *run.history)
-        }
-        self._entries = len(self._history["step"])
+        self.history = {name: list(run.history.get(name, ())) for name in (*_COLUMNS, *run.history)}
+        self._entries = len(self.history["step"])
         self.restart_clock()
 
     @property
@@ -71,7 +68,7 @@ class Progress:
     @property
     def has_reported(self) -> bool:
         """Whether the history ends at the last sound step."""
-        return self._entries > 0 and self._history["step"][self._entries - 1] == self.sound[1].step
+        return self._entries > 0 and self.history["step"][self._entries - 1] == self.sound[1].step
 
     @property
     def awaits_callbacks(self) -> bool:
@@ -84,9 +81,10 @@ class Progress:
 
     def accept(self) -> None:
         """Take the latest step to be sound."""
-        params, state = self.latest
-        self.sound = self.latest = params, state._replace(seconds=self._clock_offset + _now())
-        self.waypoints += [params for at in self._marks[len(self.waypoints) :] if at <= state.step]
+        params, (own, key, carry, _, step) = self.latest
+        self.adopt(params, RunState(own, key, carry, self._clock_offset + _now(), step))
+        if self._marks:
+            self.waypoints += [params for at in self._marks[len(self.waypoints) :] if at <= step]
 
     def adopt(self, params: Leaves, state: RunState) -> None:
         """Take another version of the last sound step, such as another rank's."""
@@ -103,22 +101,17 @@ class Progress:
         """Add an entry to the history. A column that some entries lack has NaN for them."""
         state = self.sound[1]
         entry = {"step": state.step, "seconds": state.seconds} | values
-        for name in self._history | entry:
-            column = self._history.setdefault(name, [])
+        for name in self.history | entry:
+            column = self.history.setdefault(name, [])
             column += [math.nan] * (self._entries - len(column)) + [entry.get(name, math.nan)]
         self._entries += 1
         if state.step % self._report_every == 0:
             self.watch.losses = {}
 
-    def keep_if_best(self, scores: dict[str, float]) -> None:
-        """Compare the last sound step, which has these scores, with the best so far."""
-        if (loss := reported_loss(scores)) < (self.best.loss if self.best else math.inf):
+    def keep_if_best(self, loss: float) -> None:
+        """Compare the last sound step, which has this validation loss, with the best so far."""
+        if loss < (self.best.loss if self.best else math.inf):
             self.best = Best(loss, *self.sound)
-
-    @property
-    def reports_since_best(self) -> int:
-        """How long the run has gone without a better validation loss."""
-        return reports_since(self.best, self._history)
 
     def go_back_to_best(self) -> None:
         """Make it the run's last step, but keep the history."""
@@ -129,7 +122,7 @@ class Progress:
         """Call it with the run so far. A long history is copied only if the callback keeps it."""
         if self._entries <= _SHORT_HISTORY:
             return callback(self.snapshot())
-        kept = weakref.ref(lent := _LentHistory(self._history))
+        kept = weakref.ref(lent := _LentHistory(self.history))
         try:
             return callback(self._with_history(lent))
         finally:
@@ -139,7 +132,7 @@ class Progress:
 
     def snapshot(self) -> Run:
         """The run up to the last sound step."""
-        columns = self._history.items()
+        columns = self.history.items()
         return self._with_history({name: column[: self._entries] for name, column in columns})
 
     def _with_history(self, history: dict[str, list[float]]) -> Run:

@@ -1,6 +1,7 @@
 """The record of a training run."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,6 +65,12 @@ class Best(NamedTuple):
     loss: float
     params: Leaves
     state: RunState
+
+
+def reports_since(best: Best | None, history: Mapping[str, Sequence[float]]) -> int:
+    """How many reports have followed the best one. All of them, if none had a finite loss."""
+    steps = history.get("step", ())
+    return len(steps) - (bisect.bisect(steps, best.state.step) if best else 0)
 
 
 class LoopState(NamedTuple):

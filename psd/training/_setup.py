@@ -1,4 +1,4 @@
-"""From a call of `psd.fit` to its loop, and the run from which that starts."""
+"""From a call of `psd.fit` to its data, its settings and the run from which it starts."""
 
 from typing import Any
 
@@ -8,20 +8,17 @@ from .. import _checks, _keys, _tree
 from .._backend import Array, asarray_like, foreign_library, is_numpy, namespace, require_same_place
 from .._tree import Leaves, Tree
 from ..models import Model
-from ..optim._stepping import has_stopped, named_keywords
+from ..optim._stepping import has_stopped
 from ._batches import AugmentedBatches, Batches, hold_out
 from ._call import Call
 from ._encoding import encode
 from ._fingerprints import fingerprint, in_order
 from ._function import as_model, takes_all_rows
-from ._loop import Loop
 from ._run import Origin, Run, RunState
 from ._validation import Validation, checked_validation
 
 # Independent streams of a run's random numbers.
-_PARAMS, _BATCHES, _NOISE, _AUGMENT, _HELD_OUT = range(5)
-# What the loop gives to an optimizer whose step names them.
-_OFFERED = "loss", "carry", "objective"
+_PARAMS, _BATCHES, NOISE, _AUGMENT, _HELD_OUT = range(5)
 
 
 def starting_params(model: Model, params: Tree, data: tuple[Array, ...], key: int) -> Tree:
@@ -48,20 +45,20 @@ class Setup:
             pool, validation = hold_out(data, _keys.derive(key, _HELD_OUT))
         self.batches = self._batches(data, pool)
         self._sample = self.batches.sample if self.model is call.model else data
-        self._user_tree = starting_params(self.model, call.params, self._sample, key)
-        self._model_tree = self.model.check_params(self._user_tree)
-        self.params = _tree.flatten("params", self._model_tree)
+        self.user_tree = starting_params(self.model, call.params, self._sample, key)
+        self.model_tree = self.model.check_params(self.user_tree)
+        self.params = _tree.flatten("params", self.model_tree)
         arrays = {f"data[{i}]": x for i, x in enumerate(data)}
         require_same_place({"params": next(iter(self.params.values()))} | arrays)
-        tree = self._user_tree if callable(validation) else self._model_tree
-        self._validation = Validation(self.model, validation, tree)
+        tree = self.user_tree if callable(validation) else self.model_tree
+        self.validation = Validation(self.model, validation, tree)
         # With patience, the validation rows decide the result as much as the others do.
         self._data = data + validation if call.patience and isinstance(validation, tuple) else data
         self.origin = self._origin(ranks, is_thorough=call.checkpoint is not None or ranks > 1)
 
     def start(self, params: Leaves) -> Run:
         """The run before this call's first step."""
-        call, origin, tree = self.call, self.origin, _tree.unflatten(self._user_tree, params)
+        call, origin, tree = self.call, self.origin, _tree.unflatten(self.user_tree, params)
         optimizer, state = call.optimizer, call.state
         steps = origin.last_step - origin.first_step
         if state is None:
@@ -85,27 +82,6 @@ class Setup:
         else:
             own = _tree.retyped(state.optimizer, fresh)
         return Run(tree, state._replace(optimizer=own), optimizer, {}, origin)
-
-    def loop(self, run: Run) -> Loop:
-        """The loop that goes on from a run."""
-        call, taken = self.call, named_keywords(run.optimizer, run.params)
-        return Loop(
-            model=self.model,
-            model_tree=self._model_tree,
-            user_tree=self._user_tree,
-            optimizer_step=call.stepper(run),
-            keywords=[name for name in _OFFERED if name in taken],
-            batches=self.batches,
-            noise_key=_keys.derive(self.key, _NOISE),
-            extras=call.extras,
-            validation=self._validation,
-            patience=call.patience,
-            callbacks=call.callbacks,
-            report_every=self.origin.report_every,
-            last_step=self.origin.last_step,
-            finishes=call.optimizer is None and type(self.model).finished is not Model.finished,
-            shows_bar=call.progress,
-        )
 
     def _batches(self, data: tuple[Array, ...], pool: np.ndarray | None) -> Batches:
         size: Any = self.call.batch_size
@@ -135,13 +111,12 @@ class Setup:
             return batches.per_epoch * _checks.count("epochs", call.epochs)
         if saved := self._saved_choice("steps"):
             return saved.last_step - saved.first_step
-        steps = self.model.default_steps(batches.data, min(batches.size, batches.rows))
+        steps = self.model.default_steps(batches.data, batches.usual_rows)
         return _checks.count("default_steps", steps)
 
     def _default_optimizer(self, params: Leaves, steps: int) -> Any:
-        tree, batches = _tree.unflatten(self._model_tree, params), self.batches
-        size = min(batches.size, batches.rows)
-        return self.model.default_optimizer(tree, self._sample, steps, size)
+        tree = _tree.unflatten(self.model_tree, params)
+        return self.model.default_optimizer(tree, self._sample, steps, self.batches.usual_rows)
 
     def _origin(self, ranks: int, is_thorough: bool) -> Origin:
         call, batches, params = self.call, self.batches, in_order(self.params)

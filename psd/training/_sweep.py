@@ -8,13 +8,14 @@ import numpy as np
 
 from .. import _checks, _keys, _tree
 from .._keys import Rng
-from .._tree import Tree
+from .._tree import Leaves, Tree
 from ..models import Estimate
 from ..optim import sgd
 from ._divergence import DivergenceError
 from ._fit import fit
 from ._mpi import joined, require_same
 from ._run import Run
+from ._validation import reported_loss, require_loss
 
 _KEPT_FOR_SCORING = "validation", "rng", "batch_size", "sample_weight", "device", "comm"
 
@@ -110,8 +111,8 @@ def sweep(
     if callable(validation):
         validation = _refusing_likelihoods(validation)
     options = {"report_every": 2**62, "validation": validation, "rng": seed} | options
-    # The least training loss so far, with that run's bare score and parameters.
-    most_learned: list[tuple[float, float, Tree]] = []
+    # The least training loss so far, with that run's parameters.
+    most_learned: list[tuple[float, Tree]] = []
     best: list[tuple[float, float, Run]] = []
     failures: list[DivergenceError] = []
 
@@ -121,6 +122,9 @@ def sweep(
         kept = {name: x for name, x in options.items() if name in _KEPT_FOR_SCORING}
         return fit(model, *data, **kept | still | changes)
 
+    def score(point: Leaves) -> float:
+        return reported_loss(run_at(_tree.unflatten(start.params, point)).history)[0]
+
     def loss_of(size: float) -> float:
         with joined(comm):
             chosen = optimizer(size)
@@ -129,14 +133,11 @@ def sweep(
         except DivergenceError as error:
             failures[:] = [error]
             return math.inf
-        losses = run.history.get("validation_loss") or run.history.get("validation_score")
-        if not losses:
-            raise ValueError('validation must return a number, or a dict with a "loss"')
-        loss = math.inf if math.isnan(losses[-1]) else losses[-1]
+        loss = math.inf if math.isnan(last := reported_loss(run.history)[-1]) else last
         if "validation_loss" not in run.history:
             training_loss = run_at(run.params, validation=None).history["loss"][0]
             if not most_learned or training_loss < most_learned[0][0]:
-                most_learned[:] = [(training_loss, loss, run.params)]
+                most_learned[:] = [(training_loss, run.params)]
         if not best or loss < best[0][0]:
             best[:] = [(loss, size, run)]
         return loss
@@ -144,8 +145,10 @@ def sweep(
     losses = search(loss_of, sizes, extend)
     if not best:
         raise failures[0]
-    if most_learned:
-        _require_loss(run_at, run_at(options.get("params")), *most_learned[0])
+    for training_loss, params in most_learned:
+        if training_loss < (start := run_at(options.get("params"))).history["loss"][0]:
+            way = (_tree.flatten("params", tree) for tree in (start.params, params))
+            require_loss(score, *way)
     return Sweep(*best[0][1:], losses)
 
 
@@ -160,35 +163,6 @@ def _refusing_likelihoods(validation: Callable[[Tree], Any]) -> Callable[[Tree],
         return result
 
     return checked
-
-
-def _require_loss(
-    run_at: Callable[[Tree], Run], start: Run, loss: float, score: float, params: Tree
-) -> None:
-    """Refuse a score that learning raises, since the worst run would win.
-
-    Overfitting raises a true loss too. But that still falls over the first part of the way.
-    """
-    first_score = start.history["validation_score"][0]
-    if loss >= start.history["loss"][0] or score <= first_score:
-        return
-    ends, starts = (_tree.flatten("params", tree) for tree in (params, start.params))
-
-    def score_at(share: float) -> float:
-        point = {name: x + share * (ends[name] - x) for name, x in starts.items()}
-        return run_at(_tree.unflatten(params, point)).history["validation_score"][0]
-
-    try:
-        rises_at_first = score_at(0.2) > score_at(-0.2)
-    # A point may lie outside the function's domain.
-    except Exception:
-        return
-    if rises_at_first:
-        raise ValueError(
-            "validation must return a loss, where lower is better, but learning raised it from "
-            f"{first_score:.4g} to {score:.4g}. For an accuracy or a likelihood, return minus its "
-            'value. If it is a loss, return {"loss": value}'
-        )
 
 
 def _checked_sizes(step_sizes: Iterable[float]) -> list[float]:

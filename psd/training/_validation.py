@@ -1,9 +1,9 @@
-"""The scores that ``validation=`` adds to the history."""
+"""The scores that ``validation=`` adds to the history, and which of them is a loss."""
 
 import functools
 import inspect
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import _tree
@@ -41,6 +41,35 @@ def checked_validation(model: Model, given: Any) -> Any:
         return model.check_data(given if isinstance(given, tuple) else (given,))
     except (TypeError, ValueError) as error:
         raise type(error)(f"validation: {error}") from None
+
+
+def reported_loss(scores: Mapping[str, Any]) -> Any:
+    """The entry of a report, or the column of a history, by which runs and reports are compared."""
+    if (loss := scores.get("validation_loss", scores.get("validation_score"))) is None:
+        raise ValueError('validation must return a number, or a dict with a "loss"')
+    return loss
+
+
+def require_loss(score: Callable[[Leaves], float], start: Leaves, end: Leaves) -> None:
+    """Refuse a score that learning has raised from ``start`` to ``end``: the worst would win.
+
+    Overfitting raises a true loss too. But that still falls over the first part of the way.
+    """
+
+    def score_at(share: float) -> float:
+        return score({name: x + share * (end[name] - x) for name, x in start.items()})
+
+    try:
+        rises = (first := score(start)) < (last := score(end)) and score_at(-0.2) < score_at(0.2)
+    # A point may lie outside the function's domain.
+    except Exception:
+        return
+    if rises:
+        raise ValueError(
+            "validation must return a loss, where lower is better, but learning raised it from "
+            f"{first:.4g} to {last:.4g}. For an accuracy or a likelihood, return minus its value. "
+            'If it is a loss, return {"loss": value}'
+        )
 
 
 class Validation:

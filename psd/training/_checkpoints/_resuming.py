@@ -15,8 +15,7 @@ from ..._tree import Leaves, Tree
 from .._encoding import differences, encode, has_code
 from .._fingerprints import Fingerprint, fingerprint, in_order
 from .._loop import Loop
-from .._patience import reports_since
-from .._run import Best, Origin, Run, RunState
+from .._run import Best, Origin, Run, RunState, reports_since
 from ._storage import changes_of_method
 
 MakeLoop = Callable[[Run], Loop]
@@ -120,12 +119,11 @@ def trial_step(make_loop: MakeLoop, run: Run) -> list[float | None]:
     # Copies, so that code which works in place does not disturb the run.
     loop = make_loop(replace(run, optimizer=copy.deepcopy(run.optimizer)))
     with np.errstate(all="ignore"):
-        step = loop.step(*_tree.map_arrays(_copy, (params, run.state)))
-        moves = [step.params[name] - params[name] for name in params]
-        numbers = [step.loss]
-        numbers += [sum(_summary(x, True) for x in xs) for xs in (step.grads.values(), moves)]
+        moved, state, loss, grads, _ = loop.step(*_tree.map_arrays(_copy, (params, run.state)))
+        moves = [moved[name] - params[name] for name in params]
+        numbers = [loss, *(sum(_summary(x, True) for x in xs) for xs in (grads.values(), moves))]
         # Singular vectors have no sign of their own, and those of a sketch depend on rounding.
-        for name, x in sorted(_tree.leaves_of(step.state), key=lambda pair: pair[0]):
+        for name, x in sorted(_tree.leaves_of(state), key=lambda pair: pair[0]):
             if is_array_api_obj(x) and not name.endswith("sketch"):
                 numbers.append(_summary(x, False))
     return [float(x) if x is not None and math.isfinite(x) else None for x in numbers]

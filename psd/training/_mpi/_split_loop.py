@@ -7,7 +7,6 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
@@ -20,11 +19,12 @@ from ..._tree import Leaves, Tree
 from ...models import Share
 from .._loop import Loop
 from .._progress import Progress
+from .._run import Run
+from .._setup import Setup
 from ._agreement import common_params, differ, from_first_rank
 from ._ranks import Ranks
 
 
-@dataclass(frozen=True)
 class SplitLoop(Loop):
     """Every rank steps from the same gradient. Rank 0 alone scores and calls the callbacks.
 
@@ -33,8 +33,12 @@ class SplitLoop(Loop):
     from the first difference on, rank 0 sends its parameters after every step.
     """
 
-    ranks: Ranks
-    _drift: list[int] = field(default_factory=list)  # the step at which the ranks first differed
+    def __init__(self, setup: Setup, run: Run, ranks: Ranks) -> None:
+        super().__init__(setup, run)
+        self.ranks, self._has_drifted = ranks, False
+        self.shows_bar = False if ranks.number else self.shows_bar
+        # Only rank 0 need have validation or callbacks.
+        self.is_watched = ranks.gather(self.is_watched)[0]
 
     def steps(self, progress: Progress) -> Generator[None, None, None]:
         """As `Loop.steps`. All ranks end with rank 0's state."""
@@ -50,9 +54,8 @@ class SplitLoop(Loop):
         self.verify(progress)
         (params, state), reports = progress.sound, self._reports_at(progress.step)
         compares = reports or (state.step - progress.first_step).bit_count() == 1
-        if not self._drift and compares and differ(self.ranks, params):
-            self._drift.append(state.step)
-        if self._drift:
+        if self._has_drifted or (compares and differ(self.ranks, params)):
+            self._has_drifted = True
             params = from_first_rank(self.ranks, params, next(iter(params.values())))
         if reports:
             state = state._replace(seconds=self.ranks.gather(state.seconds)[0])
@@ -73,15 +76,13 @@ class SplitLoop(Loop):
             raise
 
     def _extras(self, params: Leaves, batch: Share) -> dict[str, Any]:
-        return super()._extras(params, batch.take(range(batch.rows))) if self.extras else {}
+        return super()._extras(params, batch.take(range(batch.rows)))
 
     def _scores(self, progress: Progress) -> dict[str, float]:
         return self.ranks.from_first(functools.partial(super()._scores, progress))
 
-    def _calibrated(self, params: Leaves, is_seen: bool) -> Leaves:
-        # Only rank 0 need have validation or callbacks.
-        is_seen = self.ranks.gather(is_seen)[0]
-        return common_params(self.ranks, super()._calibrated(params, is_seen))
+    def _calibrated(self, params: Leaves) -> Leaves:
+        return common_params(self.ranks, super()._calibrated(params))
 
     def _check_patience(self, progress: Progress) -> None:
         self.ranks.from_first(functools.partial(super()._check_patience, progress))
