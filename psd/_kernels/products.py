@@ -1,10 +1,11 @@
 """Matrix products, and what may be known about their factors."""
 
+import functools
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, identity_like, is_numpy, namespace, on_host
+from .._backend import Array, identity_like, namespace, on_host
 from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
@@ -12,6 +13,7 @@ _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
 _FEW_ROWS, _FEW_FOR_DOTS, _FEW_FOR_HALF = 8, 40, 64
 # A smaller product would not repay a look at its entries.
 _SAMPLED_PRODUCT, _SAMPLES = 2**20, 400
+_FEW_ENTRIES = 2**12
 
 
 class Factor(NamedTuple):
@@ -23,8 +25,9 @@ class Factor(NamedTuple):
 
 def contiguous(matrix: Array) -> Array:
     """The matrix in row-major order, where that matters, for several passes over it."""
-    cpu = cpu_kernels(matrix)
-    return cpu.contiguous(matrix) if cpu else matrix
+    if type(matrix) is np.ndarray and (matrix.size < _FEW_ENTRIES or matrix.flags.c_contiguous):
+        return np.ascontiguousarray(matrix)
+    return cpu.contiguous(matrix) if (cpu := cpu_kernels(matrix)) else matrix
 
 
 def factor(matrix: Array) -> Factor:
@@ -60,16 +63,22 @@ def matmul(
     ``sparse`` names a factor that may be mostly zeros, or all 0 and 1, or all -1 and 1.
     ``symmetric`` promises that the result is.
     """
-    right, packed = right if isinstance(right, Factor) else (right, None)
-    if left.ndim > 2:
-        # A GPU's stacks. CuPy would copy a transposed one, so the thin factor is transposed.
-        return left @ right if left.flags.c_contiguous else (right.mT @ left.mT).mT
+    packed = None
+    if type(right) is Factor:
+        right, packed = right
+    if type(left) is not np.ndarray:
+        # CuPy would copy a transposed stack, so the thin factor is transposed instead.
+        return (
+            left @ right if left.ndim == 2 or left.flags.c_contiguous else (right.mT @ left.mT).mT
+        )
     (rows, inner), columns = left.shape, right.shape[1]
-    small = rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
-    cpu = None if small else cpu_kernels(left)
-    if cpu is None or inner != right.shape[0] or left.dtype != right.dtype:
+    if (
+        rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
+        or (cpu := cpu_kernels(left)) is None
+        or (inner, left.dtype) != (len(right), right.dtype)
+    ):
         # NumPy's `@` has twice the overhead, and for an outer product only a slow loop.
-        return left.dot(right) if type(left) is np.ndarray is type(right) else left @ right
+        return left.dot(right)
     if rows <= _FEW_ROWS < columns and packed is None:
         # So few rows would not repay the packing of the right factor.
         return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)
@@ -92,12 +101,16 @@ def gram(tall: Array) -> Array:
     return matmul(tall.mT, tall, symmetric=True)
 
 
+_ones = functools.lru_cache(maxsize=8)(np.ones)
+
+
 def column_sums(matrix: Array) -> Array:
-    """The sum of the rows."""
+    """The sum of the rows. NumPy's and CuPy's own sums are slow on a few columns."""
+    if type(matrix) is np.ndarray and matrix.size <= _SMALL_WITH_VECTOR:
+        return _ones(len(matrix), matrix.dtype).dot(matrix)
     xp = namespace(matrix)
     if on_host(matrix):
-        return matrix.sum(axis=0) if is_numpy(matrix) else xp.sum(matrix, axis=0)
-    # CuPy's sum gives a few columns a few blocks, however long they are.
+        return xp.sum(matrix, axis=0)
     return xp.ones(matrix.shape[0], dtype=matrix.dtype) @ matrix
 
 
