@@ -1,6 +1,7 @@
 """The machine-level pieces of the thread team: atomic words, and tasks as C functions."""
 
 import sys
+import uuid
 from typing import Any
 
 from llvmlite import ir
@@ -94,8 +95,8 @@ def binder(task: Any, leading_words: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             copy = stack_slot(builder, args[0].type)
             builder.store(args[0], copy)
-            wrapper = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
-            wrapper.linkage = "internal"
+            # Not internal, which would make machine code of it in a helper's library too.
+            wrapper = ir.Function(builder.module, _TASK, f"task_{uuid.uuid4().hex}")
             body = ir.IRBuilder(wrapper.append_basic_block())
             address, *leading = wrapper.args[: 1 + leading_words]
             values = unpack_tuple(body, body.load(body.inttoptr(address, copy.type)))

@@ -44,6 +44,8 @@ _LIMIT_KEPT_SECONDS = 0.004
 
 # The addresses of a function and of its arguments.
 Bound = tuple[int, int]
+# The board, how many threads may share a job, and the address of the caller's workspace.
+Team = tuple[Array, int, int]
 
 
 @subroutine
@@ -90,11 +92,9 @@ _bind_join = atomics.binder(_join, 0)
 
 
 @subroutine
-def _run_job(
-    board: Array, shared: bool, count: int, task: Bound, join: Bound, workspace: int
-) -> int:
-    failed, (function, arguments) = 0, task
-    if not (shared and atomics.replace(board, _OWNED, 0, 1)):
+def _run_job(team: Team, count: int, task: Bound, join: Bound) -> int:
+    failed, (board, threads, workspace), (function, arguments) = 0, team, task
+    if not (count > 1 and threads > 1 and atomics.replace(board, _OWNED, 0, 1)):
         for number in range(count):
             failed |= atomics.run_task(function, arguments, number, workspace)
         return failed
@@ -209,28 +209,38 @@ def thread_count() -> int:
     return _team.size
 
 
-def parallel(task: Callable[..., None]) -> Callable[..., None]:
-    """Turn ``task(number, *args)`` into ``kernel(count, work, *args)``, which runs every number.
+def team_for(work: int) -> Team:
+    """The team for a job of this size, in array entries."""
+    if work <= _SMALL_WORK:
+        return _team.board, 1, _workspace.address
+    board = _board_for(openmp) if (openmp := borrowed.get()) else _team.board
+    return board, thread_count(), _workspace.address
 
-    ``work`` is the job's size in array entries, and decides whether helpers take part. A task
-    whose second parameter is named ``workspace`` gets that of its thread, for `in_workspace`.
+
+def job(task: Callable[..., None], compiler: Any = subroutine) -> Any:
+    """Turn ``task(number, *args)`` into ``launch(team, count, args)``, which kernels may call.
+
+    A task whose second parameter is named ``workspace`` gets that of its thread, for
+    `in_workspace`. While the team is busy, the caller runs every number itself.
     """
     takes_workspace = "workspace" in inspect.signature(task).parameters
     bind = atomics.binder(subroutine(task), 1 + takes_workspace)
+    failure = f"{task.__name__} went out of bounds"
 
-    def launch(
-        board: Array, shared: bool, count: int, workspace: int, args: tuple[Any, ...]
-    ) -> int:
-        return _run_job(board, shared, count, bind(args), _bind_join((board,)), workspace)
+    def launch(team: Team, count: int, args: tuple[Any, ...]) -> None:
+        if _run_job(team, count, bind(args), _bind_join((team[0],))):
+            raise IndexError(failure)
 
     # Numba names symbols and cache files after the function.
-    launch.__qualname__ = f"launch_{task.__module__.rpartition('.')[2]}{task.__name__}"
-    compiled_launch = compiled(launch)
+    launch.__module__, launch.__qualname__ = task.__module__, f"launch{task.__name__}"
+    return compiler(launch)
+
+
+def parallel(task: Callable[..., None]) -> Callable[..., None]:
+    """A `job` that Python calls as ``kernel(count, work, *args)``; see `team_for`."""
+    launch = job(task, compiled)
 
     def kernel(count: int, work: int, *args: Any) -> None:
-        shared = count > 1 and work > _SMALL_WORK and thread_count() > 1
-        board = _board_for(openmp) if (openmp := borrowed.get()) else _team.board
-        if compiled_launch(board, shared, count, _workspace.address, args):
-            raise IndexError(f"{task.__name__} went out of bounds")
+        launch(team_for(work if count > 1 else 0), count, args)
 
     return kernel
