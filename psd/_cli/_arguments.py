@@ -1,20 +1,27 @@
-"""The flags, and the checks that need no data."""
+"""The flags of both commands."""
 
 import argparse
 import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from .._extras import missing
-from ._comparison import NAMES, TRIALS, require_model_flags, usual_model
-from ._data import DATA_SETS, WITHOUT_FILES, suffix_of
-from ._files import SUFFIXES, TABLES
+from .. import presets
+from ._data import DATA_SETS
+from ._studies import STUDIES
 
-_FILES = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
+MODERN = ("adam", "muon", "adamspectral")
+NAMES = (*presets.NAMES, *MODERN, "default")
 
 
-class Parser(argparse.ArgumentParser):
-    """A parser whose errors are exceptions."""
+class _Parser(argparse.ArgumentParser):
+    """With the flags that both commands have."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
+        self.add_argument(
+            "--folder", metavar="DIR", help="your copy of the data set; default: download it, once"
+        )
+        self.add_argument("--seed", type=_natural, default=0, metavar="N", help="default: 0")
 
     def error(self, message: str) -> NoReturn:
         """Leave the reporting to `main`, which prints one line and no usage."""
@@ -33,8 +40,8 @@ def _number(kind: type, above: int, wanted: str) -> Callable[[str], float]:
     return convert
 
 
-count = _number(int, 0, "a whole number above 0")
-natural = _number(int, -1, "a whole number from 0")
+_count = _number(int, 0, "a whole number above 0")
+_natural = _number(int, -1, "a whole number from 0")
 _positive = _number(float, 0, "a number above 0")
 
 
@@ -47,98 +54,59 @@ def _optimizer(text: str) -> tuple[str, float | None]:
     return name, _positive(step_size) if has_step_size else None
 
 
-def _data(text: str) -> str:
-    if text not in DATA_SETS and suffix_of(text) not in SUFFIXES:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is neither one of {', '.join(DATA_SETS)} nor a {_FILES} file"
-        )
-    return text
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        prog="python -m psd",
-        description="Train one model with several optimizers, from one seed and on the same "
-        "batches; print their scores and save a plot.",
-        epilog="To run the paper's experiments, see python -m psd reproduce --help.",
-        allow_abbrev=False,
+def comparison_flags(argv: Sequence[str]) -> argparse.Namespace:
+    """Those of ``python -m psd``. What depends on the data is None unless it was given."""
+    parser = _Parser(
+        "python -m psd",
+        "Train one model with several optimizers, from one seed and on the same batches; print "
+        "their scores and save a plot. For the paper's experiments, see python -m psd reproduce -h",
     )
-    add = parser.add_argument_group("data").add_argument
-    add(
-        "--data",
-        type=_data,
-        metavar="NAME_OR_FILE",
-        help=f"{', '.join(DATA_SETS)}, or your own {_FILES} file; default: digits",
-    )
-    add("--folder", metavar="DIR", help="your copy of the data set; default: download it, once")
+    add = parser.add_argument
+    sources = f"{', '.join(DATA_SETS)}, or your own .npy, .npz, .csv or .tsv file"
+    add("--data", metavar="NAME_OR_FILE", help=f"{sources}; default: digits")
     add("--validation", action="store_true", help="score on a fifth of the training rows instead")
+    add("--output", metavar="FILE", help="the plot; default: psd-MODEL-DATA.png")
+
     add = parser.add_argument_group("your own file").add_argument
-    add(
-        "--label",
-        metavar="COLUMN",
-        help="what to predict: a table's column by name or number (-1 is the last), an array of "
-        "a .npz, a second .npy file, or none",
-    )
+    labels = "a column's name or number (-1 is the last), an array of a .npz, a .npy file, or none"
+    add("--label", metavar="COLUMN", help=f"what to predict: {labels}")
     add("--task", choices=("classification", "regression"), help="default: as the labels suggest")
-    add("--image", type=count, nargs="+", metavar="N", help="flat rows are images: H W or H W C")
+    add("--image", type=_count, nargs="+", metavar="N", help="flat rows are images: H W or H W C")
     add("--ignore", nargs="+", metavar="COLUMN", help="a table's columns to leave out")
     add("--header", choices=("yes", "no"), help="whether a table's first row is names")
     add("--decimal", choices=(".", ","), metavar="SIGN", help="a table's decimal sign, . or ,")
+
     add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        choices=("rbm", "mlp", "cnn"),
-        help="default: rbm; cnn for cifar10, mlp for a file with labels",
-    )
-    add("--hidden", type=count, nargs="+", metavar="N", help="the sizes of the hidden layers")
-    add("--channels", type=count, nargs="+", metavar="N", help="of a cnn's convolutions")
-    add("--gibbs-steps", type=count, metavar="K", help="the k of an rbm's PCD-k")
+    usual = "default: rbm; cnn for cifar10, mlp for a file with labels"
+    add("--model", choices=("rbm", "mlp", "cnn"), help=usual)
+    add("--hidden", type=_count, nargs="+", metavar="N", help="the sizes of the hidden layers")
+    add("--channels", type=_count, nargs="+", metavar="N", help="of a cnn's convolutions")
+    add("--gibbs-steps", type=_count, metavar="K", help="the k of an rbm's PCD-k")
+
     add = parser.add_argument_group("training").add_argument
-    add(
-        "--optimizers",
-        type=_optimizer,
-        nargs="+",
-        metavar="NAME[=STEP_SIZE]",
-        help=f"any of {', '.join(NAMES)}; default is the choice of psd.fit",
-    )
-    add(
-        "--trials",
-        type=natural,
-        default=TRIALS,
-        metavar="N",
-        help=f"step sizes to try for each optimizer that is given none; default: {TRIALS}",
-    )
-    add("--batch-size", type=count, metavar="N", help="default: the model's own")
-    add("--seed", type=natural, default=0, metavar="N", help="default: 0")
+    names = f"any of {', '.join(NAMES)}; default is the choice of psd.fit"
+    add("--optimizers", type=_optimizer, nargs="+", metavar="NAME[=STEP_SIZE]", help=names)
+    trials = "step sizes to try for each optimizer that is given none; default: %(default)s"
+    add("--trials", type=_natural, default=7, metavar="N", help=trials)
+    add("--batch-size", type=_count, metavar="N", help="default: the model's own")
+
     budget = parser.add_argument_group("budget of each optimizer").add_mutually_exclusive_group()
-    budget.add_argument("--epochs", type=count, metavar="N")
-    budget.add_argument("--steps", type=count, metavar="N")
+    budget.add_argument("--epochs", type=_count, metavar="N")
+    budget.add_argument("--steps", type=_count, metavar="N")
     budget.add_argument("--seconds", type=_positive, metavar="S")
-    parser.add_argument("--output", metavar="FILE", help="the plot; default: psd-MODEL-DATA.png")
-    return parser
+    return parser.parse_args(argv)
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The flags, with the data chosen. Those that do not fit together raise ValueError."""
-    arguments = _parser().parse_args(argv)
-    arguments.lacks_digits = arguments.data is None and bool(missing("sklearn"))
-    arguments.data = arguments.data or ("bars" if arguments.lacks_digits else "digits")
-    _require_data_flags(arguments)
-    # Before a download or a long read, where the model is known by then.
-    if arguments.model or arguments.data in DATA_SETS:
-        require_model_flags(arguments.model or usual_model(arguments.data), arguments)
-    return arguments
-
-
-def _require_data_flags(arguments: argparse.Namespace) -> None:
-    is_file = arguments.data not in DATA_SETS
-    if arguments.folder is not None and (is_file or arguments.data in WITHOUT_FILES):
-        raise ValueError("--folder needs --data to name the data set that is in it")
-    for flag in "label", "task", "image":
-        if getattr(arguments, flag) is not None and not is_file:
-            raise ValueError(f"--{flag} is for your own {_FILES} file, given as --data")
-    for flag in "ignore", "header", "decimal":
-        if getattr(arguments, flag) is not None and suffix_of(arguments.data) not in TABLES:
-            raise ValueError(f"--{flag} is for a table, given as --data FILE.csv")
-    if arguments.image and len(arguments.image) not in (2, 3):
-        raise ValueError("--image takes a height, a width and perhaps a number of channels")
+def reproduction_flags(argv: Sequence[str]) -> argparse.Namespace:
+    """Those of ``python -m psd reproduce``."""
+    parser = _Parser(
+        "python -m psd reproduce",
+        "Run one of the paper's experiments, and save its numbers and curves. After an "
+        "interruption, the same command goes on where it stopped.",
+    )
+    add = parser.add_argument
+    add("name", choices=STUDIES)
+    add("--protocol", choices=("short", "paper"), default="short", help="default: short")
+    add("--budget", type=_count, metavar="N", help="each run's steps (RBM) or epochs (CNN)")
+    add("--output", metavar="DIR", default="psd-results", help="default: psd-results")
+    return parser.parse_args(argv)

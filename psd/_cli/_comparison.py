@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -16,113 +16,30 @@ from .. import optim, presets
 from ..datasets import Dataset, binarize
 from ..models import CNN, MLP, RBM, Estimate, Network
 from ..training import DivergenceError, Run, fit
-from ._data import DATA_SETS, Data, load_data, split
+from ._arguments import MODERN
+from ._data import DATA_SETS, load_data, refuse_flags, split
 
-_MODERN = {name: getattr(optim, name) for name in ("adam", "muon", "adamspectral")}
-_FACTORIES: dict[str, Callable[..., Any]] = {**presets.FACTORIES, **_MODERN}
-NAMES = (*_FACTORIES, "default")
-TRIALS = 7
 # The first trials multiply the usual step size by these powers of the factor.
 _SEARCH_FACTOR, _FIRST_POWERS = 6, (0, 1, -1, 2)
 # Hidden units for rows of up to 64 features, such as the digits, and for longer rows.
 _HIDDEN = {"rbm": (16, 500), "mlp": (100, 300), "cnn": (64, 64)}
-_CHANNELS = (32, 32, 64)
-_GIBBS_STEPS = 10
-_TEMPERATURES = 6000
+_CHANNELS, _GIBBS_STEPS, _TEMPERATURES = (32, 32, 64), 10, 6000
 # Each point of a large RBM's curve takes seconds of annealing.
 _CURVE_POINTS, _LARGE_RBM_CURVE_POINTS = 12, 4
 
 
-class Contender(NamedTuple):
-    """An optimizer's name, and its step size if that is known."""
+@dataclass(eq=False)
+class Result:
+    """An optimizer's run, with its curve. A run that diverged has no final score."""
 
     name: str
     step_size: float | None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """What all the runs share. Each gets ``steps`` or ``seconds``, and the other is None."""
-
-    kind: str  # of the model
-    title: str
-    model: RBM | Network
-    data: Data
-    held_out: str  # "test" or "validation"
-    search_rows: Dataset | None  # the training rows, split again; None if nothing is searched
-    contenders: list[Contender]
-    trials: int
-    batch_size: int
-    steps: int | None
-    seconds: float | None
-    seed: int
-
-    @property
-    def score_name(self) -> str:
-        """Such as "test accuracy (%)". Every score is better when it is higher."""
-        if self.kind == "rbm":
-            return f"{self.held_out} log-likelihood (nats)"
-        return f"{self.held_out} {'R^2' if self.data.is_regression else 'accuracy'} (%)"
-
-    @property
-    def points(self) -> int:
-        """How often a run is scored."""
-        is_large_rbm = isinstance(self.model, RBM) and self.model.n_hidden > _HIDDEN["rbm"][0]
-        return _LARGE_RBM_CURVE_POINTS if is_large_rbm else _CURVE_POINTS
-
-    def loss(self, params: Any, rows: Dataset) -> float:
-        """The model's own loss on the held-out part of ``rows``; for an RBM, minus log p."""
-        if isinstance(self.model, RBM):
-            # One draw whatever the seed, so that all runs can be compared.
-            return self.model.scores(params, (binarize(rows.x_test),), seconds=1e6)["loss"]
-        return self.model.evaluate(params, rows.x_test, rows.y_test)["loss"]
-
-    def score(self, params: Any) -> float:
-        """One point of a curve."""
-        if isinstance(self.model, RBM):
-            return -self.loss(params, self.data.rows)
-        return self._row_scores(self.model.predict(params, self.data.rows.x_test)).mean()
-
-    def final_score(self, params: Any) -> tuple[Estimate, np.ndarray]:
-        """A run's result, and each held-out row's score up to a constant."""
-        x = self.data.rows.x_test
-        if isinstance(self.model, RBM):
-            estimate = bounded_likelihood(self.model, params, x, max_temperatures=_TEMPERATURES)
-            return estimate, -self.model.free_energy(params, binarize(x))
-        by_row = self._row_scores(self.model.predict(params, x))
-        return Estimate(mean := by_row.mean(), mean, mean), by_row
-
-    def _row_scores(self, predicted: Any) -> np.ndarray:
-        """Percentages whose mean is the accuracy, or R^2."""
-        y = self.data.rows.y_test
-        if self.data.is_regression:
-            return 100 * (1 - (predicted - y.astype(float)) ** 2 / y.var(dtype=float))
-        return 100.0 * (predicted == y)
-
-    def baseline(self) -> tuple[str, float]:
-        """The name and the score of a model that learns no relation between the columns."""
-        x_train, y_train, x_test, _ = self.data.rows
-        if self.kind == "rbm":
-            # Laplace's rule, so that no held-out row is impossible.
-            on = (x_train.sum(axis=0, dtype=float) + 1) / (len(x_train) + 2)
-            seen = binarize(x_test).mean(axis=0, dtype=float)
-            return "independent units", np.sum(seen * np.log(on) + (1 - seen) * np.log1p(-on))
-        if self.data.is_regression:
-            return "the training mean", self._row_scores(y_train.mean()).mean()
-        return "the majority class", self._row_scores(np.bincount(y_train).argmax()).mean()
-
-
-@dataclass(eq=False)
-class Result:
-    """A contender's run, with its curve. A run that diverged has no final score."""
-
-    contender: Contender
-    run: Run = field(init=False)
     seconds: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    diverged: DivergenceError | None = None
+    run: Run = field(init=False)
     final: Estimate = field(init=False)
     by_row: np.ndarray = field(init=False)
-    diverged: DivergenceError | None = None
 
 
 def inputs(model: RBM | Network, rows: Dataset) -> tuple[np.ndarray, ...]:
@@ -130,112 +47,187 @@ def inputs(model: RBM | Network, rows: Dataset) -> tuple[np.ndarray, ...]:
     return rows[: 1 if isinstance(model, RBM) else 2]
 
 
-def bounded_likelihood(rbm: RBM, params: Any, x: np.ndarray, **options: Any) -> Estimate:
-    """Of binarized rows, and without the warning of wide bounds, which the commands print."""
+def evaluate(
+    model: RBM | Network, params: Any, x: np.ndarray, y: np.ndarray, **annealing: Any
+) -> tuple[Estimate, np.ndarray]:
+    """The log-likelihood, accuracy or R^2, and each row's own up to a constant."""
+    if not isinstance(model, RBM):
+        by_row = _percentages(model.predict(params, x), y)
+        return Estimate(mean := float(by_row.mean()), mean, mean), by_row
+    # One draw whatever the seed, so that all runs can be compared.
+    x = binarize(x)
     with warnings.catch_warnings():
+        # The commands print the bounds.
         warnings.filterwarnings("ignore", "the bounds on log Z")
-        return rbm.log_likelihood(params, binarize(x), **options)
+        return model.log_likelihood(params, x, **annealing), -model.free_energy(params, x)
 
 
-def usual_model(name: str) -> str:
-    """The default model for one of the known data sets."""
-    return "cnn" if name == "cifar10" else "rbm"
+def _percentages(predicted: Any, y: np.ndarray) -> np.ndarray:
+    """Their mean is the accuracy, or for a float ``y`` R^2."""
+    if y.dtype.kind == "f":
+        return 100 * (1 - (predicted - y.astype(float)) ** 2 / y.var(dtype=float))
+    return 100.0 * (predicted == y)
 
 
-def require_model_flags(kind: str, arguments: argparse.Namespace) -> None:
-    """Refuse the flags of another kind of model."""
-    if arguments.gibbs_steps and kind != "rbm":
-        raise ValueError(f"--gibbs-steps is for --model rbm, not {kind}")
-    if arguments.channels and kind != "cnn":
-        raise ValueError(f"--channels is for --model cnn, not {kind}")
-    if kind == "rbm" and len(arguments.hidden or ()) > 1:
-        raise ValueError("an rbm has one hidden layer, so --hidden takes one size")
+class Comparison:
+    """What all the runs share: the flags, with the model's choices for those that are left open."""
 
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.flags, self.data = flags, load_data(flags)
+        self.rows, rows = self.data.rows, len(self.data.rows.x_train)
+        usual = "mlp" if flags.data not in DATA_SETS and self.data.has_labels else "rbm"
+        self.kind = flags.model or ("cnn" if flags.data == "cifar10" else usual)
+        self.model, self.model_name = self._model()
+        arrays = self.model.check_data(inputs(self.model, self.rows))
+        self.batch_size = min(flags.batch_size or self.model.default_batch_size(arrays), rows)
+        names = presets.NAMES if self.kind == "rbm" else MODERN
+        self.contenders = flags.optimizers or [(name, None) for name in names]
+        self.trials = flags.trials if any(_is_open(*each) for each in self.contenders) else 0
+        if self.trials:
+            self.search_rows = split(f"the training part of {self.data.name}", *self.rows[:2])
+        self.steps = flags.steps or (flags.epochs or 0) * math.ceil(rows / self.batch_size)
+        if not (self.steps or flags.seconds):
+            # An optimizer's trials and its run together take as many steps as `fit` would.
+            steps = self.model.default_steps(arrays, self.batch_size)
+            self.steps = math.ceil(steps / (self.trials + 1))
+        is_large_rbm = isinstance(self.model, RBM) and self.model.n_hidden > _HIDDEN["rbm"][0]
+        self.points = _LARGE_RBM_CURVE_POINTS if is_large_rbm else _CURVE_POINTS
+        # Every score is better when it is higher.
+        score = "R^2 (%)" if self.data.is_regression else "accuracy (%)"
+        score = "log-likelihood (nats)" if self.kind == "rbm" else score
+        self.score_name = f"{'validation' if flags.validation else 'test'} {score}"
 
-def prepare(arguments: argparse.Namespace) -> Comparison:
-    """Load the data, build the model, and take from the model what the flags leave open."""
-    data = load_data(arguments)
-    is_labelled_file = arguments.data not in DATA_SETS and data.has_labels
-    kind = arguments.model or ("mlp" if is_labelled_file else usual_model(arguments.data))
-    require_model_flags(kind, arguments)
-    model, model_name = _model(kind, arguments, data)
-    x, y = data.rows[:2]
-    arrays = model.check_data(inputs(model, data.rows))
-    batch_size = min(arguments.batch_size or model.default_batch_size(arrays) or len(x), len(x))
-    names = presets.NAMES if kind == "rbm" else _MODERN
-    contenders = [Contender(*each) for each in arguments.optimizers or ((n, None) for n in names)]
-    trials = arguments.trials if any(map(_is_open, contenders)) else 0
-    steps = arguments.epochs * math.ceil(len(x) / batch_size) if arguments.epochs else None
-    if not (steps or arguments.seconds):
-        # An optimizer's trials and its run together take as many steps as `fit` would.
-        steps = arguments.steps or math.ceil(model.default_steps(arrays, batch_size) / (trials + 1))
-    return Comparison(
-        kind=kind,
-        title=f"{model_name} on {data.name}",
-        model=model,
-        data=data,
-        held_out="validation" if arguments.validation else "test",
-        search_rows=split(f"the training part of {data.name}", x, y) if trials else None,
-        contenders=contenders,
-        trials=trials,
-        batch_size=batch_size,
-        steps=steps,
-        seconds=arguments.seconds,
-        seed=arguments.seed,
-    )
+    def _model(self) -> tuple[RBM | Network, str]:
+        """The model, and its name in titles."""
+        flags, kind, data, row = self.flags, self.kind, self.data, self.rows.x_train.shape[1:]
+        refuse_flags(flags, kind != "rbm", ["gibbs_steps"], f"--model rbm, not {kind}")
+        refuse_flags(flags, kind != "cnn", ["channels"], f"--model cnn, not {kind}")
+        features = math.prod(row)
+        hidden = flags.hidden or [_HIDDEN[kind][features > 64]]
+        if kind == "rbm":
+            if len(hidden) > 1:
+                raise ValueError("an rbm has one hidden layer, so --hidden takes one size")
+            k = flags.gibbs_steps or _GIBBS_STEPS
+            return RBM(features, hidden[0], k), f"RBM {features} x {hidden[0]} (PCD-{k})"
+        if not data.has_labels:
+            raise ValueError(f"--model {kind} needs labels, and {data.name} has none; give --label")
+        loss = "squared_error" if data.is_regression else "cross_entropy"
+        dense = [*hidden, data.outputs]
+        if kind == "mlp":
+            return MLP([features, *dense], loss=loss), f"MLP {_joined([features, *dense])}"
+        if len(row) != 3:
+            raise ValueError(f"--model cnn needs images, and {data.name} is flat; give --image")
+        channels = list(flags.channels or _CHANNELS)
+        if 2 ** len(channels) > (side := min(row[:2])):
+            raise ValueError(f"--channels: {side} pixels cannot be halved {len(channels)} times")
+        model = CNN(row, channels=channels, dense=dense, kernel_size=5, loss=loss)
+        return model, f"CNN {_joined(channels)} (5x5), dense {_joined(dense)}"
 
+    def baseline(self) -> tuple[str, float]:
+        """The name and the score of a model that learns no relation between the columns."""
+        x_train, y_train, x_test, y_test = self.rows
+        if self.kind == "rbm":
+            # Laplace's rule, so that no held-out row is impossible.
+            on = (x_train.sum(axis=0, dtype=float) + 1) / (len(x_train) + 2)
+            seen = binarize(x_test).mean(axis=0, dtype=float)
+            return "independent units", np.sum(seen * np.log(on) + (1 - seen) * np.log1p(-on))
+        if self.data.is_regression:
+            return "the training mean", _percentages(y_train.mean(), y_test).mean()
+        return "the majority class", _percentages(np.bincount(y_train).argmax(), y_test).mean()
 
-def _model(kind: str, arguments: argparse.Namespace, data: Data) -> tuple[RBM | Network, str]:
-    """The model, and its name in titles."""
-    row = data.rows.x_train.shape[1:]
-    features = math.prod(row)
-    hidden = arguments.hidden or [_HIDDEN[kind][features > 64]]
-    if kind == "rbm":
-        k = arguments.gibbs_steps or _GIBBS_STEPS
-        return RBM(features, hidden[0], k), f"RBM {features} x {hidden[0]} (PCD-{k})"
-    if not data.has_labels:
-        raise ValueError(f"--model {kind} needs labels, and {data.name} has none; give --label")
-    loss = "squared_error" if data.is_regression else "cross_entropy"
-    dense = [*hidden, data.outputs]
-    if kind == "mlp":
-        return MLP([features, *dense], loss=loss), f"MLP {_joined([features, *dense])}"
-    if len(row) != 3:
-        raise ValueError(f"--model cnn needs images, and {data.name} has flat rows; give --image")
-    channels = list(arguments.channels or _CHANNELS)
-    if 2 ** len(channels) > (side := min(row[:2])):
-        raise ValueError(f"--channels: {side} pixels cannot be halved {len(channels)} times")
-    model = CNN(row, channels=channels, dense=dense, kernel_size=5, loss=loss)
-    return model, f"CNN {_joined(channels)} (5x5), dense {_joined(dense)}"
+    def score(self, params: Any) -> float:
+        """One point of a curve. For an RBM it is rougher than the final score, and quicker."""
+        if self.kind == "rbm":
+            return -self._loss(params, self.rows)
+        return evaluate(self.model, params, *self.rows[2:])[0].value
+
+    def _loss(self, params: Any, rows: Dataset) -> float:
+        held_out = (binarize(rows.x_test),) if self.kind == "rbm" else rows[2:]
+        return self.model.scores(params, self.model.check_data(held_out))["loss"]
+
+    def train(self, name: str, step_size: float | None) -> Result:
+        """Choose the step size if need be, then train and score. Divergence is only recorded."""
+        total = self.points + self.trials * _is_open(name, step_size)
+        layout = "{desc}: {percentage:3.0f}% |{bar:30}| {elapsed}{postfix}"
+        result = Result(name, step_size)
+
+        def trial(step_size: float) -> float:
+            bar.set_postfix_str(f"trying {step_size:.3g}")
+            bar.update()
+            try:
+                run = self._fit(name, step_size, self.search_rows, 1 if self.steps else self.points)
+            except DivergenceError:
+                return math.inf
+            loss = self._loss(run.params, self.search_rows)
+            return math.inf if math.isnan(loss) else loss
+
+        def record(run: Run) -> None:
+            result.seconds.append(run.state.seconds)
+            result.scores.append(self.score(run.params))
+            bar.set_postfix_str(f"{self.score_name} {result.scores[-1]:.2f}")
+            bar.update(bar.n < total)
+
+        with tqdm(desc=name, total=total, bar_format=layout, leave=False, disable=None) as bar:
+            if _is_open(name, step_size):
+                result.step_size = search(trial, _usual_step_size(name, self.model), self.trials)
+            try:
+                result.run = self._fit(name, result.step_size, self.rows, self.points, record)
+                result.final, result.by_row = evaluate(
+                    self.model, result.run.params, *self.rows[2:], max_temperatures=_TEMPERATURES
+                )
+            except DivergenceError as error:
+                result.run, result.diverged = error.run, error
+        return result
+
+    def _fit(
+        self, name: str, step_size: float | None, rows: Dataset, points: int, *callbacks: Any
+    ) -> Run:
+        """Train for the budget, and call the callbacks about ``points`` times on the way."""
+        seconds, total, done, so_far = self.flags.seconds, self.steps or 2 * points, 0, {}
+        while total > done:
+            run = fit(
+                self.model,
+                *inputs(self.model, rows),
+                optimizer=step_size and _optimizer(name, step_size, self.model, total),
+                steps=total - done,
+                batch_size=min(self.batch_size, len(rows.x_train)),
+                report_every=done + math.ceil(total / points),
+                callbacks=[*callbacks, lambda run: seconds is not None],
+                progress=False,
+                rng=self.flags.seed,
+                **so_far,
+            )
+            # Schedules count steps. So with a budget of seconds, `fit` stops at its first report,
+            # and the number of steps that fit in the time is estimated anew.
+            done, so_far = run.state.step, {"params": run.params, "state": run.state}
+            total = round(done * seconds / run.state.seconds) if seconds else done
+        return run
 
 
 def _joined(sizes: list[int]) -> str:
     return "-".join(map(str, sizes))
 
 
-def _is_open(contender: Contender) -> bool:
-    """Whether its step size is still to be chosen. `psd.fit` chooses that of "default"."""
-    return contender.step_size is None and contender.name != "default"
+def _is_open(name: str, step_size: float | None) -> bool:
+    """Whether the step size is still to be chosen. `psd.fit` chooses that of "default"."""
+    return step_size is None and name != "default"
 
 
 def _usual_step_size(name: str, model: RBM | Network) -> float:
-    if name in presets.NAMES:
-        return presets.settings(name, model).learning_rate
-    return inspect.signature(_FACTORIES[name]).parameters["learning_rate"].default
+    if name in MODERN:
+        return inspect.signature(getattr(optim, name)).parameters["learning_rate"].default
+    return presets.settings(name, model).learning_rate
 
 
-def _optimizer(contender: Contender, model: RBM | Network, steps: int) -> Any:
+def _optimizer(name: str, peak: float, model: RBM | Network, steps: int) -> Any:
     """With the schedule that all share: constant for half of ``steps``, then falling to 0."""
-    name, peak = contender
-    if peak is None:
-        return None
     schedule = functools.partial(optim.LinearDecay, steps=steps, hold=0.5)
-    if name in _MODERN:
-        return _FACTORIES[name](schedule(peak))
-    scales = presets.step_scales(name, model)
-    rates = {parameter: schedule(peak * scale) for parameter, scale in scales.items()}
+    if name in MODERN:
+        return getattr(optim, name)(schedule(peak))
+    rates = {key: schedule(peak * scale) for key, scale in presets.step_scales(name, model).items()}
     # Here "ssd" is the exact one on networks too, so that it differs from "ssd-f".
     keywords = {} if name == "ssd" else presets.settings(name, model).keywords
-    return _FACTORIES[name](rates or schedule(peak), **keywords)
+    return presets.FACTORIES[name](rates or schedule(peak), **keywords)
 
 
 def search(loss_of: Callable[[float], float], start: float, trials: int) -> float:
@@ -259,86 +251,3 @@ def search(loss_of: Callable[[float], float], start: float, trials: int) -> floa
         losses[power] = loss_of(start * _SEARCH_FACTOR**power)
         best = min(sorted(losses), key=losses.__getitem__)
     return start * _SEARCH_FACTOR**best
-
-
-def train(comparison: Comparison, contender: Contender) -> Result:
-    """Choose the step size if need be, then train and score. Divergence is recorded, not raised."""
-    trials = comparison.trials if _is_open(contender) else 0
-    layout = "{desc}: {percentage:3.0f}% |{bar:30}| {elapsed}{postfix}"
-    total = trials + comparison.points
-    bar = tqdm(desc=contender.name, total=total, bar_format=layout, leave=False, disable=None)
-    with bar:
-
-        def loss_of(step_size: float) -> float:
-            bar.set_postfix_str(f"trying {step_size:.3g}")
-            bar.update()
-            return _trial_loss(comparison, Contender(contender.name, step_size))
-
-        if _is_open(contender):
-            start = _usual_step_size(contender.name, comparison.model)
-            contender = contender._replace(step_size=search(loss_of, start, trials))
-        result = Result(contender)
-
-        def record(run: Run) -> None:
-            result.seconds.append(run.state.seconds)
-            result.scores.append(comparison.score(run.params))
-            bar.set_postfix_str(f"{comparison.score_name} {result.scores[-1]:.2f}")
-            bar.update(bar.n < total)
-
-        try:
-            result.run = _fit(
-                comparison, contender, comparison.data.rows, comparison.points, record
-            )
-            result.final, result.by_row = comparison.final_score(result.run.params)
-        except DivergenceError as error:
-            result.run, result.diverged = error.run, error
-    return result
-
-
-def _trial_loss(comparison: Comparison, contender: Contender) -> float:
-    """The loss on held-out training rows, after a run as long as the real one."""
-    rows, points = comparison.search_rows, 1 if comparison.steps else comparison.points
-    assert rows is not None
-    try:
-        run = _fit(comparison, contender, rows, points, lambda run: None)
-    except DivergenceError:
-        return math.inf
-    loss = comparison.loss(run.params, rows)
-    return math.inf if math.isnan(loss) else loss
-
-
-def _fit(
-    comparison: Comparison,
-    contender: Contender,
-    rows: Dataset,
-    points: int,
-    record: Callable[[Run], None],
-) -> Run:
-    """Train for the comparison's budget, and call ``record`` about ``points`` times on the way."""
-    optimizer = functools.partial(_optimizer, contender, comparison.model)
-    seconds = comparison.seconds
-    fit_model = functools.partial(
-        fit,
-        comparison.model,
-        *inputs(comparison.model, rows),
-        batch_size=min(comparison.batch_size, len(rows.x_train)),
-        rng=comparison.seed,
-        # With a budget of seconds, each call of `fit` ends at its first report.
-        callbacks=[record, lambda run: seconds is not None],
-        progress=False,
-    )
-    total = comparison.steps or 2 * points
-    run = fit_model(optimizer=optimizer(total), steps=total, report_every=math.ceil(total / points))
-    # Schedules count steps, so the number that fits in the time is estimated anew at each report.
-    while seconds:
-        done = run.state.step
-        if (total := round(done * seconds / run.state.seconds)) <= done:
-            break
-        run = fit_model(
-            optimizer=optimizer(total),
-            steps=total - done,
-            report_every=done + math.ceil(total / points),
-            params=run.params,
-            state=run.state,
-        )
-    return run

@@ -10,7 +10,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from .._extras import import_extra
+from ..datasets._files import reading
 
 # On a tie the earlier wins: commas and spaces also occur inside numbers and names.
 _DELIMITERS = "\t;|, "
@@ -35,7 +36,7 @@ def are_codes(numbers: np.ndarray) -> bool:
     return bool((numbers % 1 == 0).all()) and len(np.unique(numbers)) <= _MOST_CODES
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Column:
     """One column of a table."""
 
@@ -46,10 +47,8 @@ class Column:
     delimiter: str
     decimal: str | None  # None if nothing in the file shows the decimal sign
 
-    @property
-    def title(self) -> str | int:
-        """What the user calls it."""
-        return self.name or self.number
+    def __repr__(self) -> str:
+        return repr(self.name or self.number)
 
     @property
     def is_text(self) -> bool:
@@ -78,35 +77,31 @@ class Column:
             "or leave the column out with --ignore",
         )
         if self.decimal is None:
-            self._require_one_reading(is_number, words.str.contains(r"[.,]")[places])
+            # In 1.200 beside 827, the point may separate thousands.
+            has_sign = is_number & words.str.contains(r"[.,]")[places]
+            is_mixed = self.delimiter != "," and (has_sign != is_number).any()
+            if is_mixed or words.str.contains(",").any():
+                advice = "say --decimal . or --decimal ,"
+                self._refuse(has_sign, f"could be a fraction or thousands; {advice}")
         return numbers
-
-    def _require_one_reading(self, is_number: np.ndarray, has_sign: np.ndarray) -> None:
-        """Refuse numbers such as 1.200 beside 827, where the point may separate thousands."""
-        has_commas = self.cells.astype(str).str.contains(",").any()
-        if has_commas or (self.delimiter != "," and not has_sign[is_number].all()):
-            cause = "could be a fraction or thousands; say --decimal . or --decimal ,"
-            self._refuse(is_number & has_sign, cause)
 
     def _refuse(self, is_wrong: np.ndarray, cause: str) -> None:
         if is_wrong.any():
             line = self.cells.index[is_wrong.argmax()]
-            place = f"{self.path}, line {line}, column {self.title!r}"
-            raise ValueError(f"{place}: {str(self.cells[line])!r} {cause}")
+            cell = str(self.cells[line])
+            raise ValueError(f"{self.path}, line {line}, column {self}: {cell!r} {cause}")
 
 
 def read_columns(path: Path, header: str | None, decimal: str | None) -> list[Column]:
     """The columns of a file. ``header`` and ``decimal`` are the flags of those names."""
-    # Numbers are ASCII in every code page, and names that are not UTF-8 stay distinct like this.
-    text = path.read_text("utf-8-sig", errors="backslashreplace")
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
+    with reading(path, "UTF-8 text, which spreadsheets save as 'CSV UTF-8'"):
+        text = path.read_text("utf-8-sig")
     written = text.split("\n")
     delimiter, width = _delimiter(path, written)
     text = _without_comments(text, delimiter, width)
     rows = _first_rows(text.split("\n"), delimiter)
-    while rows and _is_title(rows[min(rows)]):
-        del rows[min(rows)]
+    while rows and not any((first := rows[min(rows)])[1:]) and not _signs(first[0]):
+        del rows[min(rows)]  # a title
     if len(rows) < 2:
         raise ValueError(f"{path} holds no table: it has fewer than two rows of several columns")
     above = written[min(rows) - 1] if min(rows) else ""
@@ -117,9 +112,16 @@ def read_columns(path: Path, header: str | None, decimal: str | None) -> list[Co
     frame = _read_frame(path, text, min(rows), delimiter, decimal)
     unread = (cells.dropna().unique() for _, cells in frame.items() if cells.dtype.kind == "O")
     decimal = decimal or _decimal_sign(map(str, itertools.chain(*unread)))
+    # A delimiter may end the names, or the rows.
+    width = frame.shape[1]
+    if names and (any(names[width:]) or frame.iloc[:, len(names) :].notna().any(axis=None)):
+        raise ValueError(
+            f"{path} has {len(names)} names in its header, but {width} cells in line "
+            f"{frame.index[0]}; name every column, and quote cells that hold the delimiter"
+        )
     return [
         Column(path, i + 1, name, frame[i], delimiter, decimal)
-        for i, name in enumerate(_name_each(path, names, frame))
+        for i, name in zip(frame, names or itertools.repeat(None), strict=False)
         if name or frame[i].notna().any()
     ]
 
@@ -178,10 +180,6 @@ def _without_comments(text: str, delimiter: str, width: int) -> str:
         return line if is_quoted or is_row else ""
 
     return re.sub(r'"[^"]*"|^#.*', kept, text, flags=re.MULTILINE) if "#" in text else text
-
-
-def _is_title(row: list[str]) -> bool:
-    return not any(row[1:]) and not _signs(row[0])
 
 
 def _header(
@@ -245,16 +243,3 @@ def _read_frame(path: Path, text: str, skipped: int, delimiter: str, decimal: st
         raise ValueError(f"{path} is not an even table: {cause}") from None
     frame.index += skipped + 1
     return frame.dropna(how="all")
-
-
-def _name_each(path: Path, names: list[str] | None, frame: Any) -> Sequence[str | None]:
-    """A name for each of the frame's columns. A delimiter may end the names, or the rows."""
-    width = frame.shape[1]
-    if names is None:
-        return [None] * width
-    if any(names[width:]) or frame.iloc[:, len(names) :].notna().any(axis=None):
-        raise ValueError(
-            f"{path} has {len(names)} names in its header, but {width} cells in line "
-            f"{frame.index[0]}; name every column, and quote cells that hold the delimiter"
-        )
-    return [*names, *[""] * width][:width]

@@ -14,10 +14,10 @@ from .._extras import import_extra
 from ..datasets import Dataset
 from ..datasets._dataset import hold_out_fifth
 from ..datasets._files import as_path
-from . import _files
 from ._csv import are_codes
-from ._files import Contents, listed
+from ._files import Contents, as_text, listed, read_npy, read_npz, read_table
 
+_TABLES, _ARRAYS = (".csv", ".tsv"), {".npy": read_npy, ".npz": read_npz}
 _CHANNELS = (1, 2, 3, 4)
 # For one text column. Its rarest words share one feature.
 _MOST_CATEGORIES = 100
@@ -40,7 +40,6 @@ DATA_SETS: dict[str, tuple[str, Callable[..., Dataset]]] = {
     "cifar10": ("CIFAR-10", datasets.load_cifar10),
     "silhouettes": ("Caltech-101 Silhouettes", datasets.load_silhouettes),
 }
-WITHOUT_FILES = ("digits", "bars")
 
 
 class Data(NamedTuple):
@@ -67,9 +66,11 @@ class Data(NamedTuple):
         return self.is_regression or self.outputs > 1
 
 
-def suffix_of(file: str) -> str:
-    """A file's suffix, in lower case."""
-    return Path(file).suffix.lower()
+def refuse_flags(flags: argparse.Namespace, are_idle: bool, names: list[str], use: str) -> None:
+    """A flag that would have no effect is an error."""
+    for name in names:
+        if are_idle and getattr(flags, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} is for {use}")
 
 
 def split(name: object, x: np.ndarray, y: np.ndarray) -> Dataset:
@@ -79,30 +80,51 @@ def split(name: object, x: np.ndarray, y: np.ndarray) -> Dataset:
     return rows
 
 
-def load_data(arguments: argparse.Namespace) -> Data:
+def load_data(flags: argparse.Namespace) -> Data:
     """The data that the flags name. With ``--validation``, training rows replace the test rows."""
-    if arguments.data not in DATA_SETS:
-        return _load_file(as_path(arguments.data), arguments)
-    name, load = DATA_SETS[arguments.data]
-    rows = load(arguments.folder)
-    return Data(name, split(name, *rows[:2]) if arguments.validation else rows)
+    suffix, is_known = Path(flags.data).suffix.lower(), flags.data in DATA_SETS
+    if not is_known and suffix not in (*_ARRAYS, *_TABLES):
+        files = ", ".join((*_ARRAYS, *_TABLES))
+        raise ValueError(f"{flags.data!r} is neither one of {', '.join(DATA_SETS)} nor {files}")
+    has_no_folder = not is_known or flags.data in ("digits", "bars")
+    refuse_flags(flags, has_no_folder, ["folder"], "a download, which --data must name")
+    refuse_flags(flags, is_known, ["label", "task", "image"], "your own file, given as --data")
+    refuse_flags(flags, suffix not in _TABLES, ["ignore", "header", "decimal"], "a table")
+    if flags.image and len(flags.image) not in (2, 3):
+        raise ValueError("--image takes a height, a width and perhaps a number of channels")
+    if is_known:
+        name, load = DATA_SETS[flags.data]
+        rows = load(flags.folder)
+        return Data(name, split(name, *rows[:2]) if flags.validation else rows)
+    path = as_path(flags.data)
+    contents = read_table(path, flags) if suffix in _TABLES else _ARRAYS[suffix](path, flags.label)
+    return _prepared(path, _usable_rows(path, contents), flags)
 
 
-def _load_file(path: Path, arguments: argparse.Namespace) -> Data:
-    if (suffix := suffix_of(arguments.data)) in _files.TABLES:
-        contents = _files.read_table(path, arguments)
-    else:
-        contents = (_files.read_npy if suffix == ".npy" else _files.read_npz)(path, arguments.label)
-    contents = _labelled_rows(path, contents)
-    x = _shaped(path, contents.x, arguments.image)
-    y, kind = _targets(path, contents, arguments.task)
+def _usable_rows(path: Path, contents: Contents) -> Contents:
+    """The contents without the rows whose label is missing."""
+    x, y, notes, categorical, test_rows = contents
+    for array in (a for a in (x, y) if a is not None and a.dtype.kind == "f"):
+        if (places := np.argwhere(np.abs(array) > np.finfo(np.float32).max)).size:
+            raise ValueError(
+                f"{path} holds an infinity in row {places[0, 0]}, or a number beyond 3e38; "
+                "write NaN for a missing value"
+            )
+    if y is None or (keep := y != "" if y.dtype.kind == "U" else ~np.isnan(y)).all():
+        return contents
+    is_train, is_test = np.split(keep, [len(x) - test_rows])
+    if not is_train.any() or (test_rows and not is_test.any()):
+        raise ValueError(f"the labels of {path} are missing; choose others with --label")
+    note = f"Rows left out for a missing label: {len(y) - keep.sum():,}."
+    return Contents(x[keep], y[keep], [*notes, note], categorical, is_test.sum())
+
+
+def _prepared(path: Path, contents: Contents, flags: argparse.Namespace) -> Data:
+    x, (y, kind) = _shaped(path, contents.x, flags.image), _targets(path, contents, flags.task)
     shape = f"{x.shape[1]:,} features" if x.ndim == 2 else " x ".join(map(str, x.shape[1:]))
-    notes = [f"Read {len(x):,} rows of {shape}, {kind}.", *contents.notes]
-    if (is_test := contents.is_test) is None:
-        rows = split(path, x, y)
-    else:
-        rows = Dataset(x[~is_test], y[~is_test], x[is_test], y[is_test])
-    if arguments.validation:
+    notes, n = [f"Read {len(x):,} rows of {shape}, {kind}.", *contents.notes], contents.test_rows
+    rows = Dataset(x[:-n], y[:-n], x[-n:], y[-n:]) if n else split(path, x, y)
+    if flags.validation:
         rows = split(path, *rows[:2])
     # From here on, everything is fitted to the training rows alone.
     if missing := np.isnan(x).sum():
@@ -111,25 +133,22 @@ def _load_file(path: Path, arguments: argparse.Namespace) -> Data:
         if x.ndim > 2:
             raise ValueError(f"{path} holds images with missing pixels or text; correct them")
         rows = _encoded(rows, contents.categorical)
-    if not 0 <= rows.x_train.min() <= rows.x_train.max() <= 1:
+    x_train, y_train, x_test, y_test = rows
+    axis = 0 if x.ndim == 2 else None
+    low, high = x_train.min(axis).astype(float), x_train.max(axis).astype(float)
+    if low.min() >= 0 and high.max() <= 1:
+        low, high = 0.0, 1.0
+    else:
         notes.append(f"{'Each feature is' if x.ndim == 2 else 'Pixels are'} scaled to [0, 1].")
-    notes.append(f"{len(rows.x_train):,} rows train and {len(rows.x_test):,} are held out.")
-    name = _files.as_text(path.name)
-    name = name if name.isprintable() else repr(name)
-    note = textwrap.fill(" ".join(notes), 100, break_on_hyphens=False)
-    return Data(name, _scaled(path, rows), note)
-
-
-def _labelled_rows(path: Path, contents: Contents) -> Contents:
-    """The contents without the rows whose label is missing."""
-    x, y, notes, categorical, is_test = contents
-    if y is None or (keep := y != "" if y.dtype.kind == "U" else ~np.isnan(y)).all():
-        return contents
-    is_test = None if is_test is None else is_test[keep]
-    if not keep.any() or (is_test is not None and len(set(is_test)) < 2):
-        raise ValueError(f"the labels of {path} are missing; choose others with --label")
-    note = f"Rows left out for a missing label: {len(y) - keep.sum():,}."
-    return Contents(x[keep], y[keep], [*notes, note], categorical, is_test)
+    if y.dtype.kind == "f":
+        if not (np.ptp(y_train) and np.ptp(y_test)):
+            raise ValueError(f"the target of {path} must vary in its training and held-out rows")
+        mean, deviation = y_train.mean(), y_train.std()
+        y_train, y_test = (((y - mean) / deviation).astype(np.float32) for y in (y_train, y_test))
+    rows = Dataset(_to_unit(x_train, low, high), y_train, _to_unit(x_test, low, high), y_test)
+    notes.append(f"{len(x_train):,} rows train and {len(x_test):,} are held out.")
+    name, note = as_text(path.name), textwrap.fill(" ".join(notes), 100, break_on_hyphens=False)
+    return Data(name if name.isprintable() else repr(name), rows, note)
 
 
 def _shaped(path: Path, x: np.ndarray, image: list[int] | None) -> np.ndarray:
@@ -189,23 +208,6 @@ def _encoded(rows: Dataset, categorical: Sequence[int]) -> Dataset:
     encoder = compose.make_column_transformer((one_hot, list(categorical)), remainder=fill)
     x_train = encoder.fit_transform(rows.x_train)
     return rows._replace(x_train=x_train, x_test=encoder.transform(rows.x_test))
-
-
-def _scaled(path: Path, rows: Dataset) -> Dataset:
-    """Features in [0, 1], each column alone or all pixels together; targets with variance 1."""
-    x_train, y_train, x_test, y_test = rows
-    axis = 0 if x_train.ndim == 2 else None
-    low, high = x_train.min(axis).astype(float), x_train.max(axis).astype(float)
-    if low.min() >= 0 and high.max() <= 1:
-        low, high = 0.0, 1.0
-    if max(np.max(np.abs([low, high])), np.abs(y_train).max()) > np.finfo(np.float32).max:
-        raise ValueError(f"{path} holds numbers beyond 3e38; do they stand for missing values?")
-    if y_train.dtype.kind == "f":
-        if not (np.ptp(y_train) and np.ptp(y_test)):
-            raise ValueError(f"the target of {path} must vary in its training and held-out rows")
-        mean, deviation = y_train.mean(), y_train.std()
-        y_train, y_test = (((y - mean) / deviation).astype(np.float32) for y in (y_train, y_test))
-    return Dataset(_to_unit(x_train, low, high), y_train, _to_unit(x_test, low, high), y_test)
 
 
 def _to_unit(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -11,8 +11,6 @@ import numpy as np
 from ..datasets._files import as_path, reading
 from ._csv import Column, read_columns
 
-TABLES = (".csv", ".tsv")
-SUFFIXES = (".npy", ".npz", *TABLES)
 _NO_LABEL = "none"
 _LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
 _ROW_NAMES = ("x", "data", "features", "images", "inputs", "arr_0")
@@ -27,7 +25,7 @@ class Contents(NamedTuple):
     y: np.ndarray | None
     notes: list[str]  # how the file was understood
     categorical: Sequence[int] = ()  # the columns of x whose numbers stand for words
-    is_test: np.ndarray | None = None  # for each row, if the file has a test set
+    test_rows: int = 0  # the last rows, if the file has a test set
 
 
 def listed(items: Iterable[object]) -> str:
@@ -55,20 +53,16 @@ def read_table(path: Path, flags: argparse.Namespace) -> Contents:
     features = [column for column in wanted if column is not labels and _is_feature(column)]
     if not features:
         raise ValueError(f"{path} has no columns left to learn from")
-    notes = [f"Columns: {_titles(features)}{f'; labels in {labels.title!r}' if labels else ''}."]
+    notes = [f"Columns: {listed(features)}{f'; labels in {labels}' if labels else ''}."]
     if texts := [column for column in features if column.is_text]:
-        notes.append(f"Text columns, one-hot encoded: {_titles(texts)}.")
+        notes.append(f"Text columns, one-hot encoded: {listed(texts)}.")
     if left_out := [c for c in columns if c is not labels and c not in features]:
-        notes.append(f"Columns left out: {_titles(left_out)}.")
+        notes.append(f"Columns left out: {listed(left_out)}.")
     if columns[0].name is None:
         notes.append("The first row is read as data; if it holds names, say --header yes.")
     x = [np.unique(c.values, return_inverse=True)[1] if c.is_text else c.values for c in features]
     categorical = [features.index(column) for column in texts]
     return Contents(np.stack(x, axis=1), labels.values if labels else None, notes, categorical)
-
-
-def _titles(columns: Sequence[Column]) -> str:
-    return listed(column.title for column in columns)
 
 
 def _named(flag: str, word: str, columns: list[Column]) -> Column:
@@ -80,7 +74,7 @@ def _named(flag: str, word: str, columns: list[Column]) -> Column:
         or [c for c in columns if word in (str(c.number), str(c.number - columns[-1].number - 1))]
     )
     if not found:
-        raise ValueError(f"{flag} {word!r} is not among the columns: {_titles(columns)}")
+        raise ValueError(f"{flag} {word!r} is not among the columns: {listed(columns)}")
     if len(found) > 1:
         raise ValueError(f"{flag} {word!r} is the name of {len(found)} columns; give a number")
     return found[0]
@@ -108,7 +102,7 @@ def _find_labels(path: Path, columns: list[Column]) -> Column | None:
     ]
     if len(found) > 1:
         raise ValueError(
-            f"in {path}, the labels could be in column {_titles(found)}; "
+            f"in {path}, the labels could be in column {listed(found)}; "
             f"say --label COLUMN, or --label {_NO_LABEL}"
         )
     return found[0] if found else None
@@ -132,51 +126,44 @@ def _array_in(path: Path) -> np.ndarray:
 
 def read_npz(path: Path, label: str | None) -> Contents:
     """Arrays that are known by their names, with a test set if the file has one."""
+
+    def member(name: str) -> tuple[str, np.ndarray]:
+        with reading(source := f"{name!r} in {path}", "an array"):
+            return source, np.asarray(archive[name])
+
     with path.open("rb") as file:
         with reading(path, "a .npz file"):
             archive = np.lib.npyio.NpzFile(file)
-        parts = _npz_parts(path, archive.files, label and as_text(label))
-        xs, ys = [], []
-        for x_name, y_name in parts:
-            xs.append(_checked_rows(*_member(path, archive, x_name)))
-            if y_name:
-                ys.append(_checked_labels(*_member(path, archive, y_name), len(xs[-1])))
-    used = [name for part in parts for name in part if name]
-    notes = [f"Arrays: {listed(used)}."]
-    if unused := [name for name in archive.files if name not in used]:
+        x_names, y_names = _npz_names(path, archive.files, label and as_text(label))
+        xs = [_checked_rows(*member(name)) for name in x_names]
+        ys = [_checked_labels(*member(name), len(x)) for name, x in zip(y_names, xs, strict=False)]
+    notes = [f"Arrays: {listed(x_names + y_names)}."]
+    if unused := [name for name in archive.files if name not in x_names + y_names]:
         notes.append(f"Left out: {listed(unused)}.")
-    is_test = np.repeat([False, True], [len(x) for x in xs]) if len(parts) == 2 else None
-    return Contents(_joined(path, xs), _joined(path, ys) if ys else None, notes, (), is_test)
+    x, y = _joined(path, xs), _joined(path, ys) if ys else None
+    return Contents(x, y, notes, test_rows=len(x) - len(xs[0]))
 
 
-def _member(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> tuple[str, np.ndarray]:
-    with reading(source := f"{name!r} in {path}", "an array"):
-        return source, np.asarray(archive[name])
-
-
-def _npz_parts(path: Path, names: list[str], label: str | None) -> list[tuple[str, str | None]]:
-    """The names of the training rows and their labels, then those of the test set, if any."""
+def _npz_names(path: Path, names: list[str], label: str | None) -> tuple[list[str], list[str]]:
+    """Those of the rows and of the labels: for training, and then for the test set, if any."""
     if label not in (None, _NO_LABEL, *names):
         raise ValueError(f"--label {label!r} is not among the arrays of {path}: {listed(names)}")
     stems = {name: name.lower().removesuffix("_train").removeprefix("train_") for name in names}
-    y_names = [label] if label else [n for n in names if stems[n] in (*_LABEL_NAMES, "arr_1")]
-    others = [name for name in names if name not in y_names]
-    x_names = others if len(others) == 1 else [n for n in others if stems[n] in _ROW_NAMES]
-    if len(x_names) != 1 or len(y_names) > 1:
+    ys = [n for n in names if (n == label if label else stems[n] in (*_LABEL_NAMES, "arr_1"))]
+    others = [name for name in names if name not in ys]
+    xs = others if len(others) == 1 else [n for n in others if stems[n] in _ROW_NAMES]
+    if len(xs) != 1 or len(ys) > 1:
         raise ValueError(
             f"{path} holds {listed(names) or 'no arrays'}, and it is not clear which are the rows "
             "and the labels; name them x and y, or x_train, y_train, x_test and y_test"
         )
-    x_name, y_name = x_names[0], None if y_names in ([], [_NO_LABEL]) else y_names[0]
-    x_test, y_test = _test_name(x_name, names), y_name and _test_name(y_name, names)
-    if x_test and y_name and not y_test:
-        raise ValueError(f"{path} has {x_test!r}, but no labels for it")
-    return [(x_name, y_name), (x_test, y_test)] if x_test else [(x_name, y_name)]
-
-
-def _test_name(name: str, names: Sequence[str]) -> str | None:
-    wanted = name.lower().replace("train", "test") if "train" in name.lower() else f"{name}_test"
-    return next((other for other in names if other.lower() == wanted.lower()), None)
+    for found in filter(None, (xs, ys)):
+        own = found[0].lower()
+        wanted = own.replace("train", "test") if "train" in own else f"{own}_test"
+        found += [name for name in names if name.lower() == wanted][:1]
+    if 0 < len(ys) < len(xs):
+        raise ValueError(f"{path} has {xs[1]!r}, but no labels for it")
+    return xs, ys[: len(xs)]
 
 
 def _joined(path: Path, parts: list[np.ndarray]) -> np.ndarray:
@@ -194,7 +181,6 @@ def _checked_rows(source: object, x: np.ndarray) -> np.ndarray:
         raise ValueError(f"{source} holds {x.dtype}, not real numbers")
     if not 2 <= x.ndim <= 4 or not x.size:
         raise ValueError(f"{source} has shape {x.shape}, not (rows, features) or (rows, H, W[, C])")
-    _require_no_infinity(source, x)
     return x
 
 
@@ -209,11 +195,5 @@ def _checked_labels(source: object, y: np.ndarray, rows: int) -> np.ndarray:
         if not is_binary or (y.sum(axis=1) != 1).any():
             raise ValueError(f"{source} has shape {y.shape}: not one label a row, nor one-hot rows")
         return y.argmax(axis=1)
-    _require_no_infinity(source, y)
     y = np.char.decode(y, "utf-8", "backslashreplace") if y.dtype.kind == "S" else y
     return (np.char.strip(y) if y.dtype.kind == "U" else y).reshape(rows)
-
-
-def _require_no_infinity(source: object, array: np.ndarray) -> None:
-    if array.dtype.kind == "f" and (places := np.argwhere(np.isinf(array))).size:
-        raise ValueError(f"{source} holds an infinity in row {places[0, 0]}")

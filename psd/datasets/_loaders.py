@@ -1,5 +1,6 @@
 """The loaders of the five data sets."""
 
+import importlib.util
 import io
 import math
 import tarfile
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._extras import import_extra
+from .._extras import advice
 from ._dataset import Dataset, hold_out_fifth
 from ._files import PathLike, as_path, find_files, locate, reading, unzipped
 
@@ -49,8 +50,12 @@ def load_digits() -> Dataset:
     >>> x_train.shape, y_test.shape
     ((1442, 8, 8, 1), (355,))
     """
-    digits = import_extra("sklearn.datasets", "loading the digits").load_digits()
-    return hold_out_fifth(_images(digits.images[..., None], 16), digits.target.astype(np.int64))
+    # Importing scikit-learn would take a hundred times as long as reading its file.
+    if not (package := importlib.util.find_spec("sklearn")):
+        raise ModuleNotFoundError(advice("loading the digits", "sklearn"), name="sklearn")
+    file = Path(str(package.origin)).parent / "datasets/data/digits.csv.gz"
+    table = np.loadtxt(file, np.int64, delimiter=",")
+    return hold_out_fifth(_images(table[:, :64].reshape(-1, 8, 8, 1), 16), table[:, 64])
 
 
 def load_mnist(path: PathLike | None = None) -> Dataset:

@@ -7,21 +7,22 @@ import pytest
 from sklearn import dummy, metrics
 
 import psd
-from psd._cli import _comparison, _report
-from psd._cli._arguments import parse
-from psd._cli._comparison import NAMES, Contender, Result, prepare, search, train
+from psd._cli import _comparison
+from psd._cli._arguments import NAMES
+from psd._cli._comparison import Result, search
+from psd._cli._report import Report
 from psd.models import Estimate
 
 
 def comparison_of(flags):
-    return prepare(parse(flags.split()))
+    return Report(flags.split()).comparison
 
 
 def test_a_run_is_the_plain_call_of_fit_with_those_flags():
     comparison = comparison_of(
         "--hidden 6 --gibbs-steps 2 --batch-size 500 --epochs 3 --seed 7 --optimizers rmsprop=0.03"
     )
-    result = train(comparison, *comparison.contenders)
+    result = comparison.train(*comparison.contenders[0])
     data, rbm = psd.datasets.load_digits(), psd.models.RBM(64, 6, gibbs_steps=2)
     optimizer = psd.optim.rmsprop(psd.optim.LinearDecay(0.03, 9, hold=0.5))
     run = psd.fit(rbm, data.x_train, optimizer=optimizer, epochs=3, batch_size=500, rng=7)
@@ -33,7 +34,7 @@ def test_a_run_is_the_plain_call_of_fit_with_those_flags():
 
 def test_default_is_fit_with_no_settings():
     comparison = comparison_of("--model mlp --hidden 8 --optimizers default")
-    result = train(comparison, *comparison.contenders)
+    result = comparison.train(*comparison.contenders[0])
     run = psd.fit(psd.models.MLP([64, 8, 10]), *psd.datasets.load_digits()[:2])
     np.testing.assert_array_equal(result.run.params["0.weight"], run.params["0.weight"])
 
@@ -67,7 +68,7 @@ def test_the_search_finds_the_lower_of_two_minima():
 
 def test_with_no_trials_the_step_sizes_are_the_published_ones():
     comparison = comparison_of("--trials 0 --steps 1 --hidden 4 --optimizers ssd")
-    assert train(comparison, *comparison.contenders).contender == ("ssd", 1 / 16)
+    assert comparison.train(*comparison.contenders[0]).step_size == 1 / 16
 
 
 @pytest.mark.parametrize("model", ["rbm --hidden 4", "mlp", "cnn --channels 2"])
@@ -81,7 +82,7 @@ def test_every_optimizer_gets_the_same_effort_and_no_trial_sees_a_test_row(monke
 
     monkeypatch.setattr(_comparison, "fit", fit)
     for contender in comparison.contenders:
-        train(comparison, contender)
+        comparison.train(*contender)
     rows, batch_size = comparison.search_rows, comparison.batch_size
     each = [(len(rows.x_train), 4, 0, batch_size)] * 7 + [(1442, 4, 0, batch_size)]
     assert calls == each * len(NAMES[:-1])
@@ -92,7 +93,7 @@ def test_every_optimizer_gets_the_same_effort_and_no_trial_sees_a_test_row(monke
 
 
 def test_ssd_has_the_published_ratios_and_the_shared_schedule():
-    optimizer = _comparison._optimizer(Contender("ssd", 1 / 8), psd.models.RBM(16, 4), steps=8)
+    optimizer = _comparison._optimizer("ssd", 1 / 8, psd.models.RBM(16, 4), steps=8)
     peaks = {"weight": 1 / 8, "visible_bias": 1 / 16, "hidden_bias": 1 / 4}
     rates = {name: psd.optim.LinearDecay(peak, 8, hold=0.5) for name, peak in peaks.items()}
     assert optimizer == psd.optim.ssd(rates)
@@ -103,7 +104,7 @@ def test_a_budget_of_seconds_ends_with_the_schedule(monkeypatch, name):
     ticks = itertools.count()
     monkeypatch.setattr("psd.training._progress._now", lambda: next(ticks) / 100)
     comparison = comparison_of(f"--seconds 2 --hidden 4 --gibbs-steps 1 --optimizers {name}")
-    result = train(comparison, *comparison.contenders)
+    result = comparison.train(*comparison.contenders[0])
     assert (result.run.state.step, result.seconds[-1]) == (200, pytest.approx(2))
     assert "steps=200" in repr(result.run.optimizer)
 
@@ -141,19 +142,19 @@ def test_a_regression_on_text_and_gaps_is_learnt(tmp_path, rng):
     size[:5] = np.nan
     pd.DataFrame({"size": size, "site": site, "price": price}).to_csv(tmp_path / "a.csv")
     comparison = comparison_of(f"--data {tmp_path}/a.csv --label price --steps 100")
-    result, rows = train(comparison, comparison.contenders[-1]), comparison.data.rows
+    result, rows = comparison.train(*comparison.contenders[-1]), comparison.data.rows
     predicted = comparison.model.predict(result.run.params, rows.x_test)
     assert result.final.value == pytest.approx(100 * metrics.r2_score(rows.y_test, predicted))
     assert result.final.value > 95
 
 
 def verdict_of(flags, curves, margin=0, spread=0):
-    comparison, results = comparison_of(f"--model mlp {flags}"), []
-    for contender, curve in zip(comparison.contenders, curves, strict=True):
-        results.append(Result(contender, list(range(1, len(curve) + 1)), curve))
+    results = (report := Report(f"--model mlp {flags}".split())).results
+    for contender, curve in zip(report.comparison.contenders, curves, strict=True):
+        results.append(Result(*contender, list(range(1, len(curve) + 1)), curve))
         results[-1].final = Estimate(curve[-1], curve[-1] - margin, curve[-1] + margin)
         results[-1].by_row = spread * len(results) * np.array([-1, 1] * 50)
-    return _report.verdict(comparison, results).strip()
+    return report.verdict().strip()
 
 
 def test_the_verdict_gives_the_time_from_which_a_score_is_held():

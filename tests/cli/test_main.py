@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from psd import _cli
 from psd._cli import _comparison
 
 
@@ -68,12 +67,12 @@ def test_no_result_is_a_failure(run, tmp_path):
         ("--data svhn", "'svhn' is neither one of digits"),
         ("--data mnist", "could not download train-images"),
         ("--data nowhere.csv", "nowhere.csv does not exist"),
-        ("--data a.csv --folder .", "needs --data to name"),
+        ("--data a.csv --folder .", "--folder is for a download"),
         ("--trials -1", "--trials: expected"),
         ("--label y", "--label is for your own"),
         ("--data a.npy --ignore id", "--ignore is for a table"),
         ("--data a.npy --image 4", "a height, a width"),
-        ("--folder .", "needs --data"),
+        ("--folder .", "--data must name"),
         ("--data mnist --folder nowhere", "nowhere does not exist"),
         ("--data cifar10 --folder .", "data_batch_1.bin is not in"),
         ("--steps 0", "--steps: expected a whole number above 0"),
@@ -123,7 +122,6 @@ def test_with_no_extras_the_demo_runs_and_says_what_would_add_to_it(run, no_extr
     ],
 )
 def test_one_command_installs_all_that_is_missing(run, no_extras, monkeypatch, flags, packages):
-    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     Path("mine.csv").write_text("1,2\n3,5\n4,4\n")
     status, output, errors = run(flags)
     assert (status, output) == (2, "")
@@ -131,10 +129,10 @@ def test_one_command_installs_all_that_is_missing(run, no_extras, monkeypatch, f
 
 
 def test_an_interrupt_leaves_no_traceback(run, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_cli, "train", interrupt)
+    monkeypatch.setattr(_comparison, "fit", interrupt)
     assert run("")[::2] == (130, "psd: error: interrupted\n")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from psd._cli._arguments import parse
+from psd._cli._arguments import comparison_flags
 from psd._cli._data import load_data
 
 X = np.random.default_rng(0).uniform(-5, 20, (30, 3)).round(2)
@@ -32,7 +32,7 @@ def load(tmp_path, monkeypatch):
         else:
             content = content.encode() if isinstance(content, str) else content
             (tmp_path / (name := "mine.csv")).write_bytes(content)
-        return load_data(parse(["--data", name, *flags.split()]))
+        return load_data(comparison_flags(["--data", name, *flags.split()]))
 
     return load
 
@@ -81,7 +81,6 @@ SAME = {
     "missing class numbers": (NUMBERED.to_csv(index=False) + "1,2,3,NA\n", "--label kind"),
     "thousands": (FRAME.assign(u=[f"{u * 1e3:,.0f}" for u in X[:, 0]]).to_csv(index=False), ""),
     "Excel's UTF-8": (CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), ""),
-    "Windows-1252": (CLEAN.encode("cp1252"), ""),
     "two forms of an accent": (CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}", 1), ""),
     "title and gaps": ("Results,,,\n\n" + CLEAN.replace("\n", "\n\n,,,\n", 4), ""),
     "padded": (CLEAN.replace(",", " , "), ""),
@@ -128,7 +127,8 @@ REFUSED = {
     "labels of mine.npz are missing": ({"x": X, "y": np.full(30, np.nan)}, ""),
     "'sort' is not among the columns: 'u', 'v', 'w', 'kind'": (CLEAN, "--label sort"),
     "the name of 2 columns": (changed(1, 1, "kind"), "--label kind"),
-    "not UTF-8": (CLEAN.encode("utf-16"), ""),
+    "cannot be read as UTF-8.*0xff": (CLEAN.encode("utf-16"), ""),
+    "cannot be read as UTF-8.*0xe9": (CLEAN.encode("cp1252"), ""),
     "holds no table": ("", ""),
     "separate its columns by": ("1\n2\n3\n", ""),
     "too few rows": (X[:4], ""),

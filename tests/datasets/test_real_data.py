@@ -57,8 +57,16 @@ def test_digits_have_a_fixed_balanced_split():
     np.testing.assert_array_equal(data.x_test, datasets.load_digits().x_test)
 
 
+def test_the_digits_are_those_that_scikit_learn_reads():
+    theirs = pytest.importorskip("sklearn.datasets").load_digits()
+    x, y, *_ = datasets.load_digits()
+    # None of the first 30 is held out.
+    np.testing.assert_array_equal(16 * x[:30, ..., 0], theirs.images[:30])
+    np.testing.assert_array_equal(y[:30], theirs.target[:30])
+
+
 def test_digits_say_how_to_get_scikit_learn(monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs scikit-learn.*install .scikit-learn>="):
         datasets.load_digits()
 
