@@ -91,7 +91,10 @@ class BaseRBM(Model):
         if len(data) not in (1, 2):
             raise TypeError(f"an RBM takes one array of data and no labels, not {len(data)} arrays")
         x = self.visible_units._checked("x", data[0], self.n_visible, is_data_set=True)
-        return weighted(x, *data[1:])
+        if len(data) == 1:
+            return (x,)
+        relative = relative_weights(data[1], x)
+        return x, relative, relative * _rbm_defaults.rows_per_row(x, data[1])
 
     def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
         x, counts = (data[0], _counts(data)) if data else (None, None)
@@ -188,16 +191,9 @@ def whole(batch: tuple[Array, ...]) -> Share:
     return Share(0, 1, batch[0].shape[0], take, lambda values, like: values)
 
 
-def weighted(x: Array, weights: Any = None) -> tuple[Array, ...]:
-    """The rows and, if they have weights, those with a mean of 1 and those as counts of rows.
-
-    Counts are the weights themselves, but scaled up if none is as large as 1.
-    """
-    if weights is None:
-        return (x,)
-    xp, relative = namespace(x), relative_weights(weights, x)
-    largest = xp.max(cast(_checks.numeric("sample_weight", weights), xp.float64))
-    return x, relative, relative * (max(float(largest), 1.0) / xp.max(relative))
+def weighted(x: Array, weights: Any) -> tuple[Array, ...]:
+    """The rows and, if they have weights, those with a mean of 1."""
+    return (x,) if weights is None else (x, relative_weights(weights, x))
 
 
 def _counts(data: tuple[Array, ...]) -> Array:
