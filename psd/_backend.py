@@ -70,7 +70,9 @@ def device_of(array: Array) -> Any:
 
 def on_host(array: Array) -> bool:
     """Whether reading a value is free, with no device to wait for."""
-    return is_numpy(array) or not array_api_compat.is_cupy_array(array)
+    if isinstance(array, _NUMPY_TYPES):
+        return True
+    return not (array_api_compat.is_cupy_array(array) or isinstance(array, _cupy.StandIn))
 
 
 def asarray_like(values: Any, like: Array, dtype: Any = None) -> Array:

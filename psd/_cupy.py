@@ -6,6 +6,10 @@ from types import ModuleType
 from typing import Any
 
 
+class StandIn:
+    """What a function is given for a CuPy array while its calls are recorded."""
+
+
 def require_gpu() -> Any:
     """The ``cupy`` module, or an error that says what is missing."""
     try:

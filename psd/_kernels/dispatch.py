@@ -6,7 +6,7 @@ import importlib
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,18 @@ def cuda_kernels(array: Array) -> Any:
     if not on_host(array) and array.dtype.char in "fd" and array.size:
         return _cuda()
     return None
+
+
+def replayed(function: Callable[..., Any], like: Array) -> Callable[..., Any]:
+    """``function``, or on a GPU one that repeats its launches without running its Python.
+
+    It must be long-lived, get all its arrays as arguments, read none of them, and keep nothing.
+    Arguments may nest in tuples, lists and dicts. Arrays and numbers may change from call to call,
+    and any other object counts by its identity.
+    """
+    if type(like) is np.ndarray or on_host(like):
+        return function
+    return functools.partial(_cuda().replay, function)
 
 
 def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:

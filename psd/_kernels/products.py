@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._backend import Array, identity_like, namespace, on_host
-from .dispatch import as_flat, cpu_kernels, empty_flat, kernels_for
+from .dispatch import as_flat, cpu_kernels, cuda_kernels, empty_flat, kernels_for
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
@@ -67,10 +67,7 @@ def matmul(
     if type(right) is Factor:
         right, packed = right
     if type(left) is not np.ndarray:
-        # CuPy would copy a transposed stack, so the thin factor is transposed instead.
-        return (
-            left @ right if left.ndim == 2 or left.flags.c_contiguous else (right.mT @ left.mT).mT
-        )
+        return cuda.matmul(left, right) if (cuda := cuda_kernels(left)) else left @ right
     (rows, inner), columns = left.shape, right.shape[1]
     if (
         rows * inner * columns <= (_SMALL_PRODUCT if rows > 1 < columns else _SMALL_WITH_VECTOR)
@@ -111,7 +108,7 @@ def column_sums(matrix: Array) -> Array:
     xp = namespace(matrix)
     if on_host(matrix):
         return xp.sum(matrix, axis=0)
-    return xp.ones(matrix.shape[0], dtype=matrix.dtype) @ matrix
+    return matmul(xp.ones((1, matrix.shape[0]), dtype=matrix.dtype), matrix)[0]
 
 
 def mix(a: float, first: Array, b: float, second: Array) -> Array:

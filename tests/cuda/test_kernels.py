@@ -58,7 +58,7 @@ def grid(cupy, request, monkeypatch):
     """With two blocks, small arrays take the loops that large ones would."""
     if request.param == "two blocks":
         monkeypatch.setattr("psd._kernels.cuda.program.MAX_BLOCKS", 2)
-        monkeypatch.setattr("psd._kernels.cuda.launch.partials.by_stream", {})
+        monkeypatch.setattr("psd._kernels.cuda.queues._queues.by_stream", {})
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -51,10 +51,10 @@ def test_an_array_on_another_gpu_is_refused(cupy, cuda, emulated):
 
 
 def test_streams_do_not_share_scratch_space(cupy, cuda, emulated, monkeypatch):
-    first = cuda.launch.partials.current()
-    assert cuda.launch.partials.current() is first
+    first = cuda.queues.current_queue()
+    assert cuda.queues.current_queue() is first
     monkeypatch.setattr(cupy.cuda.get_current_stream(), "ptr", 7)
-    assert cuda.launch.partials.current() is not first
+    assert cuda.queues.current_queue() is not first
 
 
 def test_every_formula_has_one_twin(cuda):

@@ -3,8 +3,7 @@
 They check no shapes: the entry points one level up do. Matrix products are cuBLAS's.
 """
 
-from cupy import empty
-
+from .launch import empty, matmul
 from .passes import (
     activate,
     add_noise,
@@ -21,5 +20,6 @@ from .passes import (
     softplus_sums,
     unpool,
 )
+from .queues import replay
 from .steps import descend, diagonal_step, fading, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd, residual_norm, square_svd

@@ -7,9 +7,9 @@ import functools
 import itertools
 import numbers
 import operator
+import os
 import struct
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import cupy
@@ -18,15 +18,18 @@ import numpy as np
 from ..._backend import Array
 from ..dispatch import compiling
 from ..formulas import History
-from ..steps import MAX_STACK, Stack
+from ..steps import Stack
 from ..windows import Axis, Window
 from . import program
-from .program import MAX_BLOCKS
+from .queues import current_queue
+from .recording import active
 
 # From a value to what CuPy is given.
 Converter: TypeAlias = Callable[[Any], Any]
 
 _SCALARS = {"double": "f8", "int": "i4", "unsigned": "u4", "Index": "i8", "bool": "?"}
+# The factors of a product and of what its memory held, which cuBLAS reads from the host.
+_ONE_AND_ZERO = {char: np.array([1, 0], char) for char in program.C_TYPES}
 
 
 def _packer(layout: str) -> Callable[..., Array]:
@@ -35,6 +38,7 @@ def _packer(layout: str) -> Callable[..., Array]:
     return lambda *fields: np.frombuffer(pack(*fields), dtype)
 
 
+@functools.cache
 def _address(dtype: np.dtype, device: int) -> Callable[[Any], int]:
     """From an array, which must be of this dtype and on this device, to its address."""
 
@@ -109,13 +113,8 @@ def _scalar(dtype: np.dtype) -> Converter:
             raise TypeError(f"must be a number on the host, not {type(value).__name__}")
         return dtype.type(value)
 
-    # Most are sizes, which are the same at each step.
-    @functools.lru_cache(typed=True)
-    def integer(value: Any) -> Any:
-        # NumPy refuses a Python integer that does not fit.
-        return dtype.type(operator.index(value))
-
-    return real if dtype.kind == "f" else integer
+    # NumPy refuses a Python integer that does not fit.
+    return real if dtype.kind == "f" else lambda value: dtype.type(operator.index(value))
 
 
 def _converter(c_type: str, dtype: np.dtype, device: int) -> Converter:
@@ -152,6 +151,21 @@ def _kernel(name: str, dtype: np.dtype, device: int) -> tuple[Any, int, list[Con
     return kernel, threads, [_converter(c_type, dtype, device) for c_type, _ in parameters]
 
 
+def empty(shape: Any, dtype: Any) -> Array:
+    """Room for a result."""
+    return (active.recording.allocate if active.recording else cupy.empty)(shape, dtype)
+
+
+def _converted(converters: Iterable[Converter], args: Iterable[Any]) -> Iterator[Any]:
+    recording = active.recording
+    call = functools.partial(recording.call, may_write=False) if recording else operator.call
+    return map(call, converters, args)
+
+
+def _issue(function: Callable[..., None], *args: Any) -> None:
+    (active.recording.perform if active.recording else operator.call)(function, *args)
+
+
 def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()) -> None:
     """Queue a kernel on the current stream, after checking ``args`` against its declaration.
 
@@ -164,11 +178,11 @@ def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = (
     values: list[Any] = []
     try:
         # After an error, the list has the values before the one at fault.
-        values += map(operator.call, converters, args)
+        values += _converted(converters, args)
     except (TypeError, ValueError, OverflowError) as error:
         parameter = program.signatures()[name].parameters[len(values)][1]
         raise type(error)(f"{name}'s {parameter}: {error}") from None
-    kernel((min(blocks, program.MAX_BLOCKS), *stack), (threads,), tuple(values))
+    _issue(kernel, (min(blocks, program.MAX_BLOCKS), *stack), (threads,), tuple(values))
 
 
 def blocks_for(count: int, per_block: int = program.THREADS) -> int:
@@ -186,27 +200,45 @@ def blocks_for_packs(array: Array) -> int:
     return blocks_for(array.nbytes, 16 * program.THREADS)
 
 
-class _Partials(threading.local):
-    """The scratch space of reductions. Launches that could overlap must not share one."""
-
-    def __init__(self) -> None:
-        self.by_stream: dict[tuple[int, int], Array] = {}
-
-    def current(self) -> Array:
-        """Enough for two results from each member of a stack."""
-        stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
-        if stream not in self.by_stream:
-            self.by_stream[stream] = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
-        return self.by_stream[stream]
-
-
-partials = _Partials()
-
-
 def launch_reduction(
     name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()
 ) -> Array:
     """`launch` a kernel that ends in ``over_grid``, and return its result, left on the device."""
-    result = cupy.empty(stack, dtype)
-    launch(name, dtype, blocks, *args, partials.current(), result, stack=stack)
+    result = empty(stack, dtype)
+    launch(name, dtype, blocks, *args, current_queue().partials, result, stack=stack)
     return result
+
+
+@functools.cache
+def _gemm_settings(dtype: np.dtype) -> tuple[int, int, int, int]:
+    """The addresses of 1 and 0, and cuBLAS's names for the dtype and for its arithmetic."""
+    cublas, one = cupy.cuda.cublas, _ONE_AND_ZERO[dtype.char].ctypes.data
+    if dtype == np.float64:
+        return one, one + 8, cupy.cuda.runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F
+    allows_tf32 = int(os.environ.get("CUPY_TF32", "0")) > 0
+    arithmetic = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if allows_tf32 else cublas.CUBLAS_COMPUTE_32F
+    return one, one + 4, cupy.cuda.runtime.CUDA_R_32F, arithmetic
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """``left @ right``, straight from cuBLAS: CuPy's way there takes as long as a small product."""
+    if left.ndim > 2:
+        # CuPy would copy a transposed stack, so the thin factor is transposed.
+        return left @ right if left.flags.c_contiguous else (right.mT @ left.mT).mT
+    (rows, inner), columns, dtype = left.shape, right.shape[-1], left.dtype
+    if right.shape != (inner, columns) or right.dtype != dtype or not columns:
+        return left @ right
+    # To cuBLAS a matrix is stored by columns, so it is asked for `right.T @ left.T`.
+    factors = [
+        x if x.flags.c_contiguous or x.flags.f_contiguous else x.copy() for x in (right, left)
+    ]
+    flips = [int(not x.flags.c_contiguous) for x in factors]
+    ld_a, ld_b = (x.shape[1 - flip] for x, flip in zip(factors, flips, strict=True))
+    out, address = empty((rows, columns), dtype), _address(dtype, cupy.cuda.runtime.getDevice())
+    a, b, c = _converted([address] * 3, [*factors, out])
+    one, zero, kind, arithmetic = _gemm_settings(dtype)
+    cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle()
+    operands = one, a, kind, ld_a, b, kind, ld_b, zero, c, kind, columns
+    algorithm = cublas.CUBLAS_GEMM_DEFAULT
+    _issue(cublas.gemmEx, handle, *flips, columns, rows, inner, *operands, arithmetic, algorithm)
+    return out

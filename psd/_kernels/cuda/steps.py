@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-import cupy
+import numpy as np
 
-from ..._backend import Array, cast
+from ..._backend import Array, cast, on_host
 from ..formulas import History
 from ..steps import Stack
 from . import program
-from .launch import blocks_for, blocks_for_packs, launch, launch_reduction, partials
+from .launch import blocks_for, blocks_for_packs, empty, launch, launch_reduction
+from .queues import current_queue
 
 
 def _blocks_and_size(like: Array, stack: Stack) -> tuple[int, int]:
@@ -33,7 +34,7 @@ def diagonal_step(
 ) -> Array:
     """Fill the new arrays, which follow the gradients and the old ones. Return the peaks."""
     count, dtype, most = len(sizes), arrays[0].dtype, min(program.TABLE_ROWS, program.MAX_BLOCKS)
-    peaks, is_there = cupy.empty(count, dtype), (True, True, *kept, True, *kept)
+    peaks, is_there = empty(count, dtype), (True, True, *kept, True, *kept)
     for start in range(0, count, most):
         wanted = [blocks_for_packs(x) for x in arrays[start : min(start + most, count)]]
         # Each parameter gets one block, and its share of the rest of the grid.
@@ -42,7 +43,7 @@ def diagonal_step(
             own, granted = iter(arrays[i::count]), 1 + int(share * (need - 1))
             table.append((*[next(own) if x else None for x in is_there], sizes[i], blocks, granted))
             blocks += granted
-        outputs = partials.current(), peaks[start:]
+        outputs = current_queue().partials, peaks[start:]
         launch("diagonal_step", dtype, blocks, table, *coefficients, *outputs)
     return peaks
 
@@ -61,7 +62,7 @@ def precondition(
     sums, inputs = None, (square, unit, gradient_peak, history)
     if history.relative_damping:
         (blocks, size), dtype = _blocks_and_size(gradient, stack), gradient.dtype
-        sums = cupy.empty((*stack, 2), dtype)
+        sums = empty((*stack, 2), dtype)
         launch(
             "sum_roots",
             dtype,
@@ -69,7 +70,7 @@ def precondition(
             gradient,
             *inputs,
             size,
-            partials.current(),
+            current_queue().partials,
             sums,
             stack=stack,
         )
@@ -94,9 +95,8 @@ def descend(
     squares: Array | None = None,
 ) -> Array:
     """Fill ``out``. Return its peak or, without a parameter, its sum of squares in float64."""
-    on_device = isinstance(weight, cupy.ndarray)
-    weights = (0.0, cast(weight, dense.dtype)) if on_device else (weight, None)
-    new_squares = cupy.empty(stack, cupy.float64) if param is None else None
+    weights = (weight, None) if on_host(weight) else (0.0, cast(weight, dense.dtype))
+    new_squares = empty(stack, np.float64) if param is None else None
     args = param, dense, scale, *weights, fade, squares, keep, rate, out, new_squares
     if left is None or right is None:
         peak = _over_entries("descend", dense, stack, *args)
@@ -113,6 +113,6 @@ def descend(
 def fading(gradient_peak: Array, peaks: Array, *coefficients: float) -> tuple[Array, Array]:
     """The factor for a step's length, and the new ``peaks``."""
     stack, dtype = peaks.shape[:-1], peaks.dtype
-    outputs = cupy.empty(stack, dtype), cupy.empty(peaks.shape, dtype)
+    outputs = empty(stack, dtype), empty(peaks.shape, dtype)
     launch("fading", dtype, 1, gradient_peak, peaks, *coefficients, *outputs, stack=stack)
     return outputs

@@ -3,12 +3,11 @@
 Each function also takes a stack of matrices.
 """
 
-import cupy
 import numpy as np
 
 from ..._backend import Array
 from ..steps import Stack
-from .launch import blocks_for, launch
+from .launch import blocks_for, empty, launch, matmul
 from .program import SHARED_DOUBLES
 
 _GRAM_TILE = 32
@@ -23,7 +22,7 @@ def _workspace_size(side: int) -> int:
 def _spill(stack: Stack, side: int) -> Array | None:
     """Room for a one-block kernel's matrices, if shared memory is too small for them."""
     size = _workspace_size(side)
-    return cupy.empty((*stack, size), np.float64) if size > SHARED_DOUBLES else None
+    return empty((*stack, size), np.float64) if size > SHARED_DOUBLES else None
 
 
 def _by_factor(name: str, tall: Array, setting: float, *outputs: Array) -> Array:
@@ -31,8 +30,8 @@ def _by_factor(name: str, tall: Array, setting: float, *outputs: Array) -> Array
     stack, (rows, side), dtype = tall.shape[:-2], tall.shape[-2:], tall.dtype
     tiles = blocks_for(side, _GRAM_TILE) ** 2
     count = min(blocks_for(rows, 2 * _GRAM_TILE), blocks_for(4 * _MAX_PARTS, tiles), _MAX_PARTS)
-    parts, factor = (cupy.empty((*stack, n, side, side), np.float64) for n in (count, 1))
-    out, spill = cupy.empty(tall.shape, dtype), _spill(stack, side)
+    parts, factor = (empty((*stack, n, side, side), np.float64) for n in (count, 1))
+    out, spill = empty(tall.shape, dtype), _spill(stack, side)
     launch("gram_parts", dtype, count * tiles, tall, rows, side, count, parts, stack=stack)
     launch(name, dtype, 1, parts, count, side, spill, setting, factor, *outputs, stack=stack)
     launch("transform", dtype, blocks_for(rows * side), tall, factor, rows, side, out, stack=stack)
@@ -47,15 +46,15 @@ def cholesky_qr(tall: Array, shift: float) -> Array:
 def gram_svd(tall: Array, resolution: float) -> tuple[Array, Array, Array]:
     """``U, s, V``. ``U`` divides by no less than ``resolution`` times the largest value."""
     *stack, _, side = tall.shape
-    values = cupy.empty((*stack, side), tall.dtype)
-    right = cupy.empty((*stack, side, side), tall.dtype)
+    values = empty((*stack, side), tall.dtype)
+    right = empty((*stack, side, side), tall.dtype)
     return _by_factor("gram_factors", tall, resolution, values, right), values, right
 
 
 def square_svd(square: Array) -> tuple[Array, Array, Array]:
     """``U, s, V`` of a small square matrix."""
     shape, stack, side, dtype = square.shape, square.shape[:-2], square.shape[-1], square.dtype
-    left, values, right = (cupy.empty(each, dtype) for each in (shape, shape[:-1], shape))
+    left, values, right = (empty(each, dtype) for each in (shape, shape[:-1], shape))
     launch(
         "square_svd", dtype, 1, square, side, _spill(stack, side), left, values, right, stack=stack
     )
@@ -67,12 +66,12 @@ def residual_norm(
 ) -> Array:
     """The norm of ``matrix`` outside the first ``rank`` columns of ``right``."""
     stack, length, dtype = matrix.shape[:-2], matrix.shape[-1], matrix.dtype
-    basis = cupy.empty((*stack, rank + 1 + 2 * steps, length), dtype)
-    probe, norm = cupy.empty((*stack, length, 1), dtype), cupy.empty(stack, dtype)
-    room = cupy.empty((*stack, rank + _workspace_size(steps)), np.float64)
+    basis = empty((*stack, rank + 1 + 2 * steps, length), dtype)
+    probe, norm = empty((*stack, length, 1), dtype), empty(stack, dtype)
+    room = empty((*stack, rank + _workspace_size(steps)), np.float64)
     known, blocks = (values, values.shape[-1], rank, length, steps), blocks_for((rank + 1) * length)
     launch("lanczos_start", dtype, blocks, right, *known, basis, probe, stack=stack)
     for step in range(steps):
-        back, outputs = (matrix @ probe).mT @ matrix, (basis, room, probe, norm)
+        back, outputs = matmul(matmul(matrix, probe).mT, matrix), (basis, room, probe, norm)
         launch("lanczos_step", dtype, 1, back, *known, step, exhausted, *outputs, stack=stack)
     return norm

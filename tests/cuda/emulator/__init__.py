@@ -82,7 +82,16 @@ def _modules():
             "cupy.cuda",
             Device=arrays.Device,
             device=module("cupy.cuda.device", Device=arrays.Device),
-            runtime=SimpleNamespace(getDevice=lambda: 0, getDeviceCount=lambda: 1),
+            runtime=SimpleNamespace(
+                getDevice=lambda: 0, getDeviceCount=lambda: 1, CUDA_R_32F="f", CUDA_R_64F="d"
+            ),
+            cublas=SimpleNamespace(
+                gemmEx=raw.gemm,
+                CUBLAS_COMPUTE_32F="f",
+                CUBLAS_COMPUTE_64F="d",
+                CUBLAS_GEMM_DEFAULT=-1,
+            ),
+            get_cublas_handle=lambda: None,
             get_current_stream=lambda: stream,
         ),
     )

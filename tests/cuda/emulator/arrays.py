@@ -69,6 +69,14 @@ def _reading(function):
     return read
 
 
+def _in_place(function):
+    def change(self, other):
+        function(self, other)
+        return self
+
+    return change
+
+
 def _index(key):
     keys = key if isinstance(key, tuple) else (key,)
     keys = tuple(part.host if isinstance(part, ndarray) else part for part in keys)
@@ -91,7 +99,10 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.host.ctypes.data, device_id=self.device.id)
+        memory = self.host
+        while isinstance(memory.base, np.ndarray):
+            memory = memory.base
+        return SimpleNamespace(ptr=self.host.ctypes.data, device_id=self.device.id, mem=memory)
 
     @property
     def flags(self):
@@ -117,21 +128,24 @@ class ndarray:
     __repr__, __format__ = _reading(repr), _reading(format)
     tolist = _reading(np.ndarray.tolist)
     reshape = on_device(np.ndarray.reshape, launches=0)
+    view = on_device(np.ndarray.view, launches=0)
     T = property(on_device(np.transpose, launches=0))
     mT = property(on_device(np.matrix_transpose, launches=0))
 
 
-for name in "shape", "dtype", "ndim", "size", "nbytes", "strides":
+for name in "shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides":
     setattr(ndarray, name, property(operator.attrgetter(f"host.{name}")))
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OTHER_OPERATORS = "lt le gt ge eq ne neg abs invert"
-_METHODS = "all any astype conj copy max mean min sum"
+_METHODS = "all any astype conj copy max mean min sum take"
 for name in (
-    *(f"__{side}{binary}__" for binary in _BINARY.split() for side in ("", "r", "i")),
+    *(f"__{side}{binary}__" for binary in _BINARY.split() for side in ("", "r")),
     *(f"__{other}__" for other in _OTHER_OPERATORS.split()),
     *_METHODS.split(),
 ):
     setattr(ndarray, name, on_device(getattr(np.ndarray, name)))
+for name in (f"__i{binary}__" for binary in _BINARY.split()):
+    setattr(ndarray, name, _in_place(on_device(getattr(np.ndarray, name))))
 
 
 def empty(shape, dtype=float):

@@ -1,4 +1,4 @@
-"""`cupy.RawModule`, by the host's C++ compiler."""
+"""`cupy.RawModule`, by the host's C++ compiler, and cuBLAS's product."""
 
 import ctypes
 import functools
@@ -28,6 +28,23 @@ def _symbol(name):
 def _bytes_of(value):
     """By CuPy's rules: an array is its address, and anything else goes as it is, unchecked."""
     return np.array([value.data.ptr if isinstance(value, ndarray) else value])
+
+
+def _by_columns(address, dtype, leading, rows=1, columns=1):
+    assert leading >= rows
+    size = leading * columns * np.dtype(dtype).itemsize
+    entries = np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+    return entries.reshape(columns, leading).T[:rows]
+
+
+def gemm(handle, flips_a, flips_b, m, n, k, *args):
+    counts["launches"] += 1
+    alpha, a, b, beta, c, dtype = args[0], args[1:4], args[4:7], args[7], args[8:11], args[11]
+    assert [_by_columns(factor, dtype, 1).item() for factor in (alpha, beta)] == [1, 0]
+    a = _by_columns(*a, k, m).T if flips_a else _by_columns(*a, m, k)
+    b = _by_columns(*b, n, k).T if flips_b else _by_columns(*b, k, n)
+    with np.errstate(all="ignore"):
+        _by_columns(*c, m, n)[...] = a @ b
 
 
 class RawModule:

@@ -1,0 +1,103 @@
+"""Sparing the host the Python between a function's launches, which takes longer than they do."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ..._backend import Array
+from ..steps import MAX_STACK
+from .program import MAX_BLOCKS
+from .recording import Recording, active, split
+
+_WORKSPACE_BYTES = 2**24
+# Arguments of one layout may take so many ways through a function. Further ones are not recorded.
+_MAX_WAYS = 8
+_MAX_LAYOUTS = 1024
+_NUMBERS = int, float, np.float32, np.float64, np.int64
+
+
+class Queue:
+    """What one thread keeps for one stream. Work that could overlap must not share its memory."""
+
+    def __init__(self) -> None:
+        # For reductions: enough for two results from each member of a stack.
+        self.partials = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
+        # By layout: the replays, and the objects whose ids are part of the layout.
+        self.replays: dict[tuple[Any, ...], tuple[list[Callable[..., Any]], list[Any]]] = {}
+
+    @functools.cached_property
+    def workspace(self) -> Array:
+        """For the temporaries of all replays, which run one after another."""
+        return cupy.empty(_WORKSPACE_BYTES, np.uint8)
+
+
+class _Queues(threading.local):
+    def __init__(self) -> None:
+        self.by_stream: dict[tuple[int, int], Queue] = {}
+
+
+_queues = _Queues()
+
+
+def current_queue() -> Queue:
+    """That of this thread, on the current stream of the current device."""
+    stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
+    return _queues.by_stream.get(stream) or _queues.by_stream.setdefault(stream, Queue())
+
+
+def _describe(items: Iterable[Any], layout: list[Any], inputs: list[Any], fixed: list[Any]) -> None:
+    """Sort the leaves into the ``inputs`` that may change and the ``fixed`` objects."""
+    for x in items:
+        if isinstance(x, cupy.ndarray):
+            layout += x.shape, x.strides, x.dtype, x.data.device_id
+            inputs.append(x)
+        elif (kind := type(x)) in _NUMBERS:
+            layout.append(kind)
+            inputs.append(x)
+        elif isinstance(x, dict):
+            layout.append(tuple(x))
+            _describe(x.values(), layout, inputs, fixed)
+        elif isinstance(x, (tuple, list)):
+            layout += kind, len(x)
+            _describe(x, layout, inputs, fixed)
+        else:
+            layout.append(x if kind is str else id(x))
+            fixed.append(x)
+
+
+def _stand_ins(recording: Recording, tree: Any) -> Any:
+    if isinstance(tree, cupy.ndarray) or type(tree) in _NUMBERS:
+        return recording.parameter(tree)
+    if isinstance(tree, (dict, tuple, list)):
+        join, items = split(tree)
+        return join(*[_stand_ins(recording, x) for x in items])
+    return tree
+
+
+def replay(function: Callable[..., Any], *args: Any) -> Any:
+    """``function(*args)``. The second call with one layout is recorded, and later ones replayed."""
+    if active.recording:
+        return function(*args)
+    layout, inputs, fixed, queue = [function], [], [], current_queue()
+    _describe(args, layout, inputs, fixed)
+    if (entry := queue.replays.get(key := tuple(layout))) is None:
+        if len(queue.replays) >= _MAX_LAYOUTS:
+            queue.replays.clear()
+        queue.replays[key] = [], fixed
+        return function(*args)
+    for way in (ways := entry[0]):
+        if (result := way(*inputs)) is not NotImplemented:
+            return result
+    if len(ways) >= _MAX_WAYS:
+        return function(*args)
+    recording = active.recording = Recording(queue.partials)
+    try:
+        result = recording.variable(function(*_stand_ins(recording, args)))
+    finally:
+        active.recording = None
+    ways.append(recording.compiled(result, queue.workspace))
+    return result.value

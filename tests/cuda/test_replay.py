@@ -1,0 +1,142 @@
+"""A replay gives what the function gives, bit for bit, and refuses what it could not repeat."""
+
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+from psd import _kernels, _keys
+from psd._backend import namespace
+from tests.helpers import assert_close, assert_identical, to_numpy
+
+
+@pytest.fixture
+def normal(cupy, rng):
+    return lambda *shape: cupy.asarray(rng.standard_normal(shape, np.float32))
+
+
+def mixed_work(arrays, rate, key, step):
+    """Kernels, products, CuPy's own operations, views, writes in place, and work on numbers."""
+    x, xp = arrays["x"], namespace(arrays["x"])
+    noisy = _kernels.add_noise(x, rate / 2, _keys.derive(key, step))
+    basis = _kernels.orthonormalize(_kernels.matmul(noisy.T, arrays["y"][:, ::2]))
+    basis *= 1 - rate
+    basis[0, :] = rate
+    if step % 2:
+        basis = xp.concat([basis[1:], -basis[:1]], axis=0)
+    x += 1
+    return {"basis": basis.T, "rest": [xp.sum(rate * noisy, axis=0), None, step + 1], "x": x}
+
+
+def counted(function):
+    def wrapped(*args):
+        wrapped.runs += 1
+        return function(*args)
+
+    wrapped.runs = 0
+    return wrapped
+
+
+def test_replays_follow_the_arrays_the_numbers_and_the_branches(normal):
+    function, found, expected = counted(mixed_work), [], []
+    for step in range(8):
+        x, y, numbers = normal(9, 7), normal(9, 6), (0.1 * step + 0.05, 2**63 + step, step)
+        expected.append(mixed_work({"x": x.copy(), "y": y}, *numbers))
+        found.append(_kernels.replayed(function, x)({"x": x, "y": y}, *numbers))
+        assert found[-1]["x"] is x
+        assert found[-1]["rest"][1:] == [None, step + 1]
+    # Compared at the end, so that a result which a later replay wrote over would show.
+    assert_identical(found, expected)
+    # Once plainly, and once for each branch.
+    assert function.runs == 3
+
+
+def test_each_layout_has_its_own_replay(normal):
+    def function(x, count):
+        return _kernels.matmul(x[:count], x.T)
+
+    for _ in range(3):
+        for x in normal(4, 4), normal(4, 4).T, normal(5, 4), normal(4, 4).astype(float):
+            # More values than are recorded.
+            for count in range(1, 12):
+                assert_identical(_kernels.replayed(function, x)(x, count), function(x, count))
+
+
+def test_threads_replay_side_by_side(normal):
+    def function(x):
+        return _kernels.gram(_kernels.gram(x))
+
+    def work(x, results):
+        results += [_kernels.replayed(function, x)(x) for _ in range(30)]
+
+    jobs = [(normal(20, 20), []) for _ in range(2)]
+    threads = [threading.Thread(target=work, args=job) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for x, results in jobs:
+        assert_identical(results, [function(x)] * 30)
+
+
+def test_a_replay_frees_large_temporaries_as_it_goes(cupy, emulated, monkeypatch):
+    arrays, alive, allocate = [], [], cupy.empty
+
+    def empty(shape, dtype):
+        alive.append(sum(array() is not None for array in arrays))
+        arrays.append(weakref.ref(array := allocate(shape, dtype)))
+        return array
+
+    def function(x):
+        for _ in range(5):
+            x = _kernels.mix(1.0, x, 1.0, x)
+        return x
+
+    x = cupy.ones(1000)
+    monkeypatch.setattr("psd._kernels.cuda.recording._LARGEST_SHARE", 0)
+    monkeypatch.setattr("psd._kernels.cuda.queues.Queue.workspace", allocate(8, np.uint8))
+    monkeypatch.setattr(cupy, "empty", empty)
+    results = [to_numpy(_kernels.replayed(function, x)(x)) for _ in range(3)]
+    assert (np.array(results) == 32).all()
+    assert max(alive) <= 2
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda x, outer: float(x[0]), "read an array"),
+        (lambda x, outer: x if x[0] > 0 else -x, "read an array"),
+        (lambda x, outer: x.get(), "call"),
+        (lambda x, outer: x[x > 0], "select by a mask"),
+        (lambda x, outer: x + outer, "not among its arguments"),
+        (lambda x, outer: _kernels.mix(1.0, outer, 1.0, outer), "not among its arguments"),
+        (lambda x, outer: 2 * outer, "not among its arguments"),
+        (lambda x, outer: namespace(outer).exp(x), "Unsupported type|read an array|ufunc"),
+    ],
+)
+def test_what_cannot_be_repeated_is_refused(emulated, normal, misuse, message):
+    x, outer = normal(3), normal(3)
+    function = _kernels.replayed(lambda x: misuse(x, outer), x)
+    function(x)
+    with pytest.raises(TypeError, match=message):
+        function(x)
+
+
+def test_a_stand_in_is_refused_after_its_recording(normal):
+    kept, x = [], normal(3)
+    for _ in range(2):
+        _kernels.replayed(kept.append, x)(x)
+    with pytest.raises(TypeError, match="must not keep"):
+        kept[1] + 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 1), (4, 1, 3), (3, 7, 5)], ids=str)
+def test_products_of_any_layout(cupy, rng, dtype, shape):
+    def layouts(x):
+        return cupy.asarray(x), cupy.asarray(x.T.copy()).T, cupy.asarray(x.repeat(2, 1))[:, ::2]
+
+    a, b = (rng.standard_normal(shape[i : i + 2]).astype(dtype) for i in range(2))
+    for left in layouts(a):
+        for right in layouts(b):
+            assert_close(_kernels.matmul(left, right), a @ b, 10 * np.finfo(dtype).eps)
