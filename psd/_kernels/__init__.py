@@ -8,7 +8,7 @@ from .allocation import aligned_empty
 from .checks import are_finite_floats, extremes
 from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
 from .convolution import convolve, convolve_backward
-from .dispatch import compile_seconds, cpu_kernels, cuda_kernels, replayed
+from .dispatch import called_afresh, compile_seconds, cpu_kernels, cuda_kernels, replayed
 from .factorizations import (
     eigh,
     eigvalsh,

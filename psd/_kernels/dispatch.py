@@ -99,6 +99,12 @@ def replayed(function: Callable[..., Any], like: Array) -> Callable[..., Any]:
     return functools.partial(_cuda().replay, function)
 
 
+def called_afresh(function: Callable[..., Any], *args: Any) -> Any:
+    """``function(*args)``, which gives a number. A replay calls it again, so it may be any code."""
+    recording = getattr(args[-1], "recording", None)
+    return recording.compute(function, *args) if recording else function(*args)
+
+
 def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
     """Vectors for an elementwise kernel, which itself checks nothing."""
     shape, dtype, vectors = like.shape, like.dtype, []

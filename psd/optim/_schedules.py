@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .. import _checks
+from .. import _checks, _kernels
 from .._kinds import storable
 
 Schedule: TypeAlias = Callable[[int], float]
@@ -30,7 +30,11 @@ def rate_at(learning_rate: LearningRate, name: str, step: int) -> float:
         if name not in rate:
             raise ValueError(f"learning_rate has no entry for {name!r}")
         rate = rate[name]
-    return _checks.number(f"learning_rate({step})", rate(step)) if callable(rate) else rate
+    return _kernels.called_afresh(_scheduled, rate, step) if callable(rate) else rate
+
+
+def _scheduled(schedule: Schedule, step: int) -> float:
+    return _checks.number(f"learning_rate({step})", schedule(step))
 
 
 def _warmed(step: int, warmup: int) -> float:

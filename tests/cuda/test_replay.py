@@ -1,5 +1,6 @@
 """A replay gives what the function gives, bit for bit, and refuses what it could not repeat."""
 
+import math
 import threading
 import weakref
 
@@ -8,6 +9,7 @@ import pytest
 
 from psd import _kernels, _keys
 from psd._backend import namespace
+from psd.optim._schedules import rate_at
 from tests.helpers import assert_close, assert_identical, to_numpy
 
 
@@ -50,6 +52,13 @@ def test_replays_follow_the_arrays_the_numbers_and_the_branches(normal):
     assert_identical(found, expected)
     # Once plainly, and once for each branch.
     assert function.runs == 3
+
+
+def test_a_schedule_may_be_any_code(normal):
+    function, x = counted(lambda x, step: x * rate_at(math.sqrt, "", step)), normal(3)
+    for step in range(20):
+        assert_identical(_kernels.replayed(function, x)(x, step), x * math.sqrt(step))
+    assert function.runs == 2
 
 
 def test_each_layout_has_its_own_replay(normal):
@@ -108,18 +117,24 @@ def test_a_replay_frees_large_temporaries_as_it_goes(cupy, emulated, monkeypatch
         (lambda x, outer: float(x[0]), "read an array"),
         (lambda x, outer: x if x[0] > 0 else -x, "read an array"),
         (lambda x, outer: x.get(), "call"),
-        (lambda x, outer: x[x > 0], "select by a mask"),
         (lambda x, outer: x + outer, "not among its arguments"),
         (lambda x, outer: _kernels.mix(1.0, outer, 1.0, outer), "not among its arguments"),
         (lambda x, outer: 2 * outer, "not among its arguments"),
         (lambda x, outer: namespace(outer).exp(x), "Unsupported type|read an array|ufunc"),
     ],
 )
-def test_what_cannot_be_repeated_is_refused(emulated, normal, misuse, message):
+def test_what_cannot_be_repeated_is_refused(normal, misuse, message):
     x, outer = normal(3), normal(3)
     function = _kernels.replayed(lambda x: misuse(x, outer), x)
     function(x)
     with pytest.raises(TypeError, match=message):
+        function(x)
+
+
+def test_a_shape_that_depends_on_entries_is_refused(emulated, normal):
+    function = _kernels.replayed(lambda x: x[x > 0], x := normal(3))
+    function(x)
+    with pytest.raises(TypeError, match="select by a mask"):
         function(x)
 
 

@@ -4,7 +4,7 @@ CuPy checks none of this: it would pass a Python float as a double, and ignore s
 """
 
 import functools
-import itertools
+import math
 import numbers
 import operator
 import os
@@ -63,10 +63,8 @@ def _pointer(dtype: np.dtype, device: int, is_input: bool) -> Converter:
     address = _address(dtype, device)
 
     def convert(value: Any) -> Any:
-        if not address(value):
-            return 0
-        if value.flags.c_contiguous:
-            return value
+        if not address(value) or value.flags.c_contiguous:
+            return 0 if value is None else value
         if not is_input:
             raise ValueError("is written to, and must be contiguous")
         # Even a vector from `ravel` may come here: CuPy's keeps a stride if it can.
@@ -95,17 +93,6 @@ def _table(dtype: np.dtype, device: int) -> Converter:
     return lambda rows: pack(b"".join([row.pack(*map(address, x[:7]), *x[7:]) for x in rows]))
 
 
-def _record(kind: Any, layout: str) -> Converter:
-    pack = _packer(layout)
-
-    def convert(value: Any) -> Any:
-        if not isinstance(value, kind):
-            raise TypeError(f"must be a {kind.__name__}, not {type(value).__name__}")
-        return pack(*(itertools.chain(*value) if kind is Window else value))
-
-    return convert
-
-
 def _scalar(dtype: np.dtype) -> Converter:
     def real(value: Any) -> Any:
         # `float` of an array would wait for the device.
@@ -124,9 +111,11 @@ def _converter(c_type: str, dtype: np.dtype, device: int) -> Converter:
     if c_type == "Table<T>":
         return _table(dtype, device)
     if c_type == "History<T>":
-        return _record(History, dtype.char * len(History._fields))
+        pack = _packer(dtype.char * len(History._fields))
+        return lambda history: pack(*history)
     if c_type == "Window":
-        return _record(Window, "i" * len(Window._fields) * len(Axis._fields))
+        pack = _packer("i" * len(Window._fields) * len(Axis._fields))
+        return lambda window: pack(*window.rows, *window.columns)
     base = c_type.removeprefix("const ").removesuffix("*")
     element = dtype if base == "T" else np.dtype(_SCALARS[base])
     if c_type.endswith("*"):
@@ -195,16 +184,16 @@ def blocks_for_warps(count: int) -> int:
     return blocks_for(32 * count)
 
 
-def blocks_for_packs(array: Array) -> int:
-    """How many blocks cover an array, when each thread takes 16 bytes."""
-    return blocks_for(array.nbytes, 16 * program.THREADS)
+def blocks_for_packs(array: Array, stack: Stack = ()) -> int:
+    """How many blocks cover an array, or one member of a stack, when each thread takes 16 bytes."""
+    return blocks_for(array.nbytes // math.prod(stack), 16 * program.THREADS)
 
 
 def launch_reduction(
-    name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()
+    name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = (), results: Stack = ()
 ) -> Array:
     """`launch` a kernel that ends in ``over_grid``, and return its result, left on the device."""
-    result = empty(stack, dtype)
+    result = empty(stack + results, dtype)
     launch(name, dtype, blocks, *args, current_queue().partials, result, stack=stack)
     return result
 

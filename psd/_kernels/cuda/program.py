@@ -15,15 +15,8 @@ TILE_ROWS, TILE_COLUMNS = 64, 128
 # Every GPU gives a block 48 KiB; the rest is for reductions.
 SHARED_DOUBLES = 6000
 
-_CONSTANTS = {
-    "THREADS": THREADS,
-    "WIDE_THREADS": WIDE_THREADS,
-    "MAX_BLOCKS": MAX_BLOCKS,
-    "TABLE_ROWS": TABLE_ROWS,
-    "TILE_ROWS": TILE_ROWS,
-    "TILE_COLUMNS": TILE_COLUMNS,
-    "SHARED_DOUBLES": SHARED_DOUBLES,
-}
+# The kernels know all those too.
+_CONSTANTS = {name: value for name, value in globals().items() if name.isupper()}
 # Each may use what the earlier ones define.
 _FILES = (
     "common",

@@ -78,6 +78,8 @@ def _stand_ins(recording: Recording, tree: Any) -> Any:
     return tree
 
 
+# Whatever the function does about NumPy's warnings of overflow is not replayed.
+@np.errstate(all="ignore")
 def replay(function: Callable[..., Any], *args: Any) -> Any:
     """``function(*args)``. The second call with one layout is recorded, and later ones replayed."""
     if active.recording:

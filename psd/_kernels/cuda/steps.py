@@ -13,15 +13,9 @@ from .launch import blocks_for, blocks_for_packs, empty, launch, launch_reductio
 from .queues import current_queue
 
 
-def _blocks_and_size(like: Array, stack: Stack) -> tuple[int, int]:
-    """For one member."""
-    size = like.size // math.prod(stack)
-    return blocks_for(size * like.dtype.itemsize, 16 * program.THREADS), size
-
-
-def _over_entries(name: str, like: Array, stack: Stack, *args: Any) -> Array:
-    blocks, size = _blocks_and_size(like, stack)
-    return launch_reduction(name, like.dtype, blocks, *args, size, stack=stack)
+def _over_entries(name: str, like: Array, stack: Stack, *args: Any, results: Stack = ()) -> Array:
+    blocks, size = blocks_for_packs(like, stack), like.size // math.prod(stack)
+    return launch_reduction(name, like.dtype, blocks, *args, size, stack=stack, results=results)
 
 
 def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
@@ -61,19 +55,7 @@ def precondition(
     """Fill ``blend / P``, ``1 / P`` and the three new moments. Return the peak of the first."""
     sums, inputs = None, (square, unit, gradient_peak, history)
     if history.relative_damping:
-        (blocks, size), dtype = _blocks_and_size(gradient, stack), gradient.dtype
-        sums = empty((*stack, 2), dtype)
-        launch(
-            "sum_roots",
-            dtype,
-            blocks,
-            gradient,
-            *inputs,
-            size,
-            current_queue().partials,
-            sums,
-            stack=stack,
-        )
+        sums = _over_entries("sum_roots", gradient, stack, gradient, *inputs, results=(2,))
     return _over_entries(
         "precondition", gradient, stack, gradient, momentum, *inputs, sums, *outputs
     )
