@@ -23,17 +23,17 @@ from .factorizations import (
 from .formulas import History, propagate_nan, reciprocal
 from .gibbs import has_sweep_kernel, sweep
 from .lanczos import ritz_values
-from .layers import cross_entropy, gate, sigmoid_backward
-from .margins import equilibrate, margins, outer
-from .neighbours import count_neighbours
-from .normalization import (
+from .layers import (
     activation,
     activation_backward,
-    centered_sum,
+    add_affine,
+    cross_entropy,
     moments,
-    normalize,
-    normalize_backward,
+    standardize,
+    standardize_backward,
 )
+from .margins import equilibrate, margins, outer
+from .neighbours import count_neighbours
 from .products import (
     Factor,
     column_sums,

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._backend import Array, namespace, on_host, zeros_like
 from .dispatch import cpu_kernels, cuda_kernels, empty_like
-from .layers import gate
+from .layers import activation
 from .products import column_sums
 from .windows import TAPS, Axis, Window, col2im, contiguous_as, im2col, pool, unpool
 
@@ -118,7 +118,7 @@ def convolve(
 
 def _finished(out: Array, pooling: Window | None, rectifies: bool) -> tuple[Array, Array | None]:
     out, winners = pool(out, pooling, True) if pooling else (out, None)
-    return gate(out, out) if rectifies else out, winners
+    return activation(out, "relu") if rectifies else out, winners
 
 
 def convolve_backward(

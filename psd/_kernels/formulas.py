@@ -11,7 +11,7 @@ from .._backend import Array, Namespace
 _ODD_RANGE = 2.0**31
 _STALE = 0.06
 # The activations that `activated` knows.
-IDENTITY, RELU, GELU, SILU = range(4)
+IDENTITY, RELU, GELU, SILU, LOGISTIC, TANH = range(6)
 # The normal distribution's tail is a series in 1 / (1 + TAIL_SCALE * x), times its density.
 TAIL_SCALE = 0.3
 
@@ -118,10 +118,19 @@ def gated(xp: Namespace, value: Array, gate: Array) -> Array:
 
 def activated(xp: Namespace, x: Array, kind: int, series: tuple[float, ...]) -> tuple[Array, Array]:
     """An activation and its slope. GELU and SiLU are ``x`` times a distribution function."""
-    if kind == IDENTITY:
-        return x, 0.0 * x + 1.0
-    if kind == RELU:
-        return gated(xp, x, x), gated(xp, 0.0 * x + 1.0, x)
+    if kind in (IDENTITY, RELU):
+        ones = xp.where(x == x, 1.0, x)
+        return (gated(xp, x, x), gated(xp, ones, x)) if kind == RELU else (x, ones)
+    if kind == TANH:
+        odds, is_near = xp.exp(-2.0 * xp.abs(x)), xp.abs(x) <= 0.5
+        # Near 0, 1 - odds would lose digits, and Lambert's continued fraction is exact to rounding.
+        near = xp.where(is_near, x, 0.0)
+        square = near * near
+        above = near * (135135.0 + square * (17325.0 + square * (378.0 + square)))
+        under = 135135.0 + square * (62370.0 + square * (3150.0 + square * 28.0))
+        above = xp.where(is_near, above, xp.where(x > 0.0, 1.0 - odds, odds - 1.0))
+        slope = 4.0 * odds / ((1.0 + odds) * (1.0 + odds))
+        return above / xp.where(is_near, under, 1.0 + odds), slope
     if kind == GELU:
         density = xp.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
         t = 1.0 / (1.0 + TAIL_SCALE * xp.abs(x))
@@ -134,12 +143,7 @@ def activated(xp: Namespace, x: Array, kind: int, series: tuple[float, ...]) -> 
         tail = odds / (1.0 + odds)
         density = tail * (1.0 - tail)
     below = xp.where(x > 0.0, 1.0 - tail, tail)
-    return x * below, below + x * density
-
-
-def sigmoid_slope(output: Array, low: float) -> Array:
-    """The derivative of the logistic function if ``low`` is 0, and of tanh if it is -1."""
-    return (1.0 - output) * (output - low)
+    return (below, density) if kind == LOGISTIC else (x * below, below + x * density)
 
 
 def scramble(counter: Array, salt: Array) -> Array:

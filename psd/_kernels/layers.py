@@ -1,27 +1,161 @@
-"""The passes of a network's activations and loss."""
+"""The passes of a network's activations, normalisations and loss.
 
-from .._backend import Array, cast, device_of, namespace
+Channels are on the last axis of ``x``, and a vector has one entry of the same dtype for each. Sums
+over the rows end a pass, so that MPI ranks can add theirs before the next.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from .._backend import Array, cast, device_of, namespace, reshaped
 from . import formulas
-from .dispatch import as_flat, cpu_kernels, empty_flat, empty_like, kernels_for
+from .dispatch import cpu_kernels, empty_like, kernels_for
+from .products import column_sums
 from .windows import contiguous_as
 
+KINDS = {
+    None: formulas.IDENTITY,
+    "relu": formulas.RELU,
+    "gelu": formulas.GELU,
+    "silu": formulas.SILU,
+    "logistic": formulas.LOGISTIC,
+    "tanh": formulas.TANH,
+}
+# The passes over channels, which share one kernel.
+FORWARD, BACKWARD, MOMENTS, ADD = range(4)
+_SAMPLE_ROWS = 64
 
-def gate(values: Array, gates: Array) -> Array:
-    """``values`` where ``gates`` is positive, and 0 elsewhere: a ReLU, and its backward pass."""
-    if kernels := kernels_for(values):
-        out = empty_flat(values)
-        kernels.gate(*as_flat(values, values, gates), out)
-        return out.reshape(values.shape)
-    return formulas.gated(namespace(values), values, gates)
+
+@functools.cache
+def tail_series(is_single: bool) -> tuple[float, ...]:
+    """For `formulas.activated`, highest power first. The array API has no ``erf``."""
+    # Beyond the reach, the tail is below the rounding of 1.
+    degree, reach = (7, 5.5) if is_single else (18, 8.5)
+
+    def ratio(t: float) -> float:
+        x = (1 / t - 1) / formulas.TAIL_SCALE
+        return math.sqrt(math.pi / 2) * math.erfc(x / math.sqrt(2)) * math.exp(x * x / 2) / t
+
+    domain = 1 / (1 + formulas.TAIL_SCALE * reach), 1
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(ratio), degree, domain)
+    return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
 
 
-def sigmoid_backward(gradient: Array, output: Array, low: float) -> Array:
-    """The backward pass of the logistic function, whose ``low`` limit is 0, or of tanh."""
-    if cpu := cpu_kernels(gradient):
-        out = empty_flat(gradient)
-        cpu.sigmoid_backward(*as_flat(gradient, gradient, output), low, out)
-        return out.reshape(gradient.shape)
-    return gradient * formulas.sigmoid_slope(output, low)
+def _activated(
+    x: Array, name: str | None, shift: Array, scale: Array, center: Array
+) -> tuple[Array, Array]:
+    xp = namespace(x)
+    x = x if center is None else x - center
+    x = x if scale is None else x * scale
+    x = x if shift is None else x + shift
+    return formulas.activated(xp, x, KINDS[name], tail_series(x.dtype == xp.float32))
+
+
+def _channel_sums(x: Array) -> Array:
+    return column_sums(reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1])))
+
+
+def _weighted(x: Array, weights: Array | None) -> Array:
+    return x if weights is None else x * reshaped(weights, (-1,) + (1,) * (x.ndim - 1))
+
+
+def activation(
+    x: Array, name: str | None, shift: Array = None, scale: Array = None, center: Array = None
+) -> Array:
+    """The activation of that name, if any, of ``(x - center) * scale + shift``."""
+    if kernels := kernels_for(x):
+        out = empty_like(x, x.shape)
+        kernels.channel_pass(FORWARD, x, KINDS[name], shift, scale, center, None, out)
+        return out
+    return _activated(x, name, shift, scale, center)[0]
+
+
+def activation_backward(
+    gradient: Array,
+    x: Array,
+    name: str | None,
+    shift: Array = None,
+    scale: Array = None,
+    center: Array = None,
+) -> tuple[Array, Array, Array]:
+    """The gradients for the ``x`` of `activation`, and for the shift and scale if it had them."""
+    if kernels := kernels_for(x):
+        gradient, inner = contiguous_as(gradient, x.shape), empty_like(x, x.shape)
+        sums = kernels.channel_pass(BACKWARD, x, KINDS[name], shift, scale, center, gradient, inner)
+        # The CPU's kernel does the rest in the same pass.
+        if sums:
+            return inner, *sums
+    else:
+        inner = gradient * _activated(x, name, shift, scale, center)[1]
+    for_shift = None if shift is None else _channel_sums(inner)
+    if scale is None:
+        return inner, for_shift, None
+    return inner * scale, for_shift, _channel_sums(inner * (x if center is None else x - center))
+
+
+def moments(x: Array, weights: Array | None = None) -> tuple[Array, Array]:
+    """Each channel's mean and variance, in float64. Those of a constant channel are exact.
+
+    ``weights`` has one entry for each row. If all are 0, the results are finite but mean nothing.
+    """
+    xp, pixels = namespace(x), math.prod(x.shape[1:-1])
+    typical, count = x, x.shape[0] * pixels
+    if weights is not None:
+        typical = xp.take(x, xp.argmax(weights, keepdims=True), axis=0)
+        total = xp.sum(cast(weights, xp.float64))
+        count = xp.where(total > 0, total * pixels, 1.0)
+    # Squares are taken about a rough mean, so that an offset cannot swamp them.
+    rows = reshaped(typical, (typical.shape[0] * pixels, x.shape[-1]))
+    first, sample = rows[0, :], rows[:: rows.shape[0] // _SAMPLE_ROWS | 1, :]
+    center = first + column_sums(sample - first) / sample.shape[0]
+    if cpu := cpu_kernels(x):
+        sums = cpu.channel_pass(MOMENTS, x, formulas.IDENTITY, None, None, center, weights, x)
+    else:
+        terms = cast(_weighted(deviations := x - center, weights), xp.float64)
+        sums = _channel_sums(terms), _channel_sums(terms * deviations)
+    excess, square = (cast(each, xp.float64) / count for each in sums)
+    return center + excess, xp.abs(square - excess * excess)
+
+
+def add_affine(
+    total: Array, x: Array, shift: Array, scale: Array, center: Array, weights: Array | None
+) -> Array:
+    """``total + weights * ((x - center) * scale + shift)``, with a weight for each row, or 1.
+
+    It may overwrite ``total``.
+    """
+    if cpu := cpu_kernels(x):
+        total = contiguous_as(total, x.shape)
+        cpu.channel_pass(ADD, x, formulas.IDENTITY, shift, scale, center, weights, total)
+        return total
+    return total + _weighted(activation(x, None, shift, scale, center), weights)
+
+
+def _means(x: Array) -> Array:
+    return namespace(x).mean(x, axis=-1, keepdims=True)
+
+
+def standardize(x: Array, epsilon: float) -> tuple[Array, Array]:
+    """``(x - mean) * gain`` along the last axis, and the gains ``(variance + epsilon) ** -0.5``."""
+    if cpu := cpu_kernels(x):
+        out, gains = empty_like(x, x.shape), empty_like(x, (*x.shape[:-1], 1))
+        cpu.standardize(contiguous_as(x, x.shape), epsilon, gains, out)
+        return out, gains
+    deviations = x - _means(x)
+    # This takes out the rounding of a large mean.
+    deviations -= _means(deviations)
+    gains = (_means(deviations * deviations) + epsilon) ** -0.5
+    return deviations * gains, gains
+
+
+def standardize_backward(gradient: Array, z: Array, gains: Array) -> Array:
+    """The gradient for the input of `standardize`, from its results. It may overwrite the first."""
+    if cpu := cpu_kernels(z):
+        cpu.standardize_backward(gradient := contiguous_as(gradient, z.shape), z, gains)
+        return gradient
+    return gains * (gradient - _means(gradient) - z * _means(gradient * z))
 
 
 def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:

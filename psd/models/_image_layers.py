@@ -1,7 +1,6 @@
 """Layers for images of shape (H, W, C): convolution and pooling."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
 
@@ -12,8 +11,7 @@ from .._backend import Array, reshaped
 from .._kernels import Axis, Window
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import Layer, ReLU, Shape
-from ._normalization import BatchNorm, with_activation
+from ._layers import Layer, Shape
 
 Pair: TypeAlias = int | tuple[int, int]
 
@@ -31,18 +29,17 @@ def _padding(value: Any) -> Any:
     return _pair("padding", value, minimum=0)
 
 
+def _require_image(layer: Layer, shape: Shape) -> None:
+    if len(shape) != 3:
+        raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
+
+
 def _axis(length: int, size: int, stride: int, padding: int | None) -> Axis:
     if padding is not None:
         return Axis(length, size, stride, padding, (length + 2 * padding - size) // stride + 1)
     positions = -(-length // stride)
-    return Axis(
-        length, size, stride, max((positions - 1) * stride + size - length, 0) // 2, positions
-    )
-
-
-def _require_image(layer: Layer, shape: Shape) -> None:
-    if len(shape) != 3:
-        raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
+    missing = max((positions - 1) * stride + size - length, 0)
+    return Axis(length, size, stride, missing // 2, positions)
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,12 +48,11 @@ def _sliding(shape: Shape, size: Any, stride: Any, padding: Any) -> Window:
     return Window(*map(_axis, shape[:2], size, stride, paddings))
 
 
-def _window(layer: Any, size: Any, shape: Shape) -> Window:
+def _positions(layer: "Conv | _Pool", shape: Shape) -> Shape:
     _require_image(layer, shape)
-    window = _sliding(shape, size, layer.stride, layer.padding)
-    if window.rows.positions < 1 or window.columns.positions < 1:
+    if min(positions := tuple(axis.positions for axis in layer._window(shape))) < 1:
         raise ValueError(f"{layer} does not fit in images of {shape[0]} x {shape[1]} pixels")
-    return window
+    return positions
 
 
 @dataclass(frozen=True)
@@ -73,11 +69,14 @@ class _Pool(Layer):
         stride = size if self.stride is None else _pair("stride", self.stride)
         _checks.store(self, size=size, stride=stride, padding=padding)
 
+    def _window(self, shape: Shape) -> Window:
+        return _sliding(shape, self.size, self.stride, self.padding)
+
     def output_shape(self, shape: Shape) -> Shape:
-        return *(axis.positions for axis in _window(self, self.size, shape)), shape[2]
+        return *_positions(self, shape), shape[2]
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window = _window(self, self.size, x.shape[1:])
+        window = self._window(x.shape[1:])
         output, winners = _kernels.pool(x, window, self.takes_max)
         return output, (window, winners)
 
@@ -131,7 +130,7 @@ class _GlobalPool(Layer):
         return shape[2:]
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window = Window(*(Axis(side, side, side, 0, 1) for side in x.shape[1:3]))
+        window = _sliding(x.shape[1:], x.shape[1:3], (1, 1), (0, 0))
         output, winners = _kernels.pool(x, window, self.takes_max)
         return output[:, 0, 0, :], (window, winners)
 
@@ -204,10 +203,10 @@ class Conv(Layer):
         )
 
     def _window(self, shape: Shape) -> Window:
-        return _window(self, self.kernel_size, shape)
+        return _sliding(shape, self.kernel_size, self.stride, self.padding)
 
     def output_shape(self, shape: Shape) -> Shape:
-        return *(axis.positions for axis in self._window(shape)), self.channels
+        return *_positions(self, shape), self.channels
 
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
         size = _pair("kernel_size", self.kernel_size)
@@ -228,71 +227,27 @@ class Conv(Layer):
             return {}
         return replace(self, frozen=False).initial_params(shape, np.random.default_rng(0))
 
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+    def forward(
+        self,
+        params: Leaves,
+        x: Array,
+        key: int | None,
+        activation: str | None = None,
+        pooling: Window | None = None,
+    ) -> tuple[Array, Any]:
         window = self._window(x.shape[1:])
-        output, _ = _kernels.convolve(x, params["weight"], params.get("bias"), window, None)
-        return output, (x, window, None, None)
+        arguments = x, params["weight"], params.get("bias"), window, pooling, activation == "relu"
+        output, winners = _kernels.convolve(*arguments)
+        return output, (x, (window, pooling, winners), output, activation)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        x, window, pooling, winners = saved
-        for_input, weight, bias = _kernels.convolve_backward(
-            x, params["weight"], gradient, window, pooling, winners, wants_input
-        )
+        x, windows, output, activation = saved
+        if activation:
+            # A ReLU's output has the same slope as its input.
+            gradient = _kernels.activation_backward(gradient, output, activation)[0]
+        arguments = x, params["weight"], gradient, *windows, wants_input
+        for_input, weight, bias = _kernels.convolve_backward(*arguments)
         grads = {"weight": weight, "bias": bias} if self.bias else {"weight": weight}
         return for_input, {} if self.frozen else grads
-
-
-@dataclass(frozen=True)
-class _FusedConv(Conv):
-    """A convolution with its max pooling, its ReLU or both, in one pass."""
-
-    pool: MaxPool | None = None
-    rectifies: bool = False
-
-    def output_shape(self, shape: Shape) -> Shape:
-        shape = super().output_shape(shape)
-        return self.pool.output_shape(shape) if self.pool else shape
-
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window, pooling = self._window(x.shape[1:]), None
-        if self.pool:
-            pooling = _window(self.pool, self.pool.size, super().output_shape(x.shape[1:]))
-        arguments = x, params["weight"], params.get("bias"), window, pooling
-        output, winners = _kernels.convolve(*arguments, self.rectifies)
-        return output, ((x, window, pooling, winners), output)
-
-    def backward(
-        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
-    ) -> tuple[Array | None, Leaves]:
-        saved, output = saved
-        gradient = _kernels.gate(gradient, output) if self.rectifies else gradient
-        return super().backward(params, saved, gradient, wants_input)
-
-
-def _joined(first: Layer, second: Layer) -> Layer | None:
-    if type(first) is BatchNorm:
-        return with_activation(first, second)
-    if type(first) is Conv:
-        first = _FusedConv(**vars(first))
-    if type(first) is not _FusedConv:
-        return None
-    if type(second) is ReLU:
-        return replace(first, rectifies=True)
-    # Pooling windows that overlap would each filter their shared pixels again.
-    if type(second) is MaxPool and second.size == second.stride and first.pool is None:
-        # ReLU keeps order, so it may as well follow the pooling.
-        return replace(first, pool=second)
-    return None
-
-
-def fused(layers: Sequence[Layer]) -> list[Layer]:
-    """Equivalent layers, in which one pass does the work of several where a kernel can."""
-    result: list[Layer] = []
-    for layer in layers:
-        if result and (joined := _joined(result[-1], layer)):
-            result[-1] = joined
-        else:
-            result.append(layer)
-    return result

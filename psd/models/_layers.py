@@ -154,96 +154,32 @@ class Dense(Layer):
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
         return {"weight": (self.units, math.prod(shape)), "bias": (self.units,)}
 
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        rows, weight = _as_matrix(x), params["weight"]
-        output = (
-            rows @ weight.T if is_sparse(rows) else _kernels.matmul(rows, weight.T, sparse="left")
-        )
-        output += params["bias"]
-        return output, (rows, x.shape)
+    def forward(
+        self, params: Leaves, x: Array, key: int | None, activation: str | None = None
+    ) -> tuple[Array, Any]:
+        rows, weight = x if x.ndim == 2 else reshaped(x, (x.shape[0], -1)), params["weight"].T
+        sums = rows @ weight if is_sparse(rows) else _kernels.matmul(rows, weight, "left")
+        output = _kernels.activation(sums, activation, params["bias"])
+        return output, (rows, x.shape, sums, activation)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        rows, shape = saved
+        rows, shape, sums, name = saved
+        if name:
+            gradient, bias, _ = _kernels.activation_backward(gradient, sums, name, params["bias"])
+        else:
+            bias = _kernels.column_sums(gradient)
         if is_sparse(rows):
             weight = _kernels.contiguous((rows.T @ gradient).T)
         else:
-            weight = _kernels.matmul(gradient.T, rows, sparse="right")
-        grads = {"weight": weight, "bias": _kernels.column_sums(gradient)}
-        if not wants_input:
-            return None, grads
-        return reshaped(_kernels.matmul(gradient, params["weight"], sparse="left"), shape), grads
+            weight = _kernels.matmul(gradient.T, rows, "right")
+        for_rows = _kernels.matmul(gradient, params["weight"], "left") if wants_input else None
+        return reshaped(for_rows, shape), {"weight": weight, "bias": bias}
 
 
-class _Elementwise(Layer):
-    """A layer without parameters whose derivative follows from its output."""
-
-    def _value(self, x: Array) -> Array:
-        raise NotImplementedError
-
-    def _chain(self, output: Array, gradient: Array) -> Array:
-        raise NotImplementedError
-
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        output = self._value(x)
-        return output, output
-
-    def backward(
-        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
-    ) -> tuple[Array | None, Leaves]:
-        return self._chain(saved, gradient), {}
-
-
-def _as_matrix(x: Array) -> Array:
-    return x if x.ndim == 2 else namespace(x).reshape(x, (x.shape[0], -1))
-
-
-def logistic(x: Array) -> Array:
-    """``1 / (1 + exp(-x))``, with no overflow."""
-    rows = _as_matrix(x)
-    means = _kernels.activate(rows, zeros_like(x, rows.shape[1:]), gain=1.0, off=0.0)
-    return namespace(x).reshape(means, x.shape)
-
-
-@storable("relu")
-@dataclass(frozen=True)
-class ReLU(_Elementwise):
-    """``max(x, 0)``."""
-
-    def _value(self, x: Array) -> Array:
-        return _kernels.gate(x, x)
-
-    def _chain(self, output: Array, gradient: Array) -> Array:
-        return _kernels.gate(gradient, output)
-
-
-@storable("logistic")
-@dataclass(frozen=True)
-class Logistic(_Elementwise):
-    """``1 / (1 + exp(-x))``."""
-
-    def _value(self, x: Array) -> Array:
-        return logistic(x)
-
-    def _chain(self, output: Array, gradient: Array) -> Array:
-        return _kernels.sigmoid_backward(gradient, output, 0.0)
-
-
-@storable("tanh")
-@dataclass(frozen=True)
-class Tanh(_Elementwise):
-    """``tanh(x)``."""
-
-    def _value(self, x: Array) -> Array:
-        return namespace(x).tanh(x)
-
-    def _chain(self, output: Array, gradient: Array) -> Array:
-        return _kernels.sigmoid_backward(gradient, output, -1.0)
-
-
-class _Gated(Layer):
-    """``x`` times a function of ``x`` that rises from 0 to 1."""
+class Activation(Layer):
+    """A function of each entry, which the kernels know by its name."""
 
     name: ClassVar[str]
 
@@ -253,12 +189,36 @@ class _Gated(Layer):
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        return _kernels.activation_backward(saved, self.name, gradient), {}
+        return _kernels.activation_backward(gradient, saved, self.name)[0], {}
+
+
+@storable("relu")
+@dataclass(frozen=True)
+class ReLU(Activation):
+    """``max(x, 0)``."""
+
+    name = "relu"
+
+
+@storable("logistic")
+@dataclass(frozen=True)
+class Logistic(Activation):
+    """``1 / (1 + exp(-x))``."""
+
+    name = "logistic"
+
+
+@storable("tanh")
+@dataclass(frozen=True)
+class Tanh(Activation):
+    """``tanh(x)``."""
+
+    name = "tanh"
 
 
 @storable("gelu")
 @dataclass(frozen=True)
-class GELU(_Gated):
+class GELU(Activation):
     """``x * Φ(x)``, where ``Φ`` is the standard normal distribution function."""
 
     name = "gelu"
@@ -266,7 +226,7 @@ class GELU(_Gated):
 
 @storable("silu")
 @dataclass(frozen=True)
-class SiLU(_Gated):
+class SiLU(Activation):
     """``x / (1 + exp(-x))``."""
 
     name = "silu"
@@ -304,4 +264,4 @@ class Dropout(Layer):
         return gradient * saved, {}
 
 
-ACTIVATIONS = {"relu": ReLU, "logistic": Logistic, "tanh": Tanh, "gelu": GELU, "silu": SiLU}
+ACTIVATIONS = {kind.name: kind for kind in (ReLU, Logistic, Tanh, GELU, SiLU)}

@@ -44,9 +44,9 @@ class Loss:
         """1 for the outputs that make each row's prediction, and 0 for the others."""
         return namespace(outputs).ones_like(outputs)
 
-    def hits(self, outputs: Array, y: Array) -> Array | None:
-        """Which predictions are right, where that has a meaning."""
-        return None
+    def scores(self, outputs: Array, y: Array) -> dict[str, Array]:
+        """For the loss, and for classes the accuracy, a matrix whose rows add up to the rows'."""
+        return {"loss": self.terms_and_gradient(outputs, y)[0]}
 
 
 def _like_outputs(y: Array, outputs: Array) -> Array:
@@ -121,8 +121,9 @@ class CrossEntropy(Loss):
     def of_interest(self, outputs: Array) -> Array:
         return self.smoothed(self.predict(outputs), outputs, 0.0)
 
-    def hits(self, outputs: Array, y: Array) -> Array:
-        return (self.predict(outputs) == self._classes(y))[:, None]
+    def scores(self, outputs: Array, y: Array) -> dict[str, Array]:
+        hits = self.predict(outputs) == self._classes(y)
+        return super().scores(outputs, y) | {"accuracy": hits[:, None]}
 
 
 class LogisticLoss(Loss):
@@ -153,8 +154,10 @@ class LogisticLoss(Loss):
         """1 where the output is positive, and 0 elsewhere."""
         return super().predict(cast(outputs > 0, namespace(outputs).int64))
 
-    def hits(self, outputs: Array, y: Array) -> Array:
-        return (outputs > 0) == (_like_outputs(y, outputs) > 0.5)
+    def scores(self, outputs: Array, y: Array) -> dict[str, Array]:
+        xp, hits = namespace(outputs), (outputs > 0) == (_like_outputs(y, outputs) > 0.5)
+        accuracy = xp.mean(cast(hits, xp.float64), axis=1, keepdims=True)
+        return super().scores(outputs, y) | {"accuracy": accuracy}
 
 
 class SquaredError(Loss):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +36,9 @@ from ._losses import (
     weighted,
 )
 from ._model import Model, with_shapes
-from ._network_inputs import INPUT_UNITS
+from ._network_inputs import INPUT_UNITS, checked_rows
 from ._normalization import Batch, BatchNorm, calibration_batches
-from ._rows import as_input, require_finite_rows, row_slices
+from ._rows import as_input, row_slices
 from ._sequential import Sequential, Stage, without_caches
 from ._shares import Share, key_from_row
 
@@ -163,9 +163,8 @@ class Network(Model):
         params : dict of arrays
         x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
         """
-        parts = self._outputs(self.check_params(params), self._checked_rows(x))
-        joined = _joined([outputs for _, outputs in parts])
-        return reshaped(joined, (joined.shape[0], *self._output_shape))
+        outputs = self._by_chunks(self.check_params(params), checked_rows(x, self.input_shape))
+        return reshaped(outputs, (outputs.shape[0], *self._output_shape))
 
     @across_bridge
     def predict(self, params: Leaves, x: Any) -> Array:
@@ -180,16 +179,18 @@ class Network(Model):
         -------
         array of shape (rows,) for class numbers or one output, and else (rows, outputs)
         """
-        predictions = []
-        for _, outputs in self._outputs(self.check_params(params), self._checked_rows(x)):
+
+        def predictions(outputs: Array, *_: Any) -> Array:
             # NaN would pass for class 0.
             if not math.isfinite(_kernels.largest_magnitude(outputs)):
                 raise ValueError(
                     f"the network's outputs for this x are not finite in {outputs.dtype}, which "
                     "is the precision of params"
                 )
-            predictions.append(self._loss.predict(outputs))
-        return _joined(predictions)
+            return self._loss.predict(outputs)
+
+        params, x = self.check_params(params), checked_rows(x, self.input_shape)
+        return self._by_chunks(params, x, predictions)
 
     @across_bridge
     def evaluate(
@@ -227,26 +228,25 @@ class Network(Model):
         array with the shape of ``x``
         """
         params = self.check_params(params)
-        x, y = (self._checked_rows(x), None) if y is None else self.check_data((x, y))
+        x, y = (checked_rows(x, self.input_shape), None) if y is None else self.check_data((x, y))
         if output is not None:
             if y is not None:
                 raise TypeError("give y or output, not both")
             if (output := _checks.count("output", output, minimum=0)) >= self._width:
                 raise ValueError(f"output must be below {self._width}, not {output}")
-        parts = []
-        for rows in row_slices(x.shape[0], max(math.prod(self.input_shape), self._widest)):
-            outputs, saved = self._body.forward(params, self._as_input(params, x[rows, ...]), None)
-            flat = reshaped(outputs, (outputs.shape[0], self._width))
+
+        def gradients(outputs: Array, rows: slice, saved: Any) -> Array:
             if y is not None:
-                gradient = self._loss.terms_and_gradient(flat, y[rows, ...])[1]
+                gradient = self._loss.terms_and_gradient(outputs, y[rows, ...])[1]
             elif output is not None:
-                gradient = zeros_like(flat, flat.shape)
+                gradient = zeros_like(outputs, outputs.shape)
                 gradient[:, output] = 1
             else:
-                gradient = self._loss.of_interest(flat)
-            found = self._body.backward(params, saved, reshaped(gradient, outputs.shape), True)[0]
-            parts.append(found / params[INPUT_UNITS[1]] if INPUT_UNITS[1] in params else found)
-        return reshaped(_joined(parts), x.shape)
+                gradient = self._loss.of_interest(outputs)
+            found = self._backward(params, saved, gradient, True)[0]
+            return found / params[INPUT_UNITS[1]] if INPUT_UNITS[1] in params else found
+
+        return reshaped(self._by_chunks(params, x, gradients), x.shape)
 
     # The methods that `psd.fit` calls. `Model` describes them.
 
@@ -267,7 +267,7 @@ class Network(Model):
             raise TypeError(
                 f"a network takes x and y, and perhaps sample_weight, not {len(data)} arrays"
             )
-        x, y = self._checked_rows(data[0]), _checks.numeric("y", data[1])
+        x, y = checked_rows(data[0], self.input_shape), _checks.numeric("y", data[1])
         require_same_place({"x": x, "y": y})
         if y.shape[:1] != x.shape[:1]:
             raise ValueError(f"x has {x.shape[0]} rows, but y has shape {y.shape}")
@@ -283,6 +283,7 @@ class Network(Model):
     def batch_gradient(
         self, params: Leaves, batch: tuple[Array, ...], carry: Leaves | None, key: int
     ) -> tuple[Array, Leaves, Leaves | None]:
+        self._require_rows(batch[0].shape[0], carry)
         return self._gradient(params, batch, key, Batch())
 
     def split_gradient(
@@ -292,6 +293,7 @@ class Network(Model):
             return super().split_gradient(params, share, carry, key)
         if share.rows < share.parts or not self._can_split:
             return self.batch_gradient(params, share.take(range(share.rows)), carry, key)
+        self._require_rows(share.rows, carry)
         own = share.of(share.rows)
 
         def means(*arrays: Array) -> list[Array]:
@@ -304,13 +306,19 @@ class Network(Model):
         loss, *sums = means(loss, *map(grads.get, names))
         return loss, grads | dict(zip(names, sums, strict=True)), carry
 
+    def _require_rows(self, rows: int, carry: Leaves | None) -> None:
+        """Refuse one value for each channel. Later in a run, it is only the end of an epoch."""
+        if rows == 1 and carry is None and any(math.prod(s[:-1]) == 1 for s in self._normalized):
+            raise ValueError(
+                "BatchNorm makes a batch of one row all zeros; use a larger batch_size or LayerNorm"
+            )
+
     def _gradient(
         self, params: Leaves, data: tuple[Array, ...], key: int, batch: Batch
     ) -> tuple[Array, Leaves, Leaves | None]:
-        (x, y, *weights), carry = data, None
-        with batch.weighted(weights[0] if weights and self.state_names else None).in_use():
-            outputs, saved = self._body.forward(params, self._as_input(params, x), key)
-        rows = outputs.shape[0]
+        (x, y, *weights), carry, rows = data, None, data[0].shape[0]
+        batch = batch.weighted(weights[0]) if weights and self._normalized else batch
+        outputs, saved = batch.forward(self._body, params, self._as_input(params, x), key)
         flat = reshaped(outputs, (rows, self._width))
         if self.label_smoothing:
             y = self._loss.smoothed(y, flat, self.label_smoothing)
@@ -319,14 +327,15 @@ class Network(Model):
             terms, gradient = weighted(terms, weights[0]), weighted(gradient, weights[0])
         # Not over the batch's own total weight: that would bias the mean, and might be 0.
         loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
-        _, grads = self._body.backward(params, saved, reshaped(gradient, outputs.shape), False)
+        _, grads = self._backward(params, saved, gradient, False)
         if self.penalty:
             value, extra = penalty_of(self.penalty, params, self.state_names)
             loss += value
             grads |= {name: grads[name] + extra[name] for name in extra if name in grads}
         if self.state_names:
             # Zeros suit any optimizer, and `after_step` overwrites whatever it makes of them.
-            carry = self._body.next_state(params, saved)
+            carry = {name: params[name] for name in self.state_names}
+            carry |= self._body.next_state(params, saved)
             grads |= {name: zeros_like(array, array.shape) for name, array in carry.items()}
         return loss, {name: grads.get(name) for name in params}, carry
 
@@ -341,27 +350,27 @@ class Network(Model):
         params : dict of arrays
         data : (x, y) or (x, y, sample_weight)
         batch_size : int
-            The least number of rows in a pass.
+            That of training.
         """
-        if not any(isinstance(s.layer, BatchNorm) for _, s in self._stages):
+        if not self._normalized:
             return params
         # Each `BatchNorm` writes to its statistics.
         params = params | {name: params[name] + 0.0 for name in self.state_names}
         for x, batch in calibration_batches(data, batch_size, self._widest):
-            with batch.in_use():
-                self._body.forward(params, self._as_input(params, x), None)
+            batch.forward(self._body, params, self._as_input(params, x), None)
         return params
 
     def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
-        (x, y, *weights), loss, xp = data, self._loss, namespace(data[1])
+        (x, y, *weights), xp = data, namespace(data[1])
         sums: dict[str, Any] = {}
-        for rows, outputs in self._outputs(params, x):
-            terms = {"loss": cast(loss.terms_and_gradient(outputs, y[rows, ...])[0], xp.float64)}
-            if (hits := loss.hits(outputs, y[rows, ...])) is not None:
-                terms["accuracy"] = xp.mean(cast(hits, xp.float64), axis=1, keepdims=True)
-            for name, values in terms.items():
-                values = weighted(values, weights[0][rows]) if weights else values
-                sums[name] = sums.get(name, 0.0) + xp.sum(values)
+
+        def add(outputs: Array, rows: slice, _: Any) -> None:
+            for name, terms in self._loss.scores(outputs, y[rows, ...]).items():
+                terms = cast(terms, xp.float64)
+                total = xp.sum(weighted(terms, weights[0][rows]) if weights else terms)
+                sums[name] = sums[name] + total if name in sums else total
+
+        self._by_chunks(params, x, add)
         return {name: float(total) / x.shape[0] for name, total in sums.items()}
 
     def default_batch_size(self, data: tuple[Array, ...]) -> int:
@@ -411,7 +420,14 @@ class Network(Model):
 
     @functools.cached_property
     def _widest(self) -> int:
-        return max(math.prod(stage.output_shape) for _, stage in self._stages)
+        """The most entries that a layer makes of one row."""
+        inputs = [stage.input_shape for _, stage in self._stages[1:] if not stage.is_absorbed]
+        return max(map(math.prod, [*inputs, self._output_shape]))
+
+    @functools.cached_property
+    def _normalized(self) -> list[Shape]:
+        """The shape of a row at each `BatchNorm`."""
+        return [s.input_shape for _, s in self._stages if isinstance(s.layer, BatchNorm)]
 
     @functools.cached_property
     def _is_random(self) -> bool:
@@ -425,19 +441,6 @@ class Network(Model):
             first = first.layers[0]
         return isinstance(first, Dense)
 
-    def _checked_rows(self, x: Any) -> Array:
-        x = _checked_sparse(x) if (sparse := is_sparse(x)) else _checks.numeric("x", x)
-        row, shape = x.shape[1:], self.input_shape
-        # Flat rows and images stand for each other, but (C, H, W) must not pass for (H, W, C).
-        is_flat = math.prod(row) == math.prod(shape) and 1 in (len(row), len(shape))
-        if x.ndim < 2 or not (is_flat or shape in (row, (*row, 1))):
-            raise ValueError(
-                f"x must have shape (rows, {', '.join(map(str, shape))}), not {x.shape}"
-            )
-        if not sparse:
-            require_finite_rows("x", x)
-        return x
-
     def _as_input(self, params: Leaves, x: Array) -> Array:
         like = next(iter(params.values()))
         if is_sparse(x):
@@ -447,27 +450,29 @@ class Network(Model):
         x = as_input("x", x, like, self.input_shape)
         if INPUT_UNITS[0] in params:
             mean, spread = (params[name] for name in INPUT_UNITS)
-            return _kernels.normalize(x, mean, 1 / spread, 0 * mean, None)
+            return _kernels.activation(x, None, None, 1 / spread, mean)
         return x
 
-    def _outputs(self, params: Leaves, x: Array) -> Iterator[tuple[slice, Array]]:
-        """The flat outputs for a few rows at a time, so that memory does not grow with the rows."""
+    def _backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array, Leaves]:
+        gradient = reshaped(gradient, (gradient.shape[0], *self._output_shape))
+        return self._body.backward(params, saved, gradient, wants_input)
+
+    def _by_chunks(
+        self, params: Leaves, x: Array, use: Callable[..., Array] | None = None
+    ) -> Array:
+        """The flat outputs in prediction, or what ``use(outputs, rows, saved)`` makes of them.
+
+        It takes a few rows at a time, so that memory does not grow with their number.
+        """
         inputs = 0 if is_sparse(x) and self._takes_sparse else math.prod(self.input_shape)
         # A convolution lays out its filters for each pass, so the host takes more images at once.
         widest = self._widest // (4 if len(self.input_shape) == 3 and on_host(x) else 1)
+        parts = []
         for rows in row_slices(x.shape[0], max(inputs, widest), x):
-            outputs = self._body.forward(params, self._as_input(params, x[rows, ...]), None)[0]
-            yield rows, reshaped(outputs, (outputs.shape[0], self._width))
-
-
-def _checked_sparse(x: Any) -> Array:
-    """Finite real rows in SciPy's CSR format, with no copy if they are in it already."""
-    if x.ndim != 2 or x.shape[0] == 0:
-        raise ValueError(f"a sparse x must be a matrix with rows, not of shape {x.shape}")
-    if (x := x.tocsr()).data.size:
-        require_finite_rows("x", _checks.numeric("x", x.data))
-    return x
-
-
-def _joined(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
+            outputs, saved = self._body.forward(params, self._as_input(params, x[rows, ...]), None)
+            outputs = reshaped(outputs, (outputs.shape[0], self._width))
+            parts.append(use(outputs, rows, saved) if use else outputs)
+            del saved
+        return parts[0] if len(parts) == 1 or parts[0] is None else namespace(outputs).concat(parts)

@@ -103,11 +103,6 @@ def optimizer(
     model: Any, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
 ) -> Any:
     """AdamSpectral in standardised coordinates, with a schedule that ends after ``steps``."""
-    norms = (stage for _, stage in model._stages if isinstance(stage.layer, BatchNorm))
-    if batch_size == 1 and any(math.prod(stage.input_shape[:-1]) == 1 for stage in norms):
-        raise ValueError(
-            "BatchNorm makes a batch of one row all zeros; use a larger batch_size, or LayerNorm"
-        )
     defaults = Defaults.of(model, _with_images(data), INPUT_UNITS[0] in params)
     rows = data[0].shape[0]
     sizes = defaults.step_sizes(steps, effective_batch(batch_size, rows))

@@ -1,17 +1,18 @@
-"""How a network takes its input, where the first layer's parameters alone cannot suit it."""
+"""How a network takes its input: the checks, and units that its first layer cannot make up for."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from .. import _kernels
+from .. import _checks, _kernels
 from .._backend import Array, asarray_like, is_sparse, take_rows, to_numpy
 from .._tree import Leaves
 from ._columns import input_columns
 from ._image_layers import Conv
-from ._layers import Dropout
+from ._layers import Dropout, Shape
 from ._normalization import BatchNorm
+from ._rows import require_finite_rows
 from ._sequential import Sequential
 
 # The entries of params by which a network standardises its images. It needs them if the images are
@@ -20,6 +21,24 @@ INPUT_UNITS, _FAR = ("input_mean", "input_spread"), 5
 # To whitening, an axis is faint if its variance is below this share of the largest.
 _FAINT = 1e-4
 _SAMPLE_ROWS = 256
+
+
+def checked_rows(x: Any, shape: Shape) -> Array:
+    """Finite real rows that can take this shape. Sparse ones are given in SciPy's CSR format."""
+    x = x if (sparse := is_sparse(x)) else _checks.numeric("x", x)
+    if (row := x.shape[1:]) != shape:
+        # Flat rows and images stand for each other, but (C, H, W) must not pass for (H, W, C).
+        is_flat = math.prod(row) == math.prod(shape) and 1 in (len(row), len(shape))
+        if x.ndim < 2 or not (is_flat or (*row, 1) == shape):
+            sizes = ", ".join(map(str, shape))
+            raise ValueError(f"x must have shape (rows, {sizes}), not {x.shape}")
+    if not sparse:
+        require_finite_rows("x", x)
+    elif x.ndim != 2 or x.shape[0] == 0:
+        raise ValueError(f"a sparse x must be a matrix with rows, not of shape {x.shape}")
+    elif (x := x.tocsr()).data.size:
+        require_finite_rows("x", _checks.numeric("x", x.data))
+    return x
 
 
 def some_rows(data: tuple[Array, ...]) -> Array:

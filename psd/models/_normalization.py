@@ -1,6 +1,5 @@
 """Batch normalisation and layer normalisation."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -10,24 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import (
-    Array,
-    asarray_like,
-    cast,
-    namespace,
-    reshaped,
-    take_rows,
-    to_numpy,
-    zeros_like,
-)
+from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import GELU, Layer, ReLU, Shape, SiLU
-from ._rows import row_slices
+from ._layers import Layer, Shape
 
 # The share of a batch in the running statistics. It is PyTorch's.
 _MOMENTUM = 0.1
-# A calibration takes enough rows for this many outputs of the widest layer, and at least so many.
+# A calibration's pass has this many outputs of the widest layer. Its passes have so many rows.
 _CALIBRATION_ENTRIES, _CALIBRATION_ROWS = 2**22, 1000
 
 
@@ -38,39 +27,44 @@ class Batch(NamedTuple):
     ----------
     weights : array of shape (rows,), or None
         Their mean over the whole batch is 1.
-    mean_over_ranks : function
+    mean_over_ranks : function or None
         From an array for this MPI rank's rows to its mean over the ranks, by their numbers of rows.
-    calibration : float or None
-        In a calibration, this batch's share of all the rows so far.
+    calibration : (float, int) or None
+        In a calibration, these rows' share of all so far, and the size of a batch in training.
     """
 
     weights: Array | None = None
-    mean_over_ranks: Callable[[Array], Array] = lambda values: values
-    calibration: float | None = None
+    mean_over_ranks: Callable[[Array], Array] | None = None
+    calibration: tuple[float, int] | None = None
 
-    def weighted(self, weights: Array | None) -> "Batch":
+    def pooled(self, values: Array) -> Array:
+        """The mean over the ranks, if there are several."""
+        return self.mean_over_ranks(values) if self.mean_over_ranks else values
+
+    def weighted(self, weights: Array) -> "Batch":
         """With these weights for the rows. If all are 0, the rows count equally."""
-        if weights is None:
-            return self
-        xp = namespace(weights)
-        mean = self.mean_over_ranks(xp.mean(weights, keepdims=True))
+        mean = self.pooled(namespace(weights).mean(weights, keepdims=True))
         is_empty = cast(mean == 0, weights.dtype)
         return self._replace(weights=(weights + is_empty) / (mean + is_empty))
 
+    def weights_for(self, x: Array) -> Array | None:
+        """The weights in the dtype of ``x``."""
+        return None if self.weights is None else cast(self.weights, x.dtype)
+
     def moments(self, x: Array) -> tuple[Array, Array]:
         """Each channel's mean and variance over the whole batch, in float64."""
-        weights = None if self.weights is None else cast(self.weights, x.dtype)
-        own_mean, own_variance = _kernels.moments(x, weights)
-        share = 1.0 if weights is None else namespace(x).mean(self.weights)
-        mean = self.mean_over_ranks(share * own_mean)
-        return mean, self.mean_over_ranks(share * (own_variance + (own_mean - mean) ** 2))
+        own_mean, own_variance = _kernels.moments(x, self.weights_for(x))
+        if not self.mean_over_ranks:
+            return own_mean, own_variance
+        share = 1.0 if self.weights is None else namespace(x).mean(self.weights)
+        mean = self.pooled(share * own_mean)
+        return mean, self.pooled(share * (own_variance + (own_mean - mean) ** 2))
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Describe the rows of the forward passes in this block."""
+    def forward(self, layer: Layer, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        """The layer's forward pass on these rows."""
         token = _BATCH.set(self)
         try:
-            yield
+            return layer.forward(params, x, key)
         finally:
             _BATCH.reset(token)
 
@@ -84,14 +78,17 @@ def calibration_batches(
     """The rows on which to measure the statistics, for a network whose layers are so wide."""
     x, _, *given = data
     weights = to_numpy(given[0]) if given else np.ones(x.shape[0])
+    size, total = max(_CALIBRATION_ENTRIES // widest, batch_size), 0.0
     # At random, since the rows may be sorted by class, or take the classes in turn.
     rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))
-    rows = rows[: max(_CALIBRATION_ENTRIES // widest, _CALIBRATION_ROWS)]
-    size, total = max(next(row_slices(len(rows), widest)).stop, batch_size), 0.0
+    rows = rows[: max(size, _CALIBRATION_ROWS)]
     for some in np.array_split(rows, max(len(rows) // size, 1)):
         total += (weight := float(weights[some].sum()))
-        numbers, batch = asarray_like(some, x), Batch(calibration=weight / total)
-        yield take_rows(x, numbers), batch.weighted(take_rows(given[0], numbers) if given else None)
+        numbers, batch = asarray_like(some, x), Batch(calibration=(weight / total, batch_size))
+        yield (
+            take_rows(x, numbers),
+            batch.weighted(take_rows(given[0], numbers)) if given else batch,
+        )
 
 
 @dataclass(frozen=True)
@@ -110,6 +107,9 @@ class _Norm(Layer):
     def initial_params(self, shape: Shape, rng: np.random.Generator) -> Leaves:
         first = {"scale": 1, "bias": 0}
         return {name: np.full(shape[-1], first[name], "f") for name in self.param_shapes(shape)}
+
+    def _grads(self, scale: Array, bias: Array) -> Leaves:
+        return {"scale": scale, "bias": bias} if self.scale else {"bias": bias}
 
 
 @storable("batch_norm")
@@ -137,40 +137,57 @@ class BatchNorm(_Norm):
     def initial_state(self, shape: Shape) -> Leaves:
         return {"mean": np.zeros(shape[-1], "f"), "variance": np.ones(shape[-1], "f")}
 
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        batch: Batch | None = _BATCH.get()
-        if batch and (key is not None or batch.calibration is not None):
-            mean, variance = batch.moments(x)
-            if batch.calibration is not None:
-                # `Network.calibrated` has made copies for this.
-                merged = _merged(params, mean, variance, batch.calibration)
-                params["mean"][...], params["variance"][...] = merged.values()
-        else:
-            batch, mean, variance = None, params["mean"], params["variance"]
-        gain = params.get("scale", 1.0) * (variance + self.epsilon) ** -0.5
-        arguments = x, mean, gain, params["bias"], getattr(self, "activation", None)
-        return _kernels.normalize(*arguments), (arguments, variance, batch)
+    def forward(
+        self, params: Leaves, x: Array, key: int | None, activation: str | None = None
+    ) -> tuple[Array, Any]:
+        batch = _BATCH.get()
+        is_measured = key is not None or batch.calibration is not None
+        mean, variance = batch.moments(x) if is_measured else (params["mean"], params["variance"])
+        if batch.calibration:
+            variance = _calibrate(params, x, mean, variance, *batch.calibration)
+        inverse = (cast(variance, x.dtype) + self.epsilon) ** -0.5
+        gain = params["scale"] * inverse if self.scale else inverse
+        # What rounding takes from the mean goes to the shift.
+        center = cast(mean, x.dtype)
+        excess = cast(center - mean, x.dtype) if is_measured else None
+        shift = params["bias"] + excess * gain if is_measured else params["bias"]
+        arguments = x, activation, shift, gain, center
+        return _kernels.activation(*arguments), (arguments, inverse, excess, batch, mean, variance)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        arguments, variance, batch = saved
-        (x, mean, gain, bias, activation), variance = arguments, variance + self.epsilon
-        inner, sums = _kernels.normalize_backward(x, mean, gain, bias, activation, gradient)
-        grads = {"bias": cast(sums[0, :], x.dtype)}
-        if self.scale:
-            grads["scale"] = cast(sums[1, :] * variance**-0.5, x.dtype)
-        if not wants_input or batch is None:
-            return inner * gain if wants_input else None, grads
-        # Each row also acts on the others, through the mean and through the variance.
-        pulls = batch.mean_over_ranks(sums) * (-gain / math.prod(x.shape[:-1]))
-        weights = None if batch.weights is None else cast(batch.weights, x.dtype)
-        slope, offset = pulls[1, :] / variance, pulls[0, :]
-        return _kernels.centered_sum(inner, gain, x, mean, slope, offset, weights), grads
+        (x, _, _, gain, center), inverse, excess, batch, *_ = saved
+        for_x, for_bias, for_gain = _kernels.activation_backward(gradient, *saved[0])
+        for_scale = (for_gain if excess is None else for_gain + excess * for_bias) * inverse
+        if wants_input and excess is not None:
+            # Each row also acts on the others, through the mean and through the variance.
+            pull = gain / -math.prod(x.shape[:-1])
+            slope = batch.pooled(for_scale) * inverse * pull
+            shift = batch.pooled(for_bias) * pull + excess * slope
+            for_x = _kernels.add_affine(for_x, x, shift, slope, center, batch.weights_for(x))
+        return for_x, self._grads(for_scale, for_bias)
 
     def next_state(self, params: Leaves, saved: Any) -> Leaves:
-        (_, mean, *_), variance, _ = saved
-        return _merged(params, mean, variance, _MOMENTUM)
+        return _merged(params, *saved[-2:], _MOMENTUM)
+
+
+def _calibrate(
+    params: Leaves, x: Array, mean: Array, variance: Array, share: float, batch_size: int
+) -> Array:
+    """Add these rows to the statistics in ``params``, in place, and return their own variance.
+
+    That is the variance in the batches in which a channel varies. In the others it is normalised to
+    0, so training never saw the gain that a rare column would get from the variance of all rows.
+    """
+    xp, count = namespace(x), max(x.shape[0] // batch_size, 1)
+    batches = xp.reshape(x[: x.shape[0] // count * count, ...], (count, -1, x.shape[-1]))
+    varying = xp.sum(cast(xp.any(batches != batches[:, :1, :], axis=1), mean.dtype), axis=0)
+    rarity = count / xp.where(varying > 0, varying, count)
+    # Nothing was learnt of a constant channel, so a new value in it must not be magnified.
+    variance = xp.where(variance > 0, variance * rarity, 1.0)
+    params["mean"][...], params["variance"][...] = _merged(params, mean, variance, share).values()
+    return variance
 
 
 def _merged(params: Leaves, mean: Array, variance: Array, share: float) -> Leaves:
@@ -182,20 +199,6 @@ def _merged(params: Leaves, mean: Array, variance: Array, share: float) -> Leave
         "variance": (1 - share) * (old_variance + share * gap * gap) + share * variance,
     }
     return {name: cast(values, params[name].dtype) for name, values in new.items()}
-
-
-@dataclass(frozen=True)
-class _FusedBatchNorm(BatchNorm):
-    """A batch normalisation and the activation that follows it, in one pass."""
-
-    activation: str | None = None
-
-
-def with_activation(norm: BatchNorm, layer: Layer) -> Layer | None:
-    """One layer that does the work of both, or None if the kernels cannot."""
-    names: dict[type, str] = {ReLU: "relu", GELU: "gelu", SiLU: "silu"}
-    name = names.get(type(layer))
-    return _FusedBatchNorm(**vars(norm), activation=name) if name else None
 
 
 @storable("layer_norm")
@@ -218,31 +221,17 @@ class LayerNorm(_Norm):
             raise ValueError(f"LayerNorm would erase rows of shape {shape}, whose last axis is 1")
         return shape
 
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        rows = reshaped(x, (-1, x.shape[-1]))
-        # A product gives the means of short rows several times faster than `mean`.
-        even = zeros_like(x, (x.shape[-1], 1)) + 1 / x.shape[-1]
-        z = rows - _kernels.matmul(rows, even)
-        # This takes out the rounding of a large mean.
-        z -= _kernels.matmul(z, even)
-        gain = (_kernels.matmul(z * z, even) + self.epsilon) ** -0.5
-        z *= gain
-        output = z * params.get("scale", 1.0)
-        output += params["bias"]
-        return reshaped(output, x.shape), (z, gain, even)
+    def forward(
+        self, params: Leaves, x: Array, key: int | None, activation: str | None = None
+    ) -> tuple[Array, Any]:
+        z, gains = _kernels.standardize(x, self.epsilon)
+        arguments = z, activation, params["bias"], params.get("scale")
+        return _kernels.activation(*arguments), (arguments, gains)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        z, gain, even = saved
-        rows = reshaped(gradient, z.shape)
-        grads = {"bias": _kernels.column_sums(rows)}
-        if self.scale:
-            grads["scale"] = _kernels.column_sums(rows * z)
-            rows = rows * params["scale"]
-        if not wants_input:
-            return None, grads
-        result = rows - z * _kernels.matmul(rows * z, even)
-        result -= _kernels.matmul(rows, even)
-        result *= gain
-        return reshaped(result, gradient.shape), grads
+        arguments, gains = saved
+        for_z, for_bias, for_scale = _kernels.activation_backward(gradient, *arguments)
+        for_x = _kernels.standardize_backward(for_z, arguments[0], gains) if wants_input else None
+        return for_x, self._grads(for_scale, for_bias)

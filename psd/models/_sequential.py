@@ -11,52 +11,89 @@ from .. import _checks, _kernels, _tree
 from .._backend import Array, cast
 from .._kinds import storable
 from .._tree import Leaves
-from ._image_layers import fused
-from ._layers import Dropout, Layer, Shape
+from ._image_layers import Conv, MaxPool
+from ._layers import ACTIVATIONS, Dense, Dropout, Layer, ReLU, Shape
+from ._normalization import BatchNorm, LayerNorm
 from ._shares import layer_key
 
 
 class Stage:
-    """A layer at its place in a sequence, where ``prefix`` comes before the names of its arrays."""
+    """A layer at its place in a sequence, where ``prefix`` comes before the names of its arrays.
+
+    Attributes
+    ----------
+    fused : dict
+        Keywords by which the layer's ``forward`` also does the work of those that follow it.
+    is_absorbed : bool
+        Whether an earlier layer does this one's work.
+    """
 
     def __init__(self, layer: Layer, input_shape: Shape, prefix: str) -> None:
         self.layer, self.input_shape, self.prefix = layer, input_shape, prefix
+        is_ours = type(layer).__module__.startswith(f"{__package__}.")
+        self.methods: Any = layer if is_ours else _Checked(layer, input_shape)
         self.output_shape = tuple(layer.output_shape(input_shape))
         self.shapes = layer.param_shapes(input_shape)
-        self.state = self._checked("initial_state", layer.initial_state(input_shape))
-        if both := sorted(self.shapes.keys() & self.state.keys()):
-            raise ValueError(f"{self.name} has {both} both as parameters and as state")
+        self.state = self.methods.initial_state(input_shape)
         self.full_names = {name: prefix + name for name in (*self.shapes, *self.state)}
-        self.is_random = isinstance(layer, Dropout | Sequential)
+        self.is_random = not is_ours or isinstance(layer, Dropout | Sequential)
+        self.fused: dict[str, Any] = {}
+        self.is_absorbed = False
 
-    @property
-    def name(self) -> str:
-        return type(self.layer).__name__
+    def absorb(self, follower: "Stage") -> None:
+        """Take on the work of the next stage, if the kernels can do both in one pass."""
+        kind, layer, keywords = type(self.layer), follower.layer, {}
+        takes_any = kind in (Dense, BatchNorm, LayerNorm) and type(layer) in ACTIVATIONS.values()
+        if takes_any or (kind is Conv and type(layer) is ReLU):
+            keywords["activation"] = layer.name  # type: ignore[attr-defined]
+        # A ReLU keeps order, so it may as well follow the pooling. Windows that overlap would each
+        # filter their shared pixels again.
+        elif kind is Conv and type(layer) is MaxPool and layer.size == layer.stride:
+            keywords["pooling"] = layer._window(follower.input_shape)
+        if keywords.keys() - self.fused.keys():
+            self.fused |= keywords
+            follower.is_absorbed = True
 
-    def own(self, params: Leaves) -> Leaves:
-        """The layer's arrays, under its own names for them."""
-        return {name: params[full_name] for name, full_name in self.full_names.items()}
 
-    def initial_params(self, rng: np.random.Generator) -> Leaves:
-        params = self.layer.initial_params(self.input_shape, rng)
-        return self._checked("initial_params", params, self.shapes)
+class _Checked:
+    """A user's layer, with each result checked, so that no mistake reaches a kernel unnamed."""
 
-    def next_state(self, own: Leaves, saved: Any) -> Leaves:
-        """All of the state after a step, with the entries that stay as they were."""
-        old = {name: own[name] for name in self.state}
-        new = old | self._checked("next_state", self.layer.next_state(own, saved))
-        self._checked("next_state", new, {name: array.shape for name, array in old.items()})
-        return {name: cast(array, old[name].dtype) for name, array in new.items()}
+    def __init__(self, layer: Layer, shape: Shape) -> None:
+        self.layer, self.name, self.shapes = layer, type(layer).__name__, layer.param_shapes(shape)
+        self.input_shape, self.output_shape = shape, tuple(layer.output_shape(shape))
 
-    def forward(self, own: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        return self.layer.forward(own, x, key)
+    def initial_params(self, shape: Shape, rng: np.random.Generator) -> Leaves:
+        return self._arrays("initial_params", self.layer.initial_params(shape, rng), self.shapes)
+
+    def initial_state(self, shape: Shape) -> Leaves:
+        state = self._arrays("initial_state", self.layer.initial_state(shape))
+        if both := sorted(self.shapes.keys() & state.keys()):
+            raise ValueError(f"{self.name} has {both} both as parameters and as state")
+        return state
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        if not is_pair(result := self.layer.forward(params, x, key)):
+            raise TypeError(f"{self.name}.forward must return (output, saved)")
+        return self._rows("forward", result[0], x, self.output_shape), result[1]
 
     def backward(
-        self, own: Leaves, saved: Any, gradient: Array, wants_input: bool
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        return self.layer.backward(own, saved, gradient, wants_input)
+        if not is_pair(result := self.layer.backward(params, saved, gradient, wants_input)):
+            raise TypeError(f"{self.name}.backward must return (gradient, grads), with a dict")
+        grads = self._arrays("backward", result[1], self.shapes)
+        grads = {name: cast(array, gradient.dtype) for name, array in grads.items()}
+        if not wants_input:
+            return None, grads
+        return self._rows("backward", result[0], gradient, self.input_shape), grads
 
-    def _checked(self, method: str, arrays: Any, shapes: dict[str, Shape] | None = None) -> Leaves:
+    def next_state(self, params: Leaves, saved: Any) -> Leaves:
+        old = {name: array for name, array in params.items() if name not in self.shapes}
+        new = old | self._arrays("next_state", self.layer.next_state(params, saved))
+        self._arrays("next_state", new, {name: array.shape for name, array in old.items()})
+        return {name: cast(array, old[name].dtype) for name, array in new.items()}
+
+    def _arrays(self, method: str, arrays: Any, shapes: dict[str, Shape] | None = None) -> Leaves:
         """What a method returned, as float arrays of the promised names and shapes."""
         where = f"{self.name}.{method}(...)"
         if not isinstance(arrays, Mapping):
@@ -65,32 +102,6 @@ class Stage:
         if shapes is not None:
             _tree.require_shapes(where, arrays, shapes)
         return arrays
-
-
-class _UsersStage(Stage):
-    """Checks each pass of a user's layer, so that a mistake is named here and not by a kernel."""
-
-    def __init__(self, layer: Layer, input_shape: Shape, prefix: str) -> None:
-        super().__init__(layer, input_shape, prefix)
-        self.is_random = True
-
-    def forward(self, own: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        result = super().forward(own, x, key)
-        if not is_pair(result):
-            raise TypeError(f"{self.name}.forward must return (output, saved)")
-        return self._rows("forward", result[0], x, self.output_shape), result[1]
-
-    def backward(
-        self, own: Leaves, saved: Any, gradient: Array, wants_input: bool
-    ) -> tuple[Array | None, Leaves]:
-        result = super().backward(own, saved, gradient, wants_input)
-        if not is_pair(result):
-            raise TypeError(f"{self.name}.backward must return (gradient, grads), with a dict")
-        grads = self._checked("backward", result[1], self.shapes)
-        grads = {name: cast(array, gradient.dtype) for name, array in grads.items()}
-        if not wants_input:
-            return None, grads
-        return self._rows("backward", result[0], gradient, self.input_shape), grads
 
     def _rows(self, method: str, result: Array, given: Array, row_shape: Shape) -> Array:
         shape, wanted = getattr(result, "shape", None), (given.shape[0], *row_shape)
@@ -119,9 +130,11 @@ def without_caches(instance: Any) -> dict[str, Any]:
 def _placed(layers: Sequence[Layer], shape: Shape) -> list[Stage]:
     stages: list[Stage] = []
     for layer in layers:
-        kind = Stage if type(layer).__module__.startswith(f"{__package__}.") else _UsersStage
-        stages.append(kind(layer, shape, f"{sum(bool(s.full_names) for s in stages)}."))
-        shape = stages[-1].output_shape
+        stage = Stage(layer, shape, f"{sum(bool(s.full_names) for s in stages)}.")
+        if working := [earlier for earlier in stages if not earlier.is_absorbed]:
+            working[-1].absorb(stage)
+        stages.append(stage)
+        shape = stage.output_shape
     return stages
 
 
@@ -160,9 +173,7 @@ class Sequential(Layer):
 
     def _stages(self, shape: Shape) -> list[Stage]:
         if (stages := self._stages_by_shape.get(shape)) is None:
-            # First as given, so that an error names a layer that the user wrote.
-            _placed(self.layers, shape)
-            stages = self._stages_by_shape[shape] = _placed(fused(self.layers), shape)
+            stages = self._stages_by_shape[shape] = _placed(self.layers, shape)
         return stages
 
     def _flat_stages(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, Stage]]:
@@ -180,7 +191,9 @@ class Sequential(Layer):
         return _joined((stage, stage.shapes) for stage in self._stages(shape))
 
     def initial_params(self, shape: Shape, rng: np.random.Generator) -> Leaves:
-        return _joined((stage, stage.initial_params(rng)) for stage in self._stages(shape))
+        return _joined(
+            (s, s.methods.initial_params(s.input_shape, rng)) for s in self._stages(shape)
+        )
 
     def initial_state(self, shape: Shape) -> Leaves:
         return _joined((stage, stage.state) for stage in self._stages(shape))
@@ -188,10 +201,11 @@ class Sequential(Layer):
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         passes = []
         for number, stage in enumerate(self._stages(x.shape[1:])):
-            own = stage.own(params)
-            own_key = layer_key(key, number) if stage.is_random and key is not None else key
-            x, saved = stage.forward(own, x, own_key)
-            passes.append((stage, own, saved))
+            if not stage.is_absorbed:
+                own = {name: params[full_name] for name, full_name in stage.full_names.items()}
+                own_key = layer_key(key, number) if stage.is_random and key is not None else key
+                x, saved = stage.methods.forward(own, x, own_key, **stage.fused)
+                passes.append((stage, own, saved))
         return x, passes
 
     def backward(
@@ -204,14 +218,14 @@ class Sequential(Layer):
         grads = {}
         for number in reversed(range(first, len(saved))):
             stage, own, kept = saved[number]
-            gradient, found = stage.backward(own, kept, gradient, wants_input or number > first)
+            is_wanted = wants_input or number > first
+            gradient, found = stage.methods.backward(own, kept, gradient, is_wanted)
             for name in found:
                 grads[stage.full_names[name]] = found[name]
         return gradient if wants_input else None, grads
 
     def next_state(self, params: Leaves, saved: Any) -> Leaves:
-        stateful = ((stage, own, kept) for stage, own, kept in saved if stage.state)
-        return _joined((stage, stage.next_state(own, kept)) for stage, own, kept in stateful)
+        return _joined((s, s.methods.next_state(own, kept)) for s, own, kept in saved if s.state)
 
 
 @storable("residual")

@@ -62,11 +62,12 @@ def grid(cupy, request, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("name", [None, "relu", "gelu", "silu"])
-def test_normalisation(agrees, grid, normal, shape, name):
-    arguments = 3 * normal(*shape), *normal(3, shape[1]), name
-    agrees(_kernels.normalize, *arguments)
-    agrees(lambda *args: _kernels.normalize_backward(*args)[0], *arguments, normal(*shape))
+@pytest.mark.parametrize("name", [None, "relu", "gelu", "silu", "logistic", "tanh"])
+@pytest.mark.parametrize("vectors", [0, 3])
+def test_activation(agrees, grid, normal, shape, name, vectors):
+    arguments = 3 * normal(*shape), name, *normal(vectors, shape[1])
+    agrees(_kernels.activation, *arguments)
+    agrees(lambda *args: _kernels.activation_backward(*args)[0], normal(*shape), *arguments)
 
 
 @pytest.mark.parametrize("shape", SHAPES[1:], ids=str)
@@ -158,7 +159,7 @@ def test_views_give_the_result_of_a_copy(cupy, normal, view):
     def results(x):
         moved = _kernels.descend(x, Direction(x, 2.0, x[:, :3], x.T[:, 1:4], 3), x.copy(), 0.9, 0.1)
         units = _kernels.activate(x, x[0, :], 1.0, 0.0, KEY)
-        return moved, units, _kernels.gate(x, x), _kernels.orthonormalize(x[:, :4])
+        return moved, units, _kernels.activation(x, "relu"), _kernels.orthonormalize(x[:, :4])
 
     for columns in 9, 10:
         x = view(cupy.asarray(normal(11, columns)))
@@ -175,7 +176,6 @@ def test_units(agrees, grid, normal, shape):
     agrees(_kernels.add_noise, normal(*shape), 0.3, KEY, 12345)
     agrees(_kernels.add_normal, field, bias, 0.5, KEY, 12345)
     agrees(_kernels.draw_classes, np.tile(field, 3), normal(3 * shape[1]), 3, 0.5, KEY, 12345)
-    agrees(_kernels.gate, field, normal(*shape), roundings=0)
 
 
 @pytest.mark.parametrize("channels", [1, 13])

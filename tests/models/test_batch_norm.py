@@ -77,6 +77,25 @@ def test_a_last_batch_of_one_row_a_constant_column_and_an_offset(optimizer):
     assert_close(net.apply(run.params, x[:1]), net.apply(run.params, x)[:1], 1e-4)
 
 
+@pytest.mark.parametrize("optimizer", [None, psd.optim.adam(0.01)])
+def test_one_value_for_each_channel_is_refused(optimizer):
+    with pytest.raises(ValueError, match="batch of one row"):
+        psd.fit(NET, X, Y, batch_size=1, optimizer=optimizer)
+    with pytest.raises(ValueError, match="batch of one row"):
+        NET.loss_and_grad(NET.init(), X[:1], Y[:1])
+    pixels = Network((2, 2, 1), [BatchNorm(), Dense(2)])
+    assert psd.fit(pixels, X, Y, batch_size=1, steps=2, optimizer=optimizer).state.step == 2
+
+
+def test_a_rare_column_is_predicted_as_it_was_trained(rng):
+    x = np.c_[rng.standard_normal(4000), np.arange(4000) % 400 == 0, np.zeros(4000)]
+    net, y = Network(3, [BatchNorm(), Dense(1)], "squared_error"), x[:, 0] + 3 * x[:, 1]
+    params = psd.fit(net, x, y, batch_size=32).params
+    found = net.predict(params, np.array([[0, 0, 0], [0, 1, 0], [0, 0, 1]]))
+    assert found[:2] == pytest.approx([0, 3], abs=0.3)
+    assert abs(found[2]) < 3
+
+
 def test_an_offset_costs_float32_no_digits():
     x = (1e4 + X).astype(np.float32)
     output, _ = BatchNorm(False).forward({"bias": np.zeros(4, "f")}, x, key=0)
@@ -101,9 +120,9 @@ def test_every_report_has_the_statistics_of_its_own_weights():
 
 def test_a_calibration_in_several_passes_pools_them():
     net = Network((32, 32, 2), [BatchNorm(), Conv(64), Dense(2)])
-    x = np.random.default_rng(0).random((50, 32, 32, 2)) + np.arange(50)[:, None, None, None]
+    x = np.random.default_rng(0).random((150, 32, 32, 2)) + np.arange(150)[:, None, None, None]
     start = net.init()
-    params = net.calibrated(start, (x, Y[:50]), batch_size=1)
+    params = net.calibrated(start, (x, Y[:150]), batch_size=1)
     assert_close(params["0.mean"], x.mean(axis=(0, 1, 2)), 1e-6)
     assert_close(params["0.variance"], x.var(axis=(0, 1, 2)), 1e-6)
     assert_identical(start, net.init())

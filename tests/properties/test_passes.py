@@ -86,18 +86,31 @@ def test_descend_and_form(rng, dtype, layouts, shape, rank, spare, is_scaled, rm
 
 
 @for_all(**anything)
-def test_gate(rng, dtype, layouts, shape):
-    arrays = [with_specials(rng, normal(rng, dtype, *shape)) for _ in range(2)]
-    found = compiled("gate", _kernels.gate, arrays, layouts)
-    assert_identical(found, portable(_kernels.gate, arrays))
-    assert_identical(found, np.where((arrays[1] > 0) | np.isnan(arrays[1]), arrays[0], 0))
+def test_a_relu_hides_no_nan(rng, dtype, layouts, shape):
+    x = with_specials(rng, normal(rng, dtype, *shape))
+    found = compiled("channel_pass", _kernels.activation, (x, "relu"), layouts)
+    assert_identical(found, portable(_kernels.activation, (x, "relu")))
+    assert_identical(found, np.where((x > 0) | np.isnan(x), x, 0))
 
 
-@pytest.mark.parametrize("low", [0.0, -1.0], ids=["logistic", "tanh"])
-@for_all(**anything)
-def test_sigmoid_backward(low, rng, dtype, layouts, shape):
-    arguments = normal(rng, dtype, *shape), rng.uniform(low, 1, shape).astype(dtype), low
-    assert_twins("sigmoid_backward", _kernels.sigmoid_backward, arguments, layouts, 4 * eps(dtype))
+@for_all(name=st.sampled_from([None, "relu", "gelu", "silu", "logistic", "tanh"]), **anything)
+def test_activation(rng, dtype, layouts, shape, name):
+    def both(gradient, *arguments):
+        for_x, *sums = _kernels.activation_backward(gradient, *arguments)
+        return [9 + x for x in (_kernels.activation(*arguments), for_x, *sums)]
+
+    arguments = *normal(rng, dtype, 2, *shape), name, *normal(rng, dtype, 3, shape[1])
+    assert_twins("channel_pass", both, arguments, layouts, 100 * eps(dtype))
+
+
+@for_all(offset=st.sampled_from([0, 1e4]), **anything)
+def test_standardize(rng, dtype, layouts, shape, offset):
+    def both(x, gradient):
+        z, gains = _kernels.standardize(x, 0.1)
+        return 9 + z, gains, 9 + _kernels.standardize_backward(1 * gradient, z, gains)
+
+    x, gradient = normal(rng, dtype, 2, *shape)
+    assert_twins("standardize_backward", both, (offset + x, gradient), layouts, 20 * eps(dtype))
 
 
 @for_all(spread=st.sampled_from([1, 50, 1e30]), shift=st.sampled_from([0, -1e4, 1e4]), **anything)

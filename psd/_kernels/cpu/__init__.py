@@ -11,11 +11,10 @@ from .descent import descend
 from .factorizations import cholesky_qr, gram_svd
 from .gibbs import sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
-from .layers import cross_entropy, gate, sigmoid_backward
+from .layers import channel_pass, cross_entropy, standardize, standardize_backward
 from .margins import equilibrate, margins
 from .matvec import residual_norm, ritz_values, row_gram
 from .neighbours import count_neighbours
-from .normalization import channel_pass
 from .products import contiguous, is_thin, multiply, pack, thin_product
 from .sparse import sparse_cost, sparse_product
 from .stacks import newton_schulz, spectral_norm, svd, truncated_sharp, weighted_signs
@@ -31,11 +30,10 @@ np.empty(31 << 20, np.uint8)
 
 def _try_a_kernel() -> None:
     """Raise now, while the portable definitions can still take over, if Numba works differently."""
-    values, out = np.array([-1, 2, 3], np.float32), np.ones(3, np.float32)
-    values.flags.writeable = False
-    gate(values, values, out)
-    if out.tolist() != [0, 2, 3]:
-        raise RuntimeError(f"a ReLU of {values} gave {out}")
+    matrix = np.arange(4, dtype=np.float32).reshape(2, 2)
+    matrix.flags.writeable = False
+    if (found := contiguous(matrix.T).tolist()) != [[0, 2], [1, 3]]:
+        raise RuntimeError(f"the transpose of {matrix.tolist()} came out as {found}")
 
 
 _try_a_kernel()

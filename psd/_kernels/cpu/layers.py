@@ -1,40 +1,164 @@
-"""The small passes of a network's layers and loss, which NumPy would run on one thread each."""
+"""The passes of a network's layers and loss, for each of which NumPy would take several.
 
+Those over channels run along *lines*: as many whole pixels as fill several vectors, so that few
+channels waste no lanes.
+"""
+
+import functools
 import math
+from typing import Any
+
+import numpy as np
 
 from ..._backend import Array
 from .. import formulas
+from ..layers import ADD, BACKWARD, FORWARD, tail_series
+from ..products import column_sums
 from . import simd
-from .memory import full, item, lanes, load, store
+from .compiler import inline
+from .memory import full, item, lanes, load, on_stack, store
 from .products import ceil_div
-from .steps import CHUNK, chunk
 from .team import parallel
+from .tiles import copy_run, put
 from .units import over_rows, rows_of
 
+_LINE = 256
+# A task sums so few lines that the precision of x is enough.
+_LINES = 48
+
+
+@inline
+def _repeated(vector: Array, room: Array, width: int) -> Array:
+    """A vector of the channels, or an empty one, for a whole line."""
+    if vector.size in (0, width):
+        return vector
+    for at in range(0, width, vector.size):
+        copy_run(vector, 0, room, at, vector.size, False)
+    return room
+
 
 @parallel
-def _gate(task: int, values: Array, gates: Array, out: Array) -> None:
-    for at in chunk(task, values):
-        count = values.size - at
-        store(out, at, count, formulas.gated(simd, load(values, at, count), load(gates, at, count)))
+def _channel_pass(
+    task: int,
+    mode: int,
+    width: int,
+    x: Array,
+    kind: int,
+    series: Any,
+    shift: Array,
+    scale: Array,
+    center: Array,
+    other: Array,
+    out: Array,
+    sums: Array,
+) -> None:
+    first, last = task * _LINES * width, min((task + 1) * _LINES * width, x.size)
+    size, half = min(width, last - first), sums.size // 2
+    shift = _repeated(shift, on_stack(x, _LINE), size)
+    scale = _repeated(scale, on_stack(x, _LINE), size)
+    center = _repeated(center, on_stack(x, _LINE), size)
+    for start in range(first, last, width):
+        size, is_weighted = min(width, last - start), mode != BACKWARD and other.size > 0
+        weight = full(x, item(other, start // (x.size // other.size)) if is_weighted else 1)
+        for j in range(0, size, lanes(x)):
+            at, count = start + j, size - j
+            deviation = load(x, at, count) - (load(center, j, count) if center.size else full(x, 0))
+            gain = load(scale, j, count) if scale.size else full(x, 1)
+            value = deviation * gain + (load(shift, j, count) if shift.size else full(x, 0))
+            if mode == FORWARD:
+                store(out, at, count, formulas.activated(simd, value, kind, series)[0])
+            elif mode == ADD:
+                put(out, at, count, weight * value, True)
+            else:
+                term = weight * deviation
+                if mode == BACKWARD:
+                    term = load(other, at, count) * formulas.activated(simd, value, kind, series)[1]
+                    store(out, at, count, term * gain)
+                put(sums, task * width + j, count, term, start > first)
+                put(sums, half + task * width + j, count, term * deviation, start > first)
 
 
-def gate(values: Array, gates: Array, out: Array) -> None:
-    """Fill ``out`` with the values whose gates are positive."""
-    _gate(ceil_div(values.size, CHUNK), values.size, values, gates, out)
+@functools.lru_cache(maxsize=256)
+def _plan(size: int, channels: int, dtype: np.dtype, is_weighted: bool) -> tuple[Any, ...]:
+    """The tasks, the length of a line, the series, and what stands for an absent array."""
+    # A line has one weight, so it must not run into the next row.
+    width = channels if is_weighted else min(max(_LINE // channels, 1) * channels, size)
+    return ceil_div(size, _LINES * width), width, tail_series(dtype == "f"), np.empty(0, dtype)
+
+
+def channel_pass(
+    mode: int,
+    x: Array,
+    kind: int,
+    shift: Array,
+    scale: Array,
+    center: Array,
+    other: Array,
+    out: Array,
+) -> tuple[Array, Array] | None:
+    """Fill or change ``out``, and return the two sums, for the passes that have them.
+
+    ``other`` is the gradient in the backward pass, and else the rows' weights.
+    """
+    channels, is_weighted = x.shape[-1], mode != BACKWARD and other is not None
+    tasks, width, series, absent = _plan(x.size, channels, x.dtype, is_weighted)
+    vectors = [
+        absent if each is None else np.ascontiguousarray(each.reshape(channels), x.dtype)
+        for each in (shift, scale, center)
+    ]
+    sums = absent if mode in (FORWARD, ADD) else np.zeros(2 * tasks * width, x.dtype)
+    arrays = *vectors, absent if other is None else other.ravel(), out.ravel(), sums
+    _channel_pass(tasks, 2 * x.size, mode, width, x.ravel(), kind, series, *arrays)
+    if sums is absent:
+        return None
+    sums = sums.reshape(2, -1, channels)
+    return column_sums(sums[0]), column_sums(sums[1])
 
 
 @parallel
-def _sigmoid_backward(task: int, gradient: Array, output: Array, low: float, out: Array) -> None:
-    for at in chunk(task, gradient):
-        count = gradient.size - at
-        slope = formulas.sigmoid_slope(load(output, at, count), low)
-        store(out, at, count, load(gradient, at, count) * slope)
+def _standardize(
+    task: int, height: int, x: Array, epsilon: float, gains: Array, out: Array
+) -> None:
+    columns, width = x.shape[1], lanes(x)
+    for i in rows_of(task, height, x):
+        start, sums, gaps, squares = i * columns, full(x, 0), full(x, 0), full(x, 0)
+        for j in range(0, columns, width):
+            sums += load(x, start + j, columns - j)
+        center = full(x, simd.sum(sums) / columns)
+        for j in range(0, columns, width):
+            gap = load(x, start + j, columns - j) - center
+            gap = simd.where(simd.first_lanes(gap, columns - j), gap, 0.0)
+            gaps, squares = gaps + gap, squares + gap * gap
+        excess = simd.sum(gaps) / columns
+        gain = gains[i] = 1 / math.sqrt(abs(simd.sum(squares) / columns - excess**2) + epsilon)
+        for j in range(0, columns, width):
+            gap = load(x, start + j, columns - j) - center
+            store(out, start + j, columns - j, (gap - excess) * gain)
 
 
-def sigmoid_backward(gradient: Array, output: Array, low: float, out: Array) -> None:
-    """Fill ``out`` with the gradient times the slope."""
-    _sigmoid_backward(ceil_div(gradient.size, CHUNK), gradient.size, gradient, output, low, out)
+def standardize(x: Array, epsilon: float, gains: Array, out: Array) -> None:
+    """Fill ``gains`` and ``out``."""
+    over_rows(_standardize, x.reshape(gains.size, -1), epsilon, gains.ravel(), out.ravel())
+
+
+@parallel
+def _standardize_backward(task: int, height: int, gradient: Array, z: Array, gains: Array) -> None:
+    columns, width = gradient.shape[1], lanes(z)
+    for i in rows_of(task, height, gradient):
+        start, sums, products = i * columns, full(z, 0), full(z, 0)
+        for j in range(0, columns, width):
+            entries = load(gradient, start + j, columns - j)
+            sums, products = sums + entries, products + entries * load(z, start + j, columns - j)
+        mean, slope = simd.sum(sums) / columns, simd.sum(products) / columns
+        for j in range(0, columns, width):
+            at, count = start + j, columns - j
+            entries = load(gradient, at, count) - mean - slope * load(z, at, count)
+            store(gradient, at, count, entries * item(gains, i))
+
+
+def standardize_backward(gradient: Array, z: Array, gains: Array) -> None:
+    """Change ``gradient`` in place."""
+    over_rows(_standardize_backward, gradient.reshape(gains.size, -1), z.ravel(), gains.ravel())
 
 
 @parallel
@@ -51,18 +175,15 @@ def _cross_entropy(
         # A label that a caller failed to check must not reach other memory.
         peak, label = simd.max(peaks), min(max(item(classes, i), 0), columns - 1)
         for j in range(0, columns, width):
-            store(
-                out, start + j, columns - j, simd.exp(load(logits, start + j, columns - j) - peak)
-            )
-        own, out[i, label] = out[i, label], 0
+            odds = simd.exp(load(logits, start + j, columns - j) - peak)
+            odds = simd.where(simd.lane_numbers(odds) + j == label, 0.0, odds)
+            sums += simd.where(simd.first_lanes(odds, columns - j), odds, 0.0)
+        others, margin = simd.sum(sums), item(logits, start + label) - peak
+        total = others + math.exp(margin)
         for j in range(0, columns, width):
-            weights = load(out, start + j, columns - j)
-            sums += simd.where(simd.first_lanes(weights, columns - j), weights, 0.0)
-        others = simd.sum(sums)
-        total, out[i, label] = others + own, -others
-        for j in range(0, columns, width):
-            store(out, start + j, columns - j, load(out, start + j, columns - j) / total)
-        losses[i] = math.log(total) + (peak - item(logits, start + label))
+            odds = simd.exp(load(logits, start + j, columns - j) - peak)
+            store(out, start + j, columns - j, odds * (1 / total))
+        out[i, label], losses[i] = -others / total, math.log(total) - margin
 
 
 def cross_entropy(logits: Array, classes: Array, losses: Array, out: Array) -> None:

@@ -78,7 +78,7 @@ __device__ T gated(T value, T gate) {
     return gate <= 0 ? 0 : value;
 }
 
-enum Kind { IDENTITY, RELU, GELU, SILU };
+enum Kind { IDENTITY, RELU, GELU, SILU, LOGISTIC, TANH };
 
 template <typename T>
 struct Activated {
@@ -89,6 +89,7 @@ template <typename T>
 __device__ Activated<T> activated(T x, int kind) {
     if (kind == IDENTITY) return {x, 1};
     if (kind == RELU) return {gated(x, x), gated(T(1), x)};
+    if (kind == TANH) return {tanh(x), 4 / (2 + exp(2 * x) + exp(-2 * x))};
     T below, density;
     if (kind == GELU) {
         below = erfc(T(-0.7071067811865476) * x) / 2;
@@ -97,6 +98,7 @@ __device__ Activated<T> activated(T x, int kind) {
         below = 1 / (1 + exp(-x));
         density = below / (1 + exp(x));
     }
+    if (kind == LOGISTIC) return {below, density};
     return {x * below, below + x * density};
 }
 

@@ -2,14 +2,14 @@
 
 // The activation of `(x - center) * scale + shift` or, given a gradient, that times its slope.
 template <typename T>
-__global__ void __launch_bounds__(THREADS) normalize(
-    const T* x, const T* center, const T* scale, const T* shift, int kind, const T* gradient,
+__global__ void __launch_bounds__(THREADS) activation(
+    const T* x, int kind, const T* shift, const T* scale, const T* center, const T* gradient,
     T* out, Index size, int channels
 ) {
     GRID_FOR(at, size) {
         const int channel = int(at % channels);
-        const T input = (x[at] - center[channel]) * scale[channel] + shift[channel];
-        const Activated<T> result = activated(input, kind);
+        const T scaled = (x[at] - (center ? center[channel] : 0)) * (scale ? scale[channel] : 1);
+        const Activated<T> result = activated(scaled + (shift ? shift[channel] : 0), kind);
         out[at] = gradient ? gradient[at] * result.slope : result.value;
     }
 }

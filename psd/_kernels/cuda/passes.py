@@ -13,16 +13,9 @@ def _over_matrix(name: str, matrix: Array, *args: Any) -> None:
     launch(name, matrix.dtype, blocks_for_packs(matrix), matrix, *args, *sizes)
 
 
-def gate(values: Array, gates: Array, out: Array) -> None:
-    """Fill ``out`` with the values whose gates are positive."""
-    launch("gate", out.dtype, blocks_for_packs(out), values, gates, out, out.size)
-
-
-def normalize(
-    x: Array, vectors: tuple[Array, ...], kind: int, gradient: Array | None, out: Array
-) -> None:
-    """Fill ``out`` with the activations or, given a gradient, with that times their slopes."""
-    _over_images("normalize", out, x, *vectors, kind, gradient, out)
+def channel_pass(mode: int, x: Array, *args: Any) -> None:
+    """Fill the last argument with the activations or, given a gradient, that times their slopes."""
+    _over_images("activation", x, x, *args)
 
 
 def cross_entropy(logits: Array, classes: Array, losses: Array, out: Array) -> None:

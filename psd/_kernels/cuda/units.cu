@@ -1,15 +1,4 @@
-// Binary, Gaussian, Potts and rectified units, and the counter-based noise that drives them.
-
-template <typename T>
-__global__ void __launch_bounds__(THREADS)
-gate(const T* values, const T* gates, T* out, Index size) {
-    PACK_FOR(at, size) {
-        const Pack<T> tests = load(gates, at, size);
-        Pack<T> entries = load(values, at, size);
-        UNROLLED_FOR(k, Pack<T>::SIZE) entries.entry[k] = gated(entries.entry[k], tests.entry[k]);
-        store(out, at, size, entries);
-    }
-}
+// Binary, Gaussian and Potts units, and the counter-based noise that drives them.
 
 // Replaces each entry by `change(entry, column, odd)`, where `odd` is that place's random number.
 template <typename T, typename Change>
