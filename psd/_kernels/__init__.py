@@ -21,7 +21,7 @@ from .factorizations import (
     tridiagonal_form,
 )
 from .formulas import History, propagate_nan, reciprocal
-from .gibbs import has_sweep_kernel, sweep
+from .gibbs import DRAWS, FIELD, MEANS, NORMAL, small_layer, small_sweeps
 from .lanczos import ritz_values
 from .layers import (
     activation,

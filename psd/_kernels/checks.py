@@ -3,26 +3,32 @@
 import math
 from collections.abc import Collection
 
-from .._backend import Array, cast, is_numpy, namespace
+from .._backend import Array, is_numpy, namespace
 from .dispatch import cpu_kernels
 
+# Beyond this many entries, a pass on all threads is faster.
+_SMALL = 2**15
 
-def extremes(x: Array) -> tuple[Array, Array]:
+
+def extremes(x: Array) -> tuple[float, float]:
     """The least and the greatest entry. One at least is not finite if an entry is not."""
     if (cpu := cpu_kernels(x)) and x.flags.c_contiguous:
         return cpu.extremes(x.ravel())
-    if is_numpy(x):
-        return x.min(), x.max()
     xp = namespace(x)
-    numbers = cast(x, xp.uint8) if x.dtype == xp.bool else x
-    return xp.min(numbers), xp.max(numbers)
+    if x.dtype == xp.bool:
+        return float(xp.all(x)), float(xp.any(x))
+    return (float(x.min()), float(x.max())) if is_numpy(x) else (float(xp.min(x)), float(xp.max(x)))
 
 
 def are_finite_floats(arrays: Collection[Array]) -> bool:
-    """A shortcut for small NumPy arrays of one dtype. For any others it is False."""
+    """A shortcut for NumPy arrays of one dtype. For any others it is False."""
     if not (cpu := cpu_kernels(next(iter(arrays)))):
         return False
     for x in arrays:
-        if not 0 < x.size <= 2**15 or not math.isfinite(cpu.extremes(x.ravel())[0]):
+        if 0 < x.size <= _SMALL:
+            peak = cpu.extremes(x.ravel())[0]
+        else:
+            peak = cpu.largest_magnitude(x.ravel("K")) if x.size and x.flags.forc else math.nan
+        if not math.isfinite(peak):
             return False
     return True

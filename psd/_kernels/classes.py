@@ -68,7 +68,7 @@ def one_hot(classes: Array, q: int, like: Array) -> Array:
     xp, shape = namespace(like), (classes.shape[0], classes.shape[1] * q)
     if 0 not in shape and (cpu := _cpu(like, q)):
         out = empty_like(like, shape)
-        cpu.one_hot(np.ascontiguousarray(classes), q, out)
+        cpu.one_hot(out, np.ascontiguousarray(classes), q)
         return out
     numbers = xp.arange(q, dtype=xp.int32, device=device_of(classes))
     return reshaped(cast(classes[..., None] == numbers, like.dtype), shape)

@@ -1,43 +1,71 @@
-"""Many Gibbs sweeps in one CPU kernel. Its portable definition is a loop of `activate`."""
+"""A small RBM's products and draws in one CPU kernel. Each entry gives None for any other RBM.
+
+The portable definitions are `matmul`, followed by `activate` or `add_normal`.
+"""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from .._backend import Array
 from .._keys import derive
 from .dispatch import cpu_kernels
-from .products import Factor
+from .products import Factor, factor
+from .units import key_words
 
-# In a half sweep. Beyond this, products that make use of the two values are faster.
-_MAX_MULTIPLY_ADDS = 2**22
+# What becomes of a layer's field: nothing, the means or draws of two states, or normal draws.
+FIELD, MEANS, DRAWS, NORMAL = range(4)
+# The entries that fit the workspace, once rows are padded to whole vectors.
+MOST_PACKED, _MOST_LANES = 2**15, 32
+# In multiply-adds. Beyond the first, threads are faster, and beyond the second, so are products
+# that make use of the two values.
+_SMALL_LAYER, _SMALL_HALF_SWEEP = 2**19, 2**22
 # Python must regain control now and then, to see an interrupt.
 _HALVES_PER_CALL = 512
 
 
-def has_sweep_kernel(visible: Array, weight: Array) -> bool:
-    """Whether `sweep` serves these chains."""
-    is_served = cpu_kernels(visible) is not None and visible.dtype == weight.dtype
-    return is_served and len(visible) * weight.size <= _MAX_MULTIPLY_ADDS
+def small_layer(
+    other: Array, weight: Array, bias: Array, rule: int, off: float, key: int, first_row: int
+) -> Array | None:
+    """What the rule makes of the field ``other @ weight``, for units that are 1 or ``off``."""
+    if not (cpu := cpu_kernels(other)):
+        return None
+    (rows, inner), columns, dtype = other.shape, len(bias), other.dtype
+    is_small = rows * weight.size <= _SMALL_LAYER and inner * (columns + _MOST_LANES) <= MOST_PACKED
+    if not (is_small and weight.shape == (inner, columns) and weight.dtype == dtype == bias.dtype):
+        return None
+    out = np.empty((rows, columns), dtype)
+    options = weight.flags.fnc, rule, off, *key_words(key), first_row
+    weight = (weight.T if options[0] else weight).ravel()
+    cpu.small_layer(1, 0, np.ascontiguousarray(other), weight, options, bias.ravel(), out)
+    return out
 
 
-def sweep(
+def small_sweeps(
     visible: Array,
-    layers: Sequence[tuple[Factor, Array]],
-    off: float,
+    layers: Sequence[tuple[Array, Factor | None, Array, int, float]],
     key: int,
     halves: range,
     first_row: int,
-) -> Array:
-    """Draw hidden and visible units in turn, each 1 or ``off``, with a key for each half sweep.
+) -> Array | None:
+    """Draw hidden and visible units in turn, with a key for each half sweep.
 
-    ``layers`` has the visible units' weights and bias, and then the hidden units'.
+    ``layers`` has the visible units and then the hidden ones, each as its weights, their `factor`
+    or None, and the bias, rule and ``off`` of `small_layer`.
     """
-    (down, visible_bias), (up, hidden_bias) = layers
+    (down, _, visible_bias, *_), (up, _, hidden_bias, *_) = layers
+    if not (cpu := cpu_kernels(visible)) or len(visible) * down.size > _SMALL_HALF_SWEEP:
+        return None
     shape = hidden_bias.size, visible.shape[1]
-    fits = down.matrix.shape == shape == up.matrix.shape[::-1] and visible_bias.size == shape[1]
-    if not (fits and visible.dtype == down.matrix.dtype == visible_bias.dtype == hidden_bias.dtype):
+    fits = down.shape == shape == up.shape[::-1] and visible_bias.size == shape[1]
+    if not (fits and visible.dtype == down.dtype == visible_bias.dtype == hidden_bias.dtype):
         raise ValueError(f"the layers do not fit {visible.dtype} states of shape {visible.shape}")
-    packed, visible = tuple((x.packed.entries, bias.ravel()) for x, bias in layers), visible.copy()
+    packed = tuple(
+        ((ready or factor(weight)).packed.entries, bias.ravel(), rule, off)
+        for weight, ready, bias, rule, off in layers
+    )
+    visible = visible.copy()
     for start in range(0, len(halves), _HALVES_PER_CALL):
         keys = [derive(key, half) for half in halves[start : start + _HALVES_PER_CALL]]
-        cpu_kernels(visible).sweep(visible, packed, off, keys, first_row)
+        cpu.sweep(visible, packed, keys, first_row)
     return visible

@@ -19,7 +19,7 @@ from .._backend import (
 )
 from . import _partition
 from ._annealing import with_gumbel_noise
-from ._gibbs import Layer, Machine
+from ._gibbs import COMMON, Layer, Machine
 from ._rows import row_slices
 from ._sampling import Options, samples
 from ._shares import rows_in
@@ -82,7 +82,7 @@ def _given_one_row(
         return xp.take(x, asarray_like(numbers, x), axis=-1)
 
     units, features = np.flatnonzero(is_free), np.flatnonzero(is_free.repeat(visible.units._span))
-    params = {name: columns(x, units) for name, x in visible.own.items()} | {
+    params = {name: columns(x, units) for name, x in visible.own.items() if name not in COMMON} | {
         "weight": columns(visible.weight, features),
         "visible_bias": columns(visible.bias, features),
         "hidden_bias": hidden.bias

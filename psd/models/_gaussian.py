@@ -7,16 +7,9 @@ from typing import Any
 import numpy as np
 
 from .. import _kernels
-from .._backend import (
-    Array,
-    cast,
-    namespace,
-    require_same_place,
-    reshaped,
-    to_numpy,
-)
+from .._backend import Array, cast, namespace, require_same_place, to_numpy
 from .._tree import Leaves
-from ._rows import chunks, row_slices
+from ._rows import as_input, chunks, row_slices
 from ._units import ManyValued, is_whole
 
 # Of a Gaussian unit, over its column's. Without it, a column of few values has no best fit.
@@ -36,6 +29,7 @@ class Gaussian(ManyValued):
     """
 
     _fixed = "center", "scale"
+    _rules = None, _kernels.NORMAL
 
     @property
     def _n_states(self) -> float:
@@ -75,20 +69,23 @@ class Gaussian(ManyValued):
             "log_variance": params["log_variance"] - math.log(beta),
         }
 
-    def _read(self, name: str, x: Array, like: Array, count: int, own: Leaves) -> Array:
-        require_same_place({"params": like, name: x})
+    def _read(self, name: str, x: Array, bias: Array, own: Leaves) -> Array:
+        require_same_place({"params": bias, name: x})
         # Rounding the data first would lose its digits below a large offset.
-        dtype = x.dtype if x.dtype == namespace(x).float64 else like.dtype
-        offsets = reshaped(cast(x, dtype), (x.shape[0], count)) - cast(own["center"], dtype)
-        return cast(offsets, like.dtype) / _deviations(own)
+        center = cast(own["center"], x.dtype) if x.dtype == namespace(x).float64 else own["center"]
+        return cast(as_input(name, x, center, bias.shape) - center, bias.dtype) / _deviations(own)
 
     def _write(self, states: Array, own: Leaves) -> Array:
         return own["center"] + _deviations(own) * states
 
-    def _log_base(self, states: Array, own: Leaves) -> Array:
+    def _with_base(self, log_weights: Array, states: Array, own: Leaves) -> Array:
         xp = namespace(states)
         logs = xp.log(_deviations(own)) + math.log(2 * math.pi) / 2
-        return -cast(xp.vecdot(states, states) / 2 + xp.sum(logs), xp.float64)
+        return log_weights - (xp.vecdot(states, states) / 2 + xp.sum(logs))
+
+    def _in_data_units(self, differences: Array, own: Leaves) -> Array:
+        # The squares of measurements may overflow float32.
+        return differences * cast(_deviations(own), namespace(differences).float64)
 
     def _activate(
         self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from .. import _kernels, _keys
 from .._backend import Array, cast, namespace, reshaped, zeros_like
 from .._tree import Leaves
-from ._rows import row_slices
-from ._units import Binary, Spin, Units
+from ._rows import CHUNK_ENTRIES, row_slices
+from ._units import Units
 
 # The parameters that every RBM has. The others belong to its visible units.
 COMMON = "weight", "visible_bias", "hidden_bias"
@@ -42,7 +42,7 @@ class Layer(NamedTuple):
     other: Units
     weight: Array  # (the other layer's features, this one's)
     bias: Array
-    own: Leaves  # the parameters that only these units have
+    own: Leaves  # has the parameters that only these units have
     first_row: int = 0  # the number of its first chain, which fixes the draws
     factor: _kernels.Factor | None = None
 
@@ -66,7 +66,7 @@ class Layer(NamedTuple):
 
     def read(self, name: str, x: Array) -> Array:
         """The states for checked rows of data."""
-        return self.units._read(name, x, self.bias, self.n_units, self.own)
+        return self.units._read(name, x, self.bias, self.own)
 
     def write(self, states: Array) -> Array:
         """States or means, in the form of data."""
@@ -86,7 +86,8 @@ class Layer(NamedTuple):
 
     def field(self, other: Array) -> Array:
         """What the other layer's states or means add to the bias."""
-        return self.other._times(other, self.factor or self.weight)
+        field = _kernels.small_layer(other, self.weight, self.bias, _kernels.FIELD, 0.0, 0, 0)
+        return self.other._times(other, self.factor or self.weight) if field is None else field
 
     def activate(self, field: Array, key: int | None = None, beta: float = 1.0) -> Array:
         """A draw of the states, or without a key the means of the features."""
@@ -94,6 +95,11 @@ class Layer(NamedTuple):
 
     def given(self, other: Array, key: int | None = None) -> Array:
         """`activate` for the field of the other layer."""
+        units, _, weight, bias, _, first_row, _ = self
+        if rule := units._rules[key is not None]:
+            result = _kernels.small_layer(other, weight, bias, rule, units.low, key or 0, first_row)
+            if result is not None:
+                return result
         return self.activate(self.field(other), key)
 
     def independent(self, count: int, key: int) -> Array:
@@ -114,11 +120,11 @@ class Machine(NamedTuple):
     @classmethod
     def of(cls, visible: Units, hidden: Units, params: Leaves, first_chain: int = 0) -> "Machine":
         """From the layers' units and checked parameters."""
-        own = dict(flattened(params))
-        weight, visible_bias, hidden_bias = map(own.pop, COMMON)
+        params = flattened(params)
+        weight = params["weight"]
         return cls(
-            Layer(visible, hidden, weight, visible_bias, own, first_chain),
-            Layer(hidden, visible, weight.T, hidden_bias, {}, first_chain),
+            Layer(visible, hidden, weight, params["visible_bias"], params, first_chain),
+            Layer(hidden, visible, weight.T, params["hidden_bias"], {}, first_chain),
         )
 
     def prepared(self) -> "Machine":
@@ -129,7 +135,7 @@ class Machine(NamedTuple):
         """The same machine, for sums that must be exact."""
         (visible, hidden), float64 = self, namespace(self.visible.bias).float64
         params = dict(zip(COMMON, (visible.weight, visible.bias, hidden.bias), strict=True))
-        params = {name: cast(x, float64) for name, x in (params | visible.own).items()}
+        params = {name: cast(x, float64) for name, x in (visible.own | params).items()}
         return Machine.of(visible.units, hidden.units, params, visible.first_row)
 
     def swapped(self) -> "Machine":
@@ -138,11 +144,11 @@ class Machine(NamedTuple):
 
     def sweep(self, visible: Array, key: int, first: int, last: int) -> Array:
         """Run the sweeps numbered from ``first`` up to ``last``."""
-        units, halves = self.visible.units, range(2 * first, 2 * last)
-        is_plain = type(units) is type(self.hidden.units) in (Binary, Spin)
-        if is_plain and _kernels.has_sweep_kernel(visible, self.visible.weight):
-            layers = [(x.factor or _kernels.factor(x.weight), x.bias) for x in self]
-            return _kernels.sweep(visible, layers, units.low, key, halves, self.visible.first_row)
+        if self.visible.units._rules[1] and self.hidden.units._rules[1]:
+            layers = [(x.weight, x.factor, x.bias, x.units._rules[1], x.units.low) for x in self]
+            halves, first_row = range(2 * first, 2 * last), self.visible.first_row
+            if (ends := _kernels.small_sweeps(visible, layers, key, halves, first_row)) is not None:
+                return ends
         for number in range(first, last):
             hidden = self.hidden.given(visible, _keys.derive(key, 2 * number))
             visible = self.visible.given(hidden, _keys.derive(key, 2 * number + 1))
@@ -151,27 +157,26 @@ class Machine(NamedTuple):
     def log_weight(self, visible: Array) -> Array:
         """The logarithm of each row's weight with the hidden units summed out, in float64."""
         own = self.visible.times(visible, self.visible.bias[:, None])[:, 0]
-        return self.hidden.log_sum(self.hidden.field(visible)) + cast(own, namespace(own).float64)
+        return self.hidden.log_sum(self.hidden.field(visible)) + own
 
     def free_energy(self, visible: Array) -> Array:
         """Minus `log_weight`, with the base measure."""
-        return -self.log_weight(visible) - self.visible.units._log_base(visible, self.visible.own)
+        return -self.visible.units._with_base(self.log_weight(visible), visible, self.visible.own)
 
     def squared_errors(self, visible: Array) -> Array:
-        """From each row to its mean-field reconstruction, in the data's units and in float64."""
-        layer, xp = self.visible, namespace(visible)
-        ends = layer.given(self.hidden.given(visible)), layer.features(visible)
-        difference = reshaped(layer.write(ends[0]) - layer.write(ends[1]), ends[0].shape)
-        if layer.own:
-            # The squares of measurements may overflow float32.
-            difference = cast(difference, xp.float64)
-        return cast(xp.vecdot(difference, difference), xp.float64)
+        """From each row to its mean-field reconstruction, in the data's units."""
+        layer = self.visible
+        errors = layer.given(self.hidden.given(visible)) - layer.features(visible)
+        errors = layer.units._in_data_units(errors, layer.own)
+        return namespace(errors).vecdot(errors, errors)
 
     def by_chunks(self, name: str, x: Array, function: Callable[[Array], Array]) -> Array:
         """Apply a function of visible states to a data set of any size and dtype."""
-        slices = row_slices(x.shape[0], max(self.hidden.weight.shape))
-        results = [function(self.visible.read(name, x[rows, ...])) for rows in slices]
-        return results[0] if len(results) == 1 else namespace(x).concat(results)
+        read, width = self.visible.read, max(self.hidden.weight.shape)
+        if x.shape[0] * width <= CHUNK_ENTRIES:
+            return function(read(name, x))
+        slices = row_slices(x.shape[0], width, x)
+        return namespace(x).concat([function(read(name, x[rows, ...])) for rows in slices])
 
 
 def log_sum_exp(terms: Array) -> Array:

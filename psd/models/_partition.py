@@ -67,50 +67,50 @@ def exact_terms(machine: Machine) -> float:
 
 
 class Enumeration:
-    """Every state of the layer that has fewer, in blocks that share their last units."""
+    """Every state of the layer that has fewer, in blocks that share their last units.
+
+    The states are numbered as `Units._states` numbers them.
+    """
 
     def __init__(self, machine: Machine) -> None:
-        if exact_terms(machine) == math.inf:
+        self.lists_hidden = _bits(machine.visible) > _bits(machine.hidden)
+        machine = machine.in_float64()
+        self._listed, self._summed = listed, summed = machine[:: -1 if self.lists_hidden else 1]
+        if _bits(listed) > MAX_EXACT_UNITS:
             raise ValueError(
                 f'method="exact" needs a layer of at most {MAX_EXACT_UNITS} units of two states, '
                 f"or as few states in all, and this RBM has {machine.visible.n_units} and "
                 f"{machine.hidden.size} units"
             )
-        machine, self.lists_hidden = machine.in_float64(), _bits(machine[0]) > _bits(machine[1])
-        self._listed, self._summed = listed, summed = (
-            machine.swapped() if self.lists_hidden else machine
-        )
-        fitting = int(math.log(_TABLE_ENTRIES / summed.size, listed.units._n_states))
-        first = min(listed.n_units, max(fitting, 1))
-        self.heads, self.tails = (
-            listed.units._states(np.arange(listed.units._n_states**count), count, listed.bias)
-            for count in (first, listed.n_units - first)
-        )
-        self._cut = cut = first * listed.units._span
-        self._fields = listed.times(self.heads, summed.weight[:cut, :])
-        self._own = listed.times(self.heads, listed.bias[:cut, None])[:, 0]
+        units, base = listed.units, int(listed.units._n_states)
+        first = min(listed.n_units, max(int(math.log(_TABLE_ENTRIES / summed.size, base)), 1))
+        self._rest, self._cut = listed.n_units - first, first * units._span
+        self.block_size, self.n_blocks = base**first, base**self._rest
+        heads = units._states(np.arange(self.block_size), first, listed.bias)
+        self._fields = listed.times(heads, summed.weight[: self._cut, :])
+        self._own = listed.times(heads, listed.bias[: self._cut, None])[:, 0]
 
     def log_weights(self, block: int) -> Array:
-        """Of the states that join each head to this tail."""
+        """Of a block's states."""
         listed, summed, own = self._listed, self._summed, self._own
-        if self.tails.shape[1]:
-            tail = listed.features(self.tails[block : block + 1, :])[0, :]
+        if self._rest:
+            tail = listed.units._states(np.array([block]), self._rest, listed.bias)
+            tail = listed.features(tail)[0, :]
             summed = summed._replace(bias=summed.bias + tail @ summed.weight[self._cut :, :])
             own = own + tail @ listed.bias[self._cut :]
         return summed.log_sum(self._fields) + own
 
     def block_totals(self, progress: bool | None) -> np.ndarray:
         """The logarithm of each block's part of Z."""
-        blocks: Any = range(self.tails.shape[0])
-        if len(blocks) > 1:
+        blocks: Any = range(self.n_blocks)
+        if self._rest:
             blocks = progress_bar(progress, blocks, "log Z", delay=2, leave=False)
-        totals = [log_sum_exp(self.log_weights(block)) for block in blocks]
-        return to_numpy(namespace(self._own).stack(totals))
+        return np.array([float(log_sum_exp(self.log_weights(block))) for block in blocks])
 
 
 def exact_log_partition(machine: Machine, progress: bool | None) -> Estimate:
     """The sum over every state."""
-    value = float(log_sum_exp(Enumeration(machine).block_totals(progress)))
+    value = float(np.logaddexp.reduce(Enumeration(machine).block_totals(progress)))
     return Estimate(value, value, value)
 
 
@@ -175,7 +175,7 @@ def _likely_rows(
         parts, floor = [pick(modes, np.r_[[0] * 20, 1:20])], float(bounds[0])
     if data is not None:
         states = some_rows("data", data, machine.visible, rng)
-        if machine.visible.own:
+        if machine.visible.units._n_states == math.inf:
             # An outlier lies far from every mode, where a component would spoil the reverse run.
             states = machine.sweep(states, _keys.key_of(rng), 0, 1)
     return namespace(states).concat([*parts, states]), floor

@@ -35,6 +35,7 @@ class Potts(ManyValued):
     """
 
     q: int
+    _rules = None, None
 
     def __post_init__(self) -> None:
         _checks.store(self, q=_checks.count("q", self.q, minimum=2))
@@ -60,9 +61,9 @@ class Potts(ManyValued):
         hidden_bias = params["hidden_bias"] + xp.sum(shifts, axis=1)
         return params | {"weight": weight - shifts[..., None], "hidden_bias": hidden_bias}
 
-    def _read(self, name: str, x: Array, like: Array, count: int, own: Leaves) -> Array:
-        require_same_place({"params": like, name: x})
-        return reshaped(cast(x, namespace(x).int32), (x.shape[0], count))
+    def _read(self, name: str, x: Array, bias: Array, own: Leaves) -> Array:
+        require_same_place({"params": bias, name: x})
+        return reshaped(cast(x, namespace(x).int32), (x.shape[0], bias.shape[0] // self.q))
 
     def _write(self, states: Array, own: Leaves) -> Array:
         if not holds_floats(states):

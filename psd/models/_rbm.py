@@ -86,9 +86,9 @@ class RBM(BaseRBM):
             raise ValueError(f"v has {v.shape[0]} rows, but h has {h.shape[0]}")
         visible, hidden = self._machine(params)
         v, h = visible.read("v", v), hidden.read("h", h)
-        base = visible.units._log_base(v, visible.own)
-        own = cast(visible.times(v, visible.bias[:, None])[:, 0] + base, h.dtype)
-        return -namespace(h).vecdot(hidden.field(v) + hidden.bias, h) - own
+        terms = namespace(h).vecdot(hidden.field(v) + hidden.bias, h)
+        terms += visible.times(v, visible.bias[:, None])[:, 0]
+        return -visible.units._with_base(terms, v, visible.own)
 
     @across_bridge
     def free_energy(self, params: Leaves, v: Any) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ._contrastive import contrast
 from ._gaussian import Gaussian, require_same_units
 from ._gibbs import Machine
 from ._losses import relative_weights
-from ._model import Model
+from ._model import Model, with_shapes
 from ._shares import Share, rows_in
 from ._units import Binary, Spin, Units
 
@@ -52,12 +53,12 @@ class BaseRBM(Model):
             l1=_checks.number("l1", self.l1),
         )
 
-    @property
+    @cached_property
     def visible_units(self) -> Units:
         """The kind of unit in the visible layer."""
         return _BY_NAME[self.units] if isinstance(self.units, str) else self.units
 
-    @property
+    @cached_property
     def hidden_units(self) -> Units:
         """The kind of unit in the hidden layer."""
         return Spin() if self.units == "spin" else Binary()
@@ -86,6 +87,13 @@ class BaseRBM(Model):
         shapes = self.visible_units._shapes(self.n_visible)
         weight = self.n_hidden, *shapes["visible_bias"]
         return {"weight": weight} | shapes | {"hidden_bias": (self.n_hidden,)}
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.param_shapes()
+
+    def check_params(self, params: Any) -> Leaves:
+        return with_shapes(params, self._shapes)
 
     def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
         if len(data) not in (1, 2):
@@ -206,4 +214,4 @@ def weighted_mean(values: Array, weights: Array = None) -> float:
     xp = namespace(values)
     if weights is not None:
         values = xp.where(weights > 0, values, 0.0) * weights
-    return float(xp.mean(values))
+    return float(_kernels.column_sums(cast(values, xp.float64)[:, None])[0]) / values.shape[0]

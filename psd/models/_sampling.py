@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _keys
-from .._backend import Array, cast, namespace, to_numpy, zeros_like
+from .. import _kernels, _keys
+from .._backend import Array, namespace, to_numpy, zeros_like
 from . import _partition
 from ._annealing import Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
 from ._gibbs import Machine
@@ -41,22 +41,21 @@ class Options(NamedTuple):
 
 def samples(machine: Machine, count: int, key: int, options: Options) -> Array:
     """Visible states, as `RBM.sample` describes them."""
-    (start, method, burn_in, thin, n_chains), rng = options, np.random.default_rng(key)
-    machine, n_chains = machine.prepared(), min(n_chains, count)
-    layer, is_quick = machine.visible, exact_terms(machine) <= _partition.QUICK_TERMS
-    visible = layer.independent(n_chains, key)
+    (start, method, burn_in, thin, n_chains), layer = options, machine.visible
+    visible = layer.independent(n_chains := min(n_chains, count), key)
     # First, so that a request that no memory could hold costs no work.
     draws = zeros_like(visible, (count, layer.n_units))
-    if method == "exact" or (method == "auto" and is_quick):
-        states, are_hidden = exact_samples(machine, count, rng)
+    if method == "exact" or (method == "auto" and exact_terms(machine) <= _partition.QUICK_TERMS):
+        states = Enumeration(machine)
+        numbers, listed = _draw_numbers(states, count, key), machine[states.lists_hidden]
         for rows in row_slices(count, 4 * layer.size):
-            part = cast(states[rows, :], layer.bias.dtype if are_hidden else draws.dtype)
-            draws[rows, :] = (
-                layer.given(part, _keys.derive(key, rows.start)) if are_hidden else part
-            )
+            part = listed.units._states(numbers[rows], listed.n_units, layer.bias)
+            own_key = _keys.derive(key, rows.start)
+            draws[rows, :] = layer.given(part, own_key) if states.lists_hidden else part
         return draws
+    machine = machine.prepared()
     if method != "gibbs":
-        visible = annealed_chains(machine, start, n_chains, burn_in, rng)
+        visible = annealed_chains(machine, start, n_chains, burn_in, np.random.default_rng(key))
     elif start is not None:
         visible = layer.read("start", rows_in(start, range(n_chains)))
     done = 0
@@ -68,20 +67,22 @@ def samples(machine: Machine, count: int, key: int, options: Options) -> Array:
     return draws
 
 
-def _draw(log_weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    weights = np.exp(log_weights - log_weights.max())
-    return rng.choice(len(weights), count, p=weights / weights.sum())
+def _draw(log_weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Numbers with these weights, from uniform levels."""
+    totals = np.exp(log_weights - log_weights.max()).cumsum()
+    return totals.searchsorted(levels * totals[-1])
 
 
-def exact_samples(machine: Machine, count: int, rng: np.random.Generator) -> tuple[Array, bool]:
-    """Independent draws of the smaller layer, and whether that is the hidden one."""
-    states = Enumeration(machine)
-    tails, heads = _draw(states.block_totals(None), count, rng), np.empty(count, int)
-    for block in np.unique(tails).tolist():
-        is_here = tails == block
-        heads[is_here] = _draw(to_numpy(states.log_weights(block)), is_here.sum(), rng)
-    parts = pick(states.heads, heads), pick(states.tails, tails)
-    return namespace(parts[0]).concat(parts, axis=1), states.lists_hidden
+def _draw_numbers(states: Enumeration, count: int, key: int) -> np.ndarray:
+    """Those of independent draws of the smaller layer: first a block, and then a state in it."""
+    levels = _kernels.add_noise(np.zeros((2, count)), 0.5, _keys.derive(key, -1)) + 0.5
+    if states.n_blocks == 1:
+        return _draw(to_numpy(states.log_weights(0)), levels[1])
+    blocks, numbers = _draw(states.block_totals(None), levels[0]), np.empty(count, int)
+    for block in np.unique(blocks).tolist():
+        is_here = blocks == block
+        numbers[is_here] = _draw(to_numpy(states.log_weights(block)), levels[1, is_here])
+    return blocks * states.block_size + numbers
 
 
 def annealed(

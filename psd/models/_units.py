@@ -7,14 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import (
-    Array,
-    asarray_like,
-    cast,
-    holds_floats,
-    namespace,
-    to_numpy,
-)
+from .._backend import Array, asarray_like, cast, holds_floats, namespace, to_numpy
 from .._tree import Leaves
 from ._rows import as_input, chunks, finite_range, row_slices
 
@@ -29,6 +22,8 @@ class Units:
 
     low: ClassVar[float] = 0.0
     _fixed: ClassVar[tuple[str, ...]] = ()  # those of its own parameters that are never trained
+    # How the kernels for small layers find its means and its draws, if they can.
+    _rules: ClassVar[tuple[int | None, int | None]] = _kernels.MEANS, _kernels.DRAWS
 
     @property
     def width(self) -> float:
@@ -52,12 +47,12 @@ class Units:
         """Those of `_shapes`, for independent units that fit rows with these counts."""
         shape, means = self._shapes(count)["visible_bias"], None
         if x is not None:
-            sums = np.zeros(count * self._span)
+            xp, sums = namespace(x), np.zeros(count * self._span)
+            like = asarray_like(sums, x, xp.float32)
             for rows in row_slices(x.shape[0], len(sums)):
-                weights = cast(counts[rows, None], namespace(x).float32)
-                states = self._read("x", x[rows, ...], weights, count, {})
-                sums += to_numpy(self._sums(weights, states))[0]
-            means = self._smoothed_means(sums, float(namespace(x).sum(counts)))
+                states = self._read("x", x[rows, ...], like, {})
+                sums += to_numpy(self._sums(cast(counts[rows, None], xp.float32), states))[0]
+            means = self._smoothed_means(sums, float(xp.sum(counts)))
         bias = np.zeros(shape) if means is None else self._inputs_for(means)
         return {"visible_bias": bias.reshape(shape).astype(np.float32)}
 
@@ -73,17 +68,21 @@ class Units:
         """The parameters whose energy is ``beta`` times as large."""
         return {name: beta * param for name, param in params.items()}
 
-    def _read(self, name: str, x: Array, like: Array, count: int, own: Leaves) -> Array:
+    def _read(self, name: str, x: Array, bias: Array, own: Leaves) -> Array:
         """The states for rows of data."""
-        return as_input(name, x, like, (count,))
+        return as_input(name, x, bias, bias.shape)
 
     def _write(self, states: Array, own: Leaves) -> Array:
         """States or means, in the form of data."""
         return states
 
-    def _log_base(self, states: Array, own: Leaves) -> Array | float:
-        """What each row adds to its log weight with no input. Only densities have such a term."""
-        return 0.0
+    def _with_base(self, log_weights: Array, states: Array, own: Leaves) -> Array:
+        """Add what each row's log weight has with no input. Only densities have such a term."""
+        return log_weights
+
+    def _in_data_units(self, differences: Array, own: Leaves) -> Array:
+        """Differences of features, as large as they are in the data."""
+        return differences
 
     def _features(self, states: Array, like: Array) -> Array:
         """Dense rows of floats. Means are such rows already."""
@@ -157,10 +156,10 @@ class Units:
     def _checked(self, name: str, x: Any, count: int, is_data_set: bool = False) -> Array:
         """Rows for so many units, checked but not copied."""
         x = _checks.numeric(name, x)
-        if x.ndim < 2 or (size := math.prod(x.shape[1:])) != count:
-            is_one_hot = x.ndim > 1 and size == count * self._span
+        if (shape := x.shape)[1:] != (count,) and (x.ndim < 2 or math.prod(shape[1:]) != count):
+            is_one_hot = x.ndim > 1 and math.prod(shape[1:]) == count * self._span
             advice = ": give class numbers, not one-hot rows" if is_one_hot else ""
-            raise ValueError(f"{name} must have shape (rows, {count}), not {x.shape}{advice}")
+            raise ValueError(f"{name} must have shape (rows, {count}), not {shape}{advice}")
         least, most = finite_range(name, x)
         if wanted := self._fault(name, x, least, most, is_data_set):
             raise ValueError(f"{name} {wanted}: {_advice(x, least, most)}")

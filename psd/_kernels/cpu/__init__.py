@@ -9,7 +9,7 @@ from .convolution import convolve
 from .convolution_backward import dense_backward, sparse_backward
 from .descent import descend
 from .factorizations import cholesky_qr, gram_svd
-from .gibbs import sweep
+from .gibbs import small_layer, sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import channel_pass, cross_entropy, standardize, standardize_backward
 from .margins import equilibrate, margins

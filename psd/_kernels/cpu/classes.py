@@ -15,6 +15,7 @@ from .compiler import inline
 from .memory import SQUARE, full, in_workspace, item, lanes, load, store, transpose_square
 from .products import ceil_div, copy_transposed
 from .team import parallel
+from .tiles import clear, put
 from .units import odds_at, over_rows, row_stream, rows_of
 
 # In entries of the narrower dtype, with room for whole squares.
@@ -26,10 +27,8 @@ def _exponentials(
     workspace: int, field: Array, bias: Array, q: int, gain: float, row: int, first: int
 ) -> tuple[Array, Any, Any]:
     """A vector of ``exp(logit - peak)`` for each class of the sites from ``first``; peaks; sums."""
-    logits, terms = (
-        in_workspace(workspace, 0, field, _ROOM),
-        in_workspace(workspace, 1, field, _ROOM),
-    )
+    logits = in_workspace(workspace, 0, field, _ROOM)
+    terms = in_workspace(workspace, 1, field, _ROOM)
     width, columns, start = lanes(field), field.shape[1], first * q
     for j in range(0, (q + 1) * width, width):
         count = columns - start - j
@@ -49,8 +48,8 @@ def _exponentials(
     return terms, peak, total
 
 
-@parallel
-def _softmax(
+@over_rows
+def softmax(
     task: int,
     workspace: int,
     height: int,
@@ -70,8 +69,8 @@ def _softmax(
             copy_transposed(terms, 0, width, q, count, out, (i * sites + first) * q, q)
 
 
-@parallel
-def _draw_classes(
+@over_rows
+def draw_classes(
     task: int,
     workspace: int,
     height: int,
@@ -89,11 +88,8 @@ def _draw_classes(
         stream = row_stream(zero, first_row + i, key_low, key_high)
         for first in range(0, sites, width):
             terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
-            level, running, below = (
-                formulas.part_of(odds_at(zero, first, stream), total),
-                zero,
-                zero,
-            )
+            level = formulas.part_of(odds_at(zero, first, stream), total)
+            running = below = zero
             for at in range(0, q * width, width):
                 running += load(terms, at, width)
                 below = simd.where(level > running, below + 1.0, below)
@@ -102,8 +98,8 @@ def _draw_classes(
                 out[i, first + site] = item(terms, site)
 
 
-@parallel
-def _log_softmax_sums(
+@over_rows
+def log_softmax_sums(
     task: int, workspace: int, height: int, field: Array, bias: Array, q: int, out: Array
 ) -> None:
     sites = field.shape[1] // q
@@ -116,40 +112,18 @@ def _log_softmax_sums(
             out[i] += simd.sum(simd.convert(peak, out)) + logarithm
 
 
-def softmax(field: Array, *args: Any) -> None:
-    """Fill the last argument, which is flat, with the probabilities."""
-    over_rows(_softmax, field, *args)
-
-
-def draw_classes(field: Array, *args: Any) -> None:
-    """Fill the last argument with class numbers."""
-    over_rows(_draw_classes, field, *args)
-
-
-def log_softmax_sums(field: Array, *args: Any) -> None:
-    """Fill the last argument with each row's sum."""
-    over_rows(_log_softmax_sums, field, *args)
-
-
 @inline
 def _class_at(classes: Array, q: int, row: int, site: int) -> int:
     """Clipped, so that unchecked data cannot lead outside an array."""
     return min(max(item(classes, row * classes.shape[1] + site), 0), q - 1)
 
 
-@parallel
-def _one_hot(task: int, height: int, out: Array, classes: Array, q: int) -> None:
-    columns = out.shape[1]
+@over_rows
+def one_hot(task: int, height: int, out: Array, classes: Array, q: int) -> None:
     for i in rows_of(task, height, out):
-        for j in range(0, columns, lanes(out)):
-            store(out, i * columns + j, columns - j, full(out, 0))
+        clear(out, i * out.shape[1], out.shape[1])
         for site in range(classes.shape[1]):
             out[i, site * q + _class_at(classes, q, i, site)] = 1
-
-
-def one_hot(classes: Array, q: int, out: Array) -> None:
-    """Fill ``out`` with the one-hot rows."""
-    over_rows(_one_hot, out, classes, q)
 
 
 @parallel
@@ -179,16 +153,12 @@ def _scatter_sums(
     (rows, columns), width, pitch = weights.shape, lanes(out), classes.shape[1] * q
     sums = in_workspace(workspace, 0, out, _ROOM)
     for j in range(0, columns, width):
-        for at in range(0, q * width, width):
-            store(sums, at, width, full(out, 0))
+        count = min(width, columns - j)
+        clear(sums, 0, q * width)
         for i in range(rows):
             at = _class_at(classes, q, i, site) * width
-            store(
-                sums, at, width, load(sums, at, width) + load(weights, i * columns + j, columns - j)
-            )
-        copy_transposed(
-            sums, 0, width, q, min(width, columns - j), out, j * pitch + site * q, pitch
-        )
+            put(sums, at, width, load(weights, i * columns + j, count), True)
+        copy_transposed(sums, 0, width, q, count, out, j * pitch + site * q, pitch)
 
 
 def scatter_sums(classes: Array, q: int, weights: Array, out: Array) -> None:

@@ -115,7 +115,7 @@ def channel_pass(
     return column_sums(sums[0]), column_sums(sums[1])
 
 
-@parallel
+@over_rows
 def _standardize(
     task: int, height: int, x: Array, epsilon: float, gains: Array, out: Array
 ) -> None:
@@ -138,10 +138,10 @@ def _standardize(
 
 def standardize(x: Array, epsilon: float, gains: Array, out: Array) -> None:
     """Fill ``gains`` and ``out``."""
-    over_rows(_standardize, x.reshape(gains.size, -1), epsilon, gains.ravel(), out.ravel())
+    _standardize(x.reshape(gains.size, -1), epsilon, gains.ravel(), out.ravel())
 
 
-@parallel
+@over_rows
 def _standardize_backward(task: int, height: int, gradient: Array, z: Array, gains: Array) -> None:
     columns, width = gradient.shape[1], lanes(z)
     for i in rows_of(task, height, gradient):
@@ -158,11 +158,11 @@ def _standardize_backward(task: int, height: int, gradient: Array, z: Array, gai
 
 def standardize_backward(gradient: Array, z: Array, gains: Array) -> None:
     """Change ``gradient`` in place."""
-    over_rows(_standardize_backward, gradient.reshape(gains.size, -1), z.ravel(), gains.ravel())
+    _standardize_backward(gradient.reshape(gains.size, -1), z.ravel(), gains.ravel())
 
 
-@parallel
-def _cross_entropy(
+@over_rows
+def cross_entropy(
     task: int, height: int, logits: Array, classes: Array, losses: Array, out: Array
 ) -> None:
     columns, width = logits.shape[1], lanes(logits)
@@ -184,8 +184,3 @@ def _cross_entropy(
             odds = simd.exp(load(logits, start + j, columns - j) - peak)
             store(out, start + j, columns - j, odds * (1 / total))
         out[i, label], losses[i] = -others / total, math.log(total) - margin
-
-
-def cross_entropy(logits: Array, classes: Array, losses: Array, out: Array) -> None:
-    """Fill in the rows' losses, and ``out`` with the gradient."""
-    over_rows(_cross_entropy, logits, classes, losses, out)

@@ -1,16 +1,16 @@
 """Bias, logistic function and draw in one pass over the rows of a field."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ..._backend import Array
 from .. import formulas
 from ..units import LEAST_UNIFORM
 from . import simd
-from .compiler import inline
+from .compiler import compiled, inline
 from .memory import full, lanes, load, store
-from .products import ceil_div
-from .team import parallel
+from .team import job, team_for
 
 _ENTRIES_PER_TASK = 4096
 # An entry here costs several of a plain pass.
@@ -19,10 +19,19 @@ _COST = 4
 _FACTORS_PER_LOG = 960
 
 
-def over_rows(kernel: Any, matrix: Array, *args: Any) -> None:
-    """Run a kernel whose tasks take some rows each."""
-    height = ceil_div(_ENTRIES_PER_TASK, matrix.shape[1])
-    kernel(ceil_div(len(matrix), height), _COST * matrix.size, height, matrix, *args)
+def over_rows(task: Callable[..., None]) -> Callable[..., None]:
+    """Turn ``task(number, height, matrix, *args)`` into ``kernel(matrix, *args)``.
+
+    Each task takes the `rows_of` its number.
+    """
+    launch = job(task, compiled)
+
+    def kernel(matrix: Array, *args: Any) -> None:
+        height = _ENTRIES_PER_TASK // matrix.shape[1] + 1
+        count = (len(matrix) - 1) // height + 1
+        launch(team_for(_COST * matrix.size if count > 1 else 0), count, (height, matrix, *args))
+
+    return kernel
 
 
 @inline
@@ -44,8 +53,8 @@ def odds_at(like: Any, column: int, stream: Any) -> Any:
     return simd.as_floats(odds, like)
 
 
-@parallel
-def _add_noise(
+@over_rows
+def add_noise(
     task: int,
     height: int,
     matrix: Array,
@@ -62,11 +71,6 @@ def _add_noise(
             store(matrix, at, columns - j, load(matrix, at, columns - j) + noise)
 
 
-def add_noise(matrix: Array, *args: Any) -> None:
-    """Add uniform noise in place."""
-    over_rows(_add_noise, matrix, *args)
-
-
 @inline
 def _cos_sin(angle: Any) -> tuple[Any, Any]:
     """Between -π and π: Taylor's series for half the angle, and then the doubling formulas."""
@@ -78,8 +82,22 @@ def _cos_sin(angle: Any) -> tuple[Any, Any]:
     return 2.0 * cos * cos - 1.0, angle * sin * cos
 
 
-@parallel
-def _add_normal(
+@inline
+def normal_row(i: int, field: Array, bias: Array, gain: float, stream: Any, out: Array) -> None:
+    """One row of `add_normal`."""
+    columns, pairs, zero = field.shape[1], (field.shape[1] + 1) // 2, full(field, 0)
+    for j in range(0, pairs, lanes(field)):
+        uniform = formulas.centred(odds_at(zero, j, stream), 0.5) + 0.5
+        radius = simd.sqrt(-2.0 * simd.log(simd.where(uniform > 0.0, uniform, LEAST_UNIFORM)))
+        cos, sin = _cos_sin(formulas.centred(odds_at(zero, pairs + j, stream), math.pi))
+        for column, count, noise in (j, pairs - j, cos), (pairs + j, columns - pairs - j, sin):
+            at = i * columns + column
+            mean = gain * (load(field, at, count) + load(bias, column, count))
+            store(out, at, count, mean + radius * noise)
+
+
+@over_rows
+def add_normal(
     task: int,
     height: int,
     field: Array,
@@ -90,22 +108,9 @@ def _add_normal(
     first_row: int,
     out: Array,
 ) -> None:
-    columns, pairs, zero = field.shape[1], (field.shape[1] + 1) // 2, full(field, 0)
     for i in rows_of(task, height, field):
-        stream = row_stream(zero, first_row + i, key_low, key_high)
-        for j in range(0, pairs, lanes(field)):
-            uniform = formulas.centred(odds_at(zero, j, stream), 0.5) + 0.5
-            radius = simd.sqrt(-2.0 * simd.log(simd.where(uniform > 0.0, uniform, LEAST_UNIFORM)))
-            cos, sin = _cos_sin(formulas.centred(odds_at(zero, pairs + j, stream), math.pi))
-            for column, count, noise in (j, pairs - j, cos), (pairs + j, columns - pairs - j, sin):
-                at = i * columns + column
-                mean = gain * (load(field, at, count) + load(bias, column, count))
-                store(out, at, count, mean + radius * noise)
-
-
-def add_normal(field: Array, *args: Any) -> None:
-    """Fill the last argument with draws."""
-    over_rows(_add_normal, field, *args)
+        stream = row_stream(full(field, 0), first_row + i, key_low, key_high)
+        normal_row(i, field, bias, gain, stream, out)
 
 
 @inline
@@ -122,8 +127,8 @@ def activate_row(i: int, field: Array, bias: Array, rule: Any, stream: Any, out:
         store(out, at, count, units)
 
 
-@parallel
-def _activate(
+@over_rows
+def activate(
     task: int,
     height: int,
     field: Array,
@@ -141,13 +146,8 @@ def _activate(
         activate_row(i, field, bias, (gain, off, draws), stream, out)
 
 
-def activate(field: Array, *args: Any) -> None:
-    """Fill the last argument with draws or means."""
-    over_rows(_activate, field, *args)
-
-
-@parallel
-def _softplus_sums(
+@over_rows
+def softplus_sums(
     task: int, height: int, field: Array, bias: Array, gain: float, out: Array
 ) -> None:
     columns = field.shape[1]
@@ -164,8 +164,3 @@ def _softplus_sums(
                 product *= simd.where(simd.first_lanes(factor, count), factor, 1.0)
             logarithm = math.log(simd.prod(simd.convert(product, out)))
             out[i] += simd.sum(simd.convert(total, out)) + logarithm
-
-
-def softplus_sums(field: Array, *args: Any) -> None:
-    """Fill the last argument with each row's sum."""
-    over_rows(_softplus_sums, field, *args)
