@@ -90,10 +90,6 @@ def settings(name: str, model: Model) -> Settings:
     model : RBM or Network
         Its kind chooses the table.
 
-    Returns
-    -------
-    Settings
-
     Examples
     --------
     >>> psd.presets.settings("rmsprop", psd.models.MLP([784, 300, 10]))
@@ -111,14 +107,8 @@ def batch_size(name: str, model: Model) -> int:
 
     Parameters
     ----------
-    name : str
-        One of `NAMES`.
-    model : RBM or Network
-        Its kind chooses the table.
-
-    Returns
-    -------
-    int
+    name, model
+        As for `settings`.
 
     Examples
     --------
@@ -133,10 +123,8 @@ def step_scales(name: str, model: Model) -> dict[str, float]:
 
     Parameters
     ----------
-    name : str
-        One of `NAMES`.
-    model : RBM or Network
-        Its kind chooses the table.
+    name, model
+        As for `settings`.
 
     Returns
     -------
@@ -167,19 +155,13 @@ def optimizer(
 
     Parameters
     ----------
-    name : str
-        One of `NAMES`.
-    model : RBM or Network
-        Its kind chooses the table.
+    name, model
+        As for `settings`.
     scale : float
         Multiplies every step size, as in a sweep.
     schedule : function or None
         From a step size to a schedule, such as ``lambda peak: LinearDecay(peak, 1000)``. By
         default the step sizes are constant.
-
-    Returns
-    -------
-    Optimizer
 
     Examples
     --------

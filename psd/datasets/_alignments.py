@@ -49,10 +49,6 @@ class Alignment:
         Parameters
         ----------
         sequences : array of shape (rows, sites)
-
-        Returns
-        -------
-        list of str
         """
         classes = _class_numbers(sequences)
         if (top := classes.max()) >= len(self.alphabet):
@@ -66,24 +62,17 @@ def load_fasta(
     r"""Read an alignment from a FASTA, A2M or A3M file, plain or gzipped, with Biopython.
 
     A letter for an uncertain or rare residue, such as X in a protein or N in DNA, is read as a
-    gap. So are ``.``, ``~``, ``?`` and ``*``, except for a ``*`` that follows the last site. But
-    if no record repeats a letter of the first, a dot stands for that letter, as MEGA writes it.
+    gap. The manual's page *Data sets* gives all the rules.
 
     Parameters
     ----------
     path : str or path
     alphabet : {"protein", "dna", "rna"} or None
-        By default the sequences are nucleic acids if 85% of their letters are A, C, G, T, U or N,
-        and proteins if under 75% are. They are RNA if U is commoner than T, which share a class.
+        By default it is chosen by the share of the letters A, C, G, T, U and N.
     insertions : {"drop", "keep"} or None
         With ``"drop"``, lower-case letters and dots are left out, as the insertions of A2M and A3M.
         With ``"keep"``, case means nothing and a dot is a gap. By default the reading is the one
-        that gives records of equal length. If both do, columns of only dots and lower case are
-        insertions, and any other mix of cases is an error.
-
-    Returns
-    -------
-    Alignment
+        that gives records of equal length.
 
     Raises
     ------
@@ -175,10 +164,9 @@ def _has_insertions(path: Path, kept: list[str], dropped: list[str]) -> bool:
     agree_kept, agree_dropped = _usual_length(kept)[1], _usual_length(dropped)[1]
     if not agree_kept == agree_dropped == len(kept):
         return agree_dropped > agree_kept
-    if (
-        "." in text
-        and len({re.sub("[a-z]", ".", re.sub("[^a-z.]", "-", row)) for row in kept}) == 1
-    ):
+    # A2M keeps its dots and lower-case letters in columns of their own.
+    patterns = {re.sub("[a-z]", ".", re.sub("[^a-z.]", "-", row)) for row in kept}
+    if "." in text and len(patterns) == 1:
         return True
     raise ValueError(
         f"{path} is an alignment both with and without its lower-case letters. Give "

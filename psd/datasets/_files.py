@@ -87,10 +87,8 @@ def locate(path: PathLike | None, name: str, find: Callable[[PathLike], list[Pat
     """What ``find`` finds at ``path``; with no path, in the cache, after a download if need be."""
     if path is not None:
         return find(path)
-    try:
+    with contextlib.suppress(FileNotFoundError):
         return find(cache_folder(name))
-    except FileNotFoundError:
-        pass  # Downloading in this block would report this error as the cause of a failure.
     return find(download(name))
 
 

@@ -35,10 +35,6 @@ def load_digits() -> Dataset:
     Every fifth image of each class is held out. The split uses no random numbers, so it is the
     same with every version of NumPy.
 
-    Returns
-    -------
-    Dataset
-
     Raises
     ------
     ModuleNotFoundError
@@ -67,10 +63,6 @@ def load_mnist(path: PathLike | None = None) -> Dataset:
         The folder of the four IDX files, plain or gzipped, or the folder above ``mnist``.
         With None they are downloaded, once.
 
-    Returns
-    -------
-    Dataset
-
     Raises
     ------
     FileNotFoundError, ValueError, OSError
@@ -86,10 +78,6 @@ def load_fashion_mnist(path: PathLike | None = None) -> Dataset:
     ----------
     path : str, path or None
         As for `load_mnist`, but the folder is named ``fashion-mnist``.
-
-    Returns
-    -------
-    Dataset
     """
     return _load_idx_files(path, ("fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw"))
 
@@ -136,15 +124,6 @@ def load_cifar10(path: PathLike | None = None) -> Dataset:
         The binary version: the folder ``cifar-10-batches-bin``, the archive
         ``cifar-10-binary.tar.gz``, or the folder that holds either. With None the archive is
         downloaded, once.
-
-    Returns
-    -------
-    Dataset
-
-    Raises
-    ------
-    FileNotFoundError, ValueError, OSError
-        If a file is missing; if it is truncated or of another kind; if a download fails.
     """
     files = locate(path, "cifar10", _find_cifar)
     if len(files) == 1:
@@ -215,15 +194,6 @@ def load_silhouettes(path: PathLike | None = None, *, held_out: str = "test") ->
         ``silhouettes``. With None it is downloaded, once.
     held_out : {"test", "validation"}
         The split that becomes ``x_test`` and ``y_test``: 2,307 or 2,264 images.
-
-    Returns
-    -------
-    Dataset
-
-    Raises
-    ------
-    FileNotFoundError, ValueError, OSError
-        If the file is missing; if it is truncated or of another kind; if a download fails.
     """
     from scipy.io import loadmat  # slow to import
 

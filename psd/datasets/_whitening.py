@@ -93,10 +93,6 @@ def fit_zca(x: Any, damping: float = 0.1) -> ZCA:
         Keeps the faintest directions, which are mostly noise, from being blown up. With 0 the
         result has unit covariance, except that directions with no variance are dropped.
 
-    Returns
-    -------
-    ZCA
-
     Examples
     --------
     >>> x = np.random.default_rng(0).standard_normal((500, 2)) @ [[3, 1], [0, 1]] + 5

@@ -16,21 +16,15 @@ from .. import _checks
 from . import _solvers
 from ._common import auto_replaced, is_auto, undone_on_error, with_options
 
+_THEIRS = neural_network.MLPClassifier().get_params()
 # What "auto" means to scikit-learn's solvers.
-_THEIR_DEFAULTS = {
-    name: getattr(neural_network.MLPClassifier(), name)
-    for name in ("alpha", "learning_rate", "learning_rate_init", "max_iter", "tol")
-}
-# The parameters that the spectral solver would not use, with their defaults and their solver.
-_NOT_SPECTRAL = {
-    "momentum": (0.9, "sgd"),
-    "nesterovs_momentum": (True, "sgd"),
-    "max_fun": (15000, "lbfgs"),
-}
+_AUTO = {k: _THEIRS[k] for k in ("alpha", "learning_rate", "learning_rate_init", "max_iter", "tol")}
+# The parameters that the spectral solver would not use, with the solver that does.
+_NOT_SPECTRAL = {"momentum": "sgd", "nesterovs_momentum": "sgd", "max_fun": "lbfgs"}
 
 
 def _constraints(theirs: Any) -> dict[str, Any]:
-    autos = dict.fromkeys(_THEIR_DEFAULTS, "auto")
+    autos = dict.fromkeys(_AUTO, "auto")
     return with_options(theirs._parameter_constraints, solver="spectral", **autos)
 
 
@@ -66,11 +60,13 @@ class _Perceptron:
 
     def _fit(self, X: Any, y: Any, sample_weight: Any = None, incremental: bool = False) -> Self:
         """scikit-learn's ``fit`` and ``partial_fit`` check the parameters, and then call this."""
-        self._refuse_unused(incremental)
+        self._refuse_unused()
         if self.solver != "spectral":
             vars(self).pop("_spectral", None)
-            with auto_replaced(self, _THEIR_DEFAULTS):
+            with auto_replaced(self, _AUTO):
                 return super()._fit(X, y, sample_weight, incremental)  # type: ignore[misc]
+        if incremental and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
         is_new = not (hasattr(self, "coefs_") and (incremental or self.warm_start))
         with undone_on_error(self):
             # Unlike scikit-learn's own check, this does not copy integer rows into floats.
@@ -98,27 +94,22 @@ class _Perceptron:
         check_is_fitted(self, "coefs_")
         return _solvers.logits(self, validate_data(self, X, accept_sparse="csr", reset=False))
 
-    def _refuse_unused(self, incremental: bool) -> None:
-        decay = 0 if is_auto(self.weight_decay) else self.weight_decay
-        if _checks.number("weight_decay", decay) and self.solver != "spectral":
-            _refuse(self, "weight_decay", "spectral")
+    def _refuse_unused(self) -> None:
+        if not is_auto(self.weight_decay):
+            _checks.number("weight_decay", self.weight_decay)
         if self.solver == "spectral":
-            for name, (default, solver) in _NOT_SPECTRAL.items():
-                if getattr(self, name) != default:
-                    _refuse(self, name, solver)
-            if incremental and self.early_stopping:
-                raise ValueError("partial_fit does not support early_stopping=True")
+            unused = {k: own for k, own in _NOT_SPECTRAL.items() if getattr(self, k) != _THEIRS[k]}
+        else:
+            unused = {} if self.weight_decay in ("auto", 0) else {"weight_decay": "spectral"}
+        for name, solver in unused.items():
+            raise ValueError(
+                f"solver={self.solver!r} would not use {name}={getattr(self, name)!r}; leave it "
+                f"out, or choose solver={solver!r}"
+            )
 
     def _check_solver(self) -> bool:
         """Whether there is a ``partial_fit``."""
         return self.solver == "spectral" or super()._check_solver()  # type: ignore[misc]
-
-
-def _refuse(mlp: _Perceptron, name: str, solver: str) -> None:
-    raise ValueError(
-        f"solver={mlp.solver!r} would not use {name}={getattr(mlp, name)!r}; leave it out, or "
-        f"choose solver={solver!r}"
-    )
 
 
 @dataclass(repr=False, eq=False)

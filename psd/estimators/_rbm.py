@@ -14,7 +14,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .. import optim
 from .._tree import Leaves
 from ..models import MLP, RBM
-from ..models._rows import row_slices
 from ..training import Run, fit
 from ._common import auto_replaced, is_auto, undone_on_error, with_options
 
@@ -39,7 +38,8 @@ class _SparseRBM(RBM):
         return data
 
     def batch_gradient(self, params: Leaves, batch: Any, carry: Any, key: int) -> Any:
-        return super().batch_gradient(params, (_dense(batch[0]),), carry, key)
+        x = batch[0].toarray() if sparse.issparse(batch[0]) else batch[0]
+        return super().batch_gradient(params, (x,), carry, key)
 
     def finished(self, params: Leaves, batches: Any, steps: int, key: int) -> Leaves:
         # Features do not need the modes' exact weights, which take thousands of dense rows.
@@ -63,10 +63,6 @@ class _SparseRBM(RBM):
             {"weight": optim.rmsspectral(rate, weight_decay=decay), "visible_bias": for_visible},
             default=optim.rmsspectral(rate),
         )
-
-
-def _dense(x: Any) -> np.ndarray:
-    return x.toarray() if sparse.issparse(x) else x
 
 
 def _require_unit_range(x: Any) -> None:
@@ -176,11 +172,10 @@ class BernoulliRBM(neural_network.BernoulliRBM):
         """
         if not is_auto(self.learning_rate):
             return super().transform(X)
-        x, weight = self._new_rows(X), self.components_
-        layer = {"0.weight": weight.astype(np.result_type(x.dtype, weight))}
-        z = MLP(weight.shape[::-1], loss="logistic").apply(
-            layer | {"0.bias": self.intercept_hidden_}, x
-        )
+        # Unlike scikit-learn's product, a network's does not copy integer rows into floats.
+        x, weight, bias = self._new_rows(X), self.components_, self.intercept_hidden_
+        layer = {"0.weight": weight.astype(np.result_type(x.dtype, weight)), "0.bias": bias}
+        z = MLP(weight.shape[::-1], loss="logistic").apply(layer, x)
         return special.expit(z, out=z)
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -190,18 +185,9 @@ class BernoulliRBM(neural_network.BernoulliRBM):
         ----------
         X : array, data frame or sparse matrix of shape (rows, features)
         """
-        if not is_auto(self.learning_rate):
-            return super().score_samples(X)
-        # scikit-learn's estimate, but from a few rows at a time.
-        x, model, params = self._new_rows(X), self._model(), self._params()
-        features = check_random_state(self.random_state).randint(0, x.shape[1], x.shape[0])
-        gaps = []
-        for rows in row_slices(*x.shape):
-            v = np.clip(_dense(x[rows]).astype(float), 0, 1)
-            before, flipped = model.free_energy(params, v), (np.arange(len(v)), features[rows])
-            v[flipped] = 1 - v[flipped]
-            gaps.append(model.free_energy(params, v) - before)
-        return x.shape[1] * special.log_expit(np.concatenate(gaps))
+        if is_auto(self.learning_rate):
+            self._new_rows(X)
+        return super().score_samples(X)
 
     def gibbs(self, v: Any) -> np.ndarray:
         """The visible states, as booleans, after one Gibbs step from each row.
@@ -235,15 +221,12 @@ class BernoulliRBM(neural_network.BernoulliRBM):
         own, is_new = self.__dict__, not hasattr(self, "components_")
         x = validate_data(self, X, accept_sparse="csr", reset=is_new)
         _require_unit_range(x)
-        dtype, shape = (
-            np.dtype(np.float32 if x.dtype == np.float32 else float),
-            (self.n_components, x.shape[1]),
-        )
+        dtype = np.float32 if x.dtype == np.float32 else np.float64
+        shape, self._n_features_out = (self.n_components, x.shape[1]), self.n_components
         own.setdefault("_spectral", (None, 0))
         random = own.setdefault("random_state_", check_random_state(self.random_state))
         if is_new:
             self.components_ = random.normal(0, 0.01, shape).astype(dtype)
-            self._n_features_out = self.n_components
         elif np.shape(self.components_) != shape:
             raise ValueError(
                 f"components_ has shape {np.shape(self.components_)}, but n_components and X ask "
@@ -290,7 +273,7 @@ class BernoulliRBM(neural_network.BernoulliRBM):
 
     @functools.cached_property
     def _n_features_out(self) -> int:
-        """For weights that no call of ``fit`` has set."""
+        """For weights that were set by hand, or pickled by version 0.2."""
         return len(self.components_)
 
     def __sklearn_tags__(self) -> Any:

@@ -69,7 +69,7 @@ class TargetScaling:
             scaling = optim.Scaling(
                 last=last, output_mean=columns.mean, output_spread=columns.spread
             )
-        self._coordinates = Coordinates(scaling, np.empty(0, dtype))
+        self.coordinates = Coordinates(scaling, np.empty(0, dtype))
 
     def targets(self, y: np.ndarray) -> np.ndarray:
         """Standardised targets, of shape (rows, outputs)."""
@@ -80,11 +80,3 @@ class TargetScaling:
         if raw is None or self.columns is None:
             return raw
         return raw._replace(mean=np.zeros_like(raw.mean), spread=np.sign(raw.spread))
-
-    def standardized(self, params: Leaves) -> Leaves:
-        """Parameters that predict standardised targets."""
-        return self._coordinates.standardized(params)
-
-    def raw(self, params: Leaves) -> Leaves:
-        """Parameters that predict the targets as they were given."""
-        return self._coordinates.raw(params)

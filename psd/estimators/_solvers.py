@@ -189,7 +189,7 @@ class Training:
             start[f"{mlp.n_layers_ - 2}.weight"] /= 4
         elif self.incremental and memory:
             start = rebalanced(start, memory.inputs, raw.inputs)
-        self.params = defaults.start(start) if is_new else self.scaling.standardized(start)
+        self.params = (defaults.start if is_new else self.scaling.coordinates.standardized)(start)
         self.state, kind = None, (dtype, mlp.beta_1 == 0)
         if self.incremental and not is_new and memory and memory.kind == kind:
             self.state, self.cooling = memory.state, memory.cooling
@@ -206,7 +206,7 @@ class Training:
             penalty = _better_penalty(self.net, data, optimizer.noise_penalty, seed)
             optimizer = replace(optimizer, noise_penalty=penalty)
         self._fit(data, optimizer, seed)
-        params, layers = self.scaling.raw(self.params), range(mlp.n_layers_ - 1)
+        params, layers = self.scaling.coordinates.raw(self.params), range(mlp.n_layers_ - 1)
         mlp.coefs_ = [params[f"{i}.weight"].T for i in layers]
         mlp.intercepts_ = [params[f"{i}.bias"] for i in layers]
         mlp._spectral = Memory(raw.inputs, raw.targets, self.state, kind, self.cooling)

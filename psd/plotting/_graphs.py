@@ -40,10 +40,6 @@ def learning_curves(
     **style
         For ``Axes.plot``, such as ``linestyle="--"``.
 
-    Returns
-    -------
-    Axes
-
     Examples
     --------
     >>> def bowl(w, batch, rng):
@@ -107,41 +103,29 @@ def spectrum(gradient: Any, *, rank: int | None = None, ax: Axes | None = None) 
     ax : matplotlib Axes or None
         By default that of a new pyplot figure.
 
-    Returns
-    -------
-    Axes
-
     Examples
     --------
     >>> before, after = psd.plotting.spectrum(np.diag([3.0, -4.0])).lines
     >>> before.get_ydata(), after.get_ydata()
     (array([4., 3.]), array([7., 7.]))
     """
-    matrix = _checked_matrix(gradient)
-    before = _singular_values(matrix)
-    curves = [
-        ("gradient", before, "-"),
-        ("after the sharp step", _singular_values(sharp(matrix)), "-"),
-    ]
-    if rank is not None:
-        step = approx_sharp(matrix, rank=rank, rng=0)
-        curves.append((f"after the sharp step of rank {rank}", _singular_values(step), "--"))
-    ax, marker = axes_or_new(ax), "." if len(before) <= _MOST_MARKERS else None
-    for label, values, line in curves:
-        # Beyond the gradient's rank, a step has only magnified rounding errors.
-        values = values[: len(before)]
-        ax.semilogy(np.arange(1, len(values) + 1), values, line, marker=marker, label=label)
-    count_along_x(ax)
-    return finish_graph(ax, "direction, from the largest", "singular value")
-
-
-def _checked_matrix(gradient: Any) -> np.ndarray:
     array = to_numpy(_checks.floats("gradient", gradient, allow_complex=True))
     if array.ndim < 2 or not array.size:
         raise ValueError(f"gradient must be a matrix or filters, not have shape {array.shape}")
     if not _checks.require_finite("gradient", np.abs(array).max()):
         raise ValueError("gradient is zero, so it has no spectrum")
-    return array.reshape(len(array), -1)
+    before = _singular_values(matrix := array.reshape(len(array), -1))
+    curves = {"gradient": before, "after the sharp step": _singular_values(sharp(matrix))}
+    if rank is not None:
+        step = approx_sharp(matrix, rank=rank, rng=0)
+        curves[f"after the sharp step of rank {rank}"] = _singular_values(step)
+    ax, marker = axes_or_new(ax), "." if len(before) <= _MOST_MARKERS else None
+    for (label, values), line in zip(curves.items(), ("-", "-", "--"), strict=False):
+        # Beyond the gradient's rank, a step has only magnified rounding errors.
+        values = values[: len(before)]
+        ax.semilogy(np.arange(1, len(values) + 1), values, line, marker=marker, label=label)
+    count_along_x(ax)
+    return finish_graph(ax, "direction, from the largest", "singular value")
 
 
 def _singular_values(matrix: np.ndarray) -> np.ndarray:

@@ -11,8 +11,7 @@ from .. import _checks
 from .._backend import to_numpy
 from ._graphs import Axes, axes_or_new
 
-_COLOUR_CHANNELS = (1, 3)
-# By the number of channels. A white gap would merge with the white pixels of a grey image.
+# For grey and for colour. A white gap would merge with the white pixels of a grey image.
 _GAP_COLOURS = {1: (0.75, 0.85, 0.95), 3: (1.0, 1.0, 1.0)}
 
 
@@ -40,10 +39,6 @@ def filters(
         The number of filters side by side. By default the grid is about square.
     ax : matplotlib Axes or None
         By default that of a new pyplot figure.
-
-    Returns
-    -------
-    Axes
 
     Examples
     --------
@@ -73,10 +68,6 @@ def samples(
     shape, limit, columns, ax
         As for `filters`.
 
-    Returns
-    -------
-    Axes
-
     Examples
     --------
     >>> psd.plotting.samples(np.ones((20, 6)), shape=(2, 3), columns=10).get_title()
@@ -104,15 +95,11 @@ def _first_images(name: str, rows: Any, shape: Any, limit: int) -> tuple[np.ndar
     image = _image_shape(name, tuple(rows.shape[1:]), shape)
     shown = min(_checks.count("limit", limit), rows.shape[0])
     images = to_numpy(rows[:shown, ...]).astype(np.float64).reshape(shown, *image[:2], -1)
-    if shape is None and _has_channels_first(image):
+    # Such an image is square only in PyTorch's order, (C, H, W).
+    if shape is None and len(image) == 3 and image[0] != image[1] == image[2] > 1:
         images = np.moveaxis(images, 1, -1)
     _checks.require_finite(name, np.abs(images).max())
     return images, rows.shape[0]
-
-
-def _has_channels_first(image: tuple[int, ...]) -> bool:
-    """Whether it is square only in PyTorch's order, ``(C, H, W)``."""
-    return len(image) == 3 and image[0] != image[1] == image[2] > 1
 
 
 def _image_shape(name: str, row: tuple[int, ...], shape: Any) -> tuple[int, ...]:
@@ -135,12 +122,12 @@ def _show(images: np.ndarray, count: int, noun: str, columns: int | None, ax: Ax
     if len(images) < count:
         title = f"{len(images):,} of {title}"
     gap = 1 + min(images.shape[1:3]) // 24
-    if (channels := images.shape[-1]) not in _COLOUR_CHANNELS:
+    if (channels := images.shape[-1]) not in _GAP_COLOURS:
         strips = (np.moveaxis(image, -1, 0)[..., None] for image in images)
         images, gap = np.stack([_mosaic(strip, channels, gap) for strip in strips]), 2 * gap
         title += f", each a row of {channels} channels"
     if columns is None:
-        columns = _even_columns(len(images)) if channels in _COLOUR_CHANNELS else 1
+        columns = _even_columns(len(images)) if channels in _GAP_COLOURS else 1
     image = _mosaic(images, min(_checks.count("columns", columns), len(images)), gap)
     ax = axes_or_new(ax)
     # "antialiased" keeps pixels square when they are enlarged, and averages them when shrunk.

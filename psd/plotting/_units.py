@@ -42,10 +42,6 @@ def logo(weight: Any, alphabet: str, unit: int = 0, *, ax: Axes | None = None) -
     ax : matplotlib Axes or None
         By default that of a new, wide pyplot figure.
 
-    Returns
-    -------
-    Axes
-
     Examples
     --------
     >>> weight = np.random.default_rng(0).standard_normal((3, 12, 5))
@@ -128,10 +124,6 @@ def profile(
         By default that of a new pyplot figure. The line is added to any that it has.
     **style
         For ``Axes.plot``, such as ``marker="o"``. A ``label`` replaces the unit's number.
-
-    Returns
-    -------
-    Axes
 
     Examples
     --------

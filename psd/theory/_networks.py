@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _checks
 from .._backend import Array, cast, is_sparse, namespace, require_same_place
@@ -13,6 +13,7 @@ from ..models._rows import as_input, row_slices
 from ._arguments import alike, positive
 from ._norms import inner
 
+Block = tuple[Dense, Layer | None]  # with its activation
 # Each activation's largest slope anywhere, and its second derivative in terms of its output.
 _DERIVATIVES: dict[type, tuple[float, Callable[[Array], Array]]] = {
     ReLU: (1.0, lambda y: 0 * y),
@@ -55,12 +56,7 @@ def softmax_bound(logits: Any, new_logits: Any, linear_change: Any, y: Any) -> f
     return (float(xp.sum(losses[:, 0] + excess)) + inner(gradient, linear)) / logits.shape[0]
 
 
-class _Block(NamedTuple):
-    dense: Dense
-    activation: Layer | None
-
-
-def _blocks(net: Network) -> list[_Block]:
+def _blocks(net: Network) -> list[Block]:
     """The layers in pairs, if the estimates cover this network."""
     if not isinstance(net, Network):
         raise TypeError(f"net must be a network from psd.models, not {net!r}")
@@ -68,12 +64,12 @@ def _blocks(net: Network) -> list[_Block]:
         raise ValueError(f'the estimates need net to have loss="cross_entropy", not {net.loss!r}')
     if callable(net.penalty):
         raise ValueError("the estimates need net's penalty to be a number, not a function")
-    blocks: list[_Block] = []
+    blocks: list[Block] = []
     for layer in net.layers:
         if type(layer) is Dense:
-            blocks.append(_Block(layer, None))
-        elif type(layer) in _DERIVATIVES and blocks and blocks[-1].activation is None:
-            blocks[-1] = blocks[-1]._replace(activation=layer)
+            blocks.append((layer, None))
+        elif type(layer) in _DERIVATIVES and blocks and blocks[-1][1] is None:
+            blocks[-1] = blocks[-1][0], layer
         elif not isinstance(layer, Dropout):
             raise ValueError(
                 f"the estimates cover dense layers, each with at most one activation, "
@@ -103,7 +99,7 @@ def _pulled_back(
     return xp.tensordot(jacobian * slopes[:, None, :], weight, axes=1)
 
 
-def _row_estimates(blocks: list[_Block], params: Leaves, x: Array) -> Iterator[tuple[str, Array]]:
+def _row_estimates(blocks: list[Block], params: Leaves, x: Array) -> Iterator[tuple[str, Array]]:
     """Each parameter's smoothness for each row, from the last layer to the first."""
     xp, values = namespace(x), [x]
     for i, (dense, activation) in enumerate(blocks):
@@ -156,7 +152,7 @@ def _smoothness(net: Network, params: Leaves, x: Any, weights: Array | None) -> 
     blocks = _blocks(net)
     params, x = net.check_params(params), net._checked_rows(x)
     xp, columns, totals = namespace(x), math.prod(net.input_shape), dict.fromkeys(params, 0.0)
-    widths = [block.dense.units for block in blocks]
+    widths = [dense.units for dense, _ in blocks]
     for rows in row_slices(x.shape[0], max(widths[-1] * max(widths[:-1], default=1), columns)):
         chunk = x[rows, ...].toarray() if is_sparse(x) else x[rows, ...]
         chunk = as_input("x", chunk, params["0.weight"], (columns,))
@@ -176,10 +172,8 @@ def ssd_step_sizes(net: Network, params: Leaves, x: Any, scale: float = 1.0) -> 
 
     Parameters
     ----------
-    net : Network
-        Dense layers and activations, with the cross-entropy loss.
-    params : dict of arrays
-    x : array of shape (rows, ...), or a SciPy sparse matrix
+    net, params, x
+        As for `layer_smoothness`.
     scale : float
         A factor for all the step sizes.
 

@@ -120,12 +120,8 @@ def minimizing_step(
     Parameters
     ----------
     gradient : array of shape (n,) or (out, ...)
-    smoothness : float
-        The Lipschitz constant ``L`` of the gradient, in this norm.
-    p : float, at least 1
-        The order of the `norm`. Infinity is the max norm or the spectral norm.
-    preconditioner : array or None
-        ``P``, of the gradient's shape: a positive weight for each entry. None is all ones.
+    smoothness, p, preconditioner
+        As for `majorization`.
 
     Examples
     --------
@@ -155,14 +151,10 @@ def guaranteed_decrease(
     Parameters
     ----------
     gradient : array of shape (n,) or (out, ...)
-    smoothness : float
-        The Lipschitz constant ``L`` of the gradient, in this norm.
     learning_rate : float or None
         ``η``. None is the best one, ``1 / smoothness``.
-    p : float, at least 1
-        The order of the `norm`. Gradient descent is ``p=2``.
-    preconditioner : array or None
-        ``P``, of the gradient's shape: a positive weight for each entry. None is all ones.
+    smoothness, p, preconditioner
+        As for `majorization`. Gradient descent is ``p=2``.
 
     Examples
     --------

@@ -1,5 +1,6 @@
 """Measuring a function's smoothness from its gradient, to see which geometry suits it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,14 +16,13 @@ from ..models._model import finite_leaves
 from ._arguments import finite, positive
 from ._norms import dual_norm, norm, steepest_direction
 
+Gradient = Callable[[Tree], Tree]
 # Outside the 2-norm the iteration has local maxima, so it starts more than once.
 _STARTS = 3
 _TOLERANCE = 1e-6
 
 
-def _on_leaves(
-    gradient: Callable[[Tree], Tree], params: Tree
-) -> tuple[Callable[[Leaves], Leaves], Leaves]:
+def _on_leaves(gradient: Gradient, params: Tree) -> tuple[Gradient, Leaves]:
     """The gradient as a checked function of named arrays, and the parameters in float64."""
     if not callable(gradient):
         raise TypeError(f"gradient must be a function of the parameters, not {gradient!r}")
@@ -34,21 +34,6 @@ def _on_leaves(
 
     leaves = finite_leaves(params)
     return checked, {name: cast(x, namespace(x).float64) for name, x in leaves.items()}
-
-
-def _hessian_product(
-    gradient: Callable[[Leaves], Leaves], leaves: Leaves, name: str, radius: float
-) -> Callable[[Array], Array]:
-    """One parameter's block of the Hessian, applied by central differences."""
-    x = leaves[name]
-    distance = radius * max(norm(x, 2), 1.0)
-
-    def product(direction: Array) -> Array:
-        step = distance / norm(direction, 2)
-        ahead, behind = (gradient(leaves | {name: x + s * direction}) for s in (step, -step))
-        return (ahead[name] - behind[name]) / (2 * step)
-
-    return product
 
 
 def _operator_norm(product: Callable[[Array], Array], start: Array, p: float, steps: int) -> float:
@@ -63,8 +48,28 @@ def _operator_norm(product: Callable[[Array], Array], start: Array, p: float, st
     return best
 
 
+def _estimates(
+    gradient: Gradient, leaves: Leaves, p: float, radius: float, steps: int, rng: Rng
+) -> dict[str, float]:
+    """`local_smoothness` by name."""
+    p, radius, steps = _order(p), positive("radius", radius), _checks.count("steps", steps)
+    generator, estimates = np.random.default_rng(_keys.key_of(rng)), {}
+
+    def hessian_times(name: str, direction: Array) -> Array:
+        x = leaves[name]
+        step = radius * max(norm(x, 2), 1.0) / norm(direction, 2)
+        ahead, behind = (gradient(leaves | {name: x + s * direction}) for s in (step, -step))
+        return (ahead[name] - behind[name]) / (2 * step)
+
+    for name, x in leaves.items():
+        product = functools.partial(hessian_times, name)
+        noise = (generator.standard_normal(x.shape) for _ in range(1 if p == 2 else _STARTS))
+        estimates[name] = max(_operator_norm(product, asarray_like(n, x), p, steps) for n in noise)
+    return estimates
+
+
 def local_smoothness(
-    gradient: Callable[[Tree], Tree],
+    gradient: Gradient,
     params: Tree,
     p: float = math.inf,
     *,
@@ -102,14 +107,7 @@ def local_smoothness(
     >>> [round(psd.theory.local_smoothness(lambda w: 2 * w, w, p), 6) for p in (2, np.inf)]
     [2.0, 6.0]
     """
-    p, radius, steps = _order(p), positive("radius", radius), _checks.count("steps", steps)
-    (checked, leaves), estimates = _on_leaves(gradient, params), {}
-    generator = np.random.default_rng(_keys.key_of(rng))
-    for name, x in leaves.items():
-        product = _hessian_product(checked, leaves, name, radius)
-        noise = (generator.standard_normal(x.shape) for _ in range(1 if p == 2 else _STARTS))
-        estimates[name] = max(_operator_norm(product, asarray_like(n, x), p, steps) for n in noise)
-    return _tree.unflatten(params, estimates)
+    return _tree.unflatten(params, _estimates(*_on_leaves(gradient, params), p, radius, steps, rng))
 
 
 class Comparison(NamedTuple):
@@ -130,12 +128,7 @@ class Comparison(NamedTuple):
 
 
 def compare_geometries(
-    gradient: Callable[[Tree], Tree],
-    params: Tree,
-    *,
-    radius: float = 1e-3,
-    steps: int = 50,
-    rng: Rng = 0,
+    gradient: Gradient, params: Tree, *, radius: float = 1e-3, steps: int = 50, rng: Rng = 0
 ) -> Tree:
     """Whether spectral descent promises more than gradient descent at this point.
 
@@ -161,16 +154,11 @@ def compare_geometries(
     >>> np.round(result, 1)
     array([100. , 103. ,   3.9])
     """
-    frobenius, spectral = (
-        _tree.flatten(
-            "params", local_smoothness(gradient, params, p, radius=radius, steps=steps, rng=rng)
-        )
-        for p in (2, math.inf)
-    )
     (checked, leaves), results = _on_leaves(gradient, params), {}
+    both = [_estimates(checked, leaves, p, radius, steps, rng) for p in (2, math.inf)]
     for name, g in checked(leaves).items():
-        pair = float(frobenius[name]), float(spectral[name])
-        is_defined = min(*pair, norm(g, 2)) > 0
-        ratio = (dual_norm(g) / norm(g, 2)) ** 2 * pair[0] / pair[1] if is_defined else math.nan
-        results[name] = Comparison(*pair, ratio)
+        frobenius, spectral, length = both[0][name], both[1][name], norm(g, 2)
+        is_defined = min(frobenius, spectral, length) > 0
+        ratio = (dual_norm(g) / length) ** 2 * frobenius / spectral if is_defined else math.nan
+        results[name] = Comparison(frobenius, spectral, ratio)
     return _tree.unflatten(params, results)

@@ -2,6 +2,7 @@ import re
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -139,5 +140,6 @@ def test_an_interrupt_leaves_no_traceback(run, monkeypatch):
 @pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--colour", 2)])
 def test_the_module_passes_the_status_on(monkeypatch, flag, status):
     monkeypatch.setattr(sys, "argv", ["psd", flag])
+    monkeypatch.setitem(sys.modules, "gc", mock.Mock())
     with pytest.raises(SystemExit, match=str(status)):
         runpy.run_module("psd", run_name="__main__")
