@@ -183,7 +183,8 @@ class Comparison:
         self, name: str, step_size: float | None, rows: Dataset, points: int, *callbacks: Any
     ) -> Run:
         """Train for the budget, and call the callbacks about ``points`` times on the way."""
-        seconds, total, done, so_far = self.flags.seconds, self.steps or 2 * points, 0, {}
+        seconds, total, done = self.flags.seconds, self.steps or 2 * points, 0
+        so_far: dict[str, Any] = {}
         while total > done:
             run = fit(
                 self.model,

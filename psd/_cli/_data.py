@@ -84,7 +84,7 @@ def load_data(flags: argparse.Namespace) -> Data:
     """The data that the flags name. With ``--validation``, training rows replace the test rows."""
     suffix, is_known = Path(flags.data).suffix.lower(), flags.data in DATA_SETS
     if not is_known and suffix not in (*_ARRAYS, *_TABLES):
-        files = ", ".join((*_ARRAYS, *_TABLES))
+        files = "a .npy, .npz, .csv or .tsv file"
         raise ValueError(f"{flags.data!r} is neither one of {', '.join(DATA_SETS)} nor {files}")
     has_no_folder = not is_known or flags.data in ("digits", "bars")
     refuse_flags(flags, has_no_folder, ["folder"], "a download, which --data must name")

@@ -26,7 +26,7 @@ _COLUMNS = "{:<13}{:>8}{:>9}  {}"
 _POINTS, _EQUAL_TIME_POINTS = 10, 200
 _CURVE_ROWS = 1000
 # Enough annealing to rank runs, or to see that one is far from its target.
-_ROUGH = {"max_temperatures": 2500, "n_chains": 20}
+_ROUGH: dict[str, Any] = {"max_temperatures": 2500, "n_chains": 20}
 
 
 class Reproduction:
