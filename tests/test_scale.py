@@ -35,7 +35,7 @@ def vacant(folder):
 
 @pytest.mark.parametrize("name", PASSES)
 def test_ten_times_the_rows_cost_a_few_numbers_each(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(psd.models._rows, "_CHUNK_ENTRIES", 128 * COLUMNS)
+    monkeypatch.setattr(psd.models._rows, "CHUNK_ENTRIES", 128 * COLUMNS)
 
     def scratch(rows):
         x, y = np.zeros((rows, COLUMNS), np.uint8), np.arange(rows) % 2

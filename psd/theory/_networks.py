@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from types import NoneType
 from typing import Any
 
 from .. import _checks
@@ -9,16 +10,18 @@ from .._backend import Array, cast, is_sparse, namespace, require_same_place
 from .._tree import Leaves
 from ..models import Dense, Dropout, Layer, Logistic, Network, ReLU, Tanh
 from ..models._losses import LOSSES
+from ..models._network_inputs import checked_rows
 from ..models._rows import as_input, row_slices
 from ._arguments import alike, positive
 from ._norms import inner
 
 Block = tuple[Dense, Layer | None]  # with its activation
-# Each activation's largest slope anywhere, and its second derivative in terms of its output.
-_DERIVATIVES: dict[type, tuple[float, Callable[[Array], Array]]] = {
-    ReLU: (1.0, lambda y: 0 * y),
-    Logistic: (0.25, lambda y: y * (1 - y) * (1 - 2 * y)),
-    Tanh: (1.0, lambda y: -2 * y * (1 - y * y)),
+# From an activation's outputs: its largest slope anywhere, and its first two derivatives there.
+_DERIVATIVES: dict[type, Callable[[Array], tuple[float, Array, Array]]] = {
+    ReLU: lambda y: (1.0, namespace(y).sign(y), 0 * y),
+    Logistic: lambda y: (0.25, y * (1 - y), y * (1 - y) * (1 - 2 * y)),
+    Tanh: lambda y: (1.0, 1 - y * y, -2 * y * (1 - y * y)),
+    NoneType: lambda y: (1.0, namespace(y).ones_like(y[:1, :]), 0 * y),
 }
 
 
@@ -86,19 +89,6 @@ def _row_sizes(jacobian: Array) -> tuple[Array, Array, Array]:
     return sums, squares, xp.max(sizes, axis=(1, 2))
 
 
-def _pulled_back(
-    jacobian: Array | None, activation: Layer | None, outputs: Array, weight: Array
-) -> Array:
-    """The logits' gradients for a block's input, from those for its output."""
-    xp = namespace(weight)
-    slopes = xp.ones_like(outputs[:1, :])
-    if activation:
-        slopes, _ = activation.backward({}, outputs, xp.ones_like(outputs), True)
-    if jacobian is None:
-        return slopes[:, :, None] * weight
-    return xp.tensordot(jacobian * slopes[:, None, :], weight, axes=1)
-
-
 def _row_estimates(blocks: list[Block], params: Leaves, x: Array) -> Iterator[tuple[str, Array]]:
     """Each parameter's smoothness for each row, from the last layer to the first."""
     xp, values = namespace(x), [x]
@@ -110,14 +100,16 @@ def _row_estimates(blocks: list[Block], params: Leaves, x: Array) -> Iterator[tu
     jacobian = None
     for i, (_, activation) in reversed(list(enumerate(blocks))):
         inputs, outputs = values[i : i + 2]
-        slope, second = _DERIVATIVES[type(activation) if activation else ReLU]
-        bend = xp.max(xp.abs(second(outputs)), axis=1)
+        slope, slopes, bends = _DERIVATIVES[type(activation)](outputs)
+        bend, weight = xp.max(xp.abs(bends), axis=1), params[f"{i}.weight"]
         sums, squares, largest = (1.0, 1.0, 1.0) if jacobian is None else _row_sizes(jacobian)
         yield f"{i}.weight", xp.sum(inputs**2, axis=1) * (squares * slope**2 + 2 * largest * bend)
         # A bias moves in the max norm, whose dual is the sum of magnitudes.
         yield f"{i}.bias", (sums * slope) ** 2 + 2 * sums * bend
-        if i > 0:
-            jacobian = _pulled_back(jacobian, activation, outputs, params[f"{i}.weight"])
+        if i > 0 and jacobian is None:
+            jacobian = slopes[:, :, None] * weight
+        elif i > 0:
+            jacobian = xp.tensordot(jacobian * slopes[:, None, :], weight, axes=1)
 
 
 def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
@@ -150,7 +142,7 @@ def layer_smoothness(net: Network, params: Leaves, x: Any) -> dict[str, float]:
 def _smoothness(net: Network, params: Leaves, x: Any, weights: Array | None) -> dict[str, float]:
     """`layer_smoothness` of the mean over the rows of their losses times their weights."""
     blocks = _blocks(net)
-    params, x = net.check_params(params), net._checked_rows(x)
+    params, x = net.check_params(params), checked_rows(x, net.input_shape)
     xp, columns, totals = namespace(x), math.prod(net.input_shape), dict.fromkeys(params, 0.0)
     widths = [dense.units for dense, _ in blocks]
     for rows in row_slices(x.shape[0], max(widths[-1] * max(widths[:-1], default=1), columns)):

@@ -90,7 +90,7 @@ def test_chunks_change_no_result(xp, monkeypatch, name):
         return net.apply(params, x), net.predict(params, x), [*net.evaluate(params, x, y).values()]
 
     whole = results()
-    monkeypatch.setattr(_rows, "_CHUNK_ENTRIES", 4 * int(np.prod(net.input_shape)))
+    monkeypatch.setattr(_rows, "CHUNK_ENTRIES", 4 * int(np.prod(net.input_shape)))
     for one, other in zip(results(), whole, strict=True):
         assert_close(one, other, 1e-13)
 
