@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from .. import _kernels, _keys
-from .._backend import Array, cast, device_of, namespace, zeros_like
+from .._backend import Array, cast, device_of, namespace
 from .._tree import Leaves
 from ._gibbs import Machine, unflattened
-from ._jumps import MAX_TARGETS, Jumps
+from ._jumps import MAX_TARGETS, jumped
 from ._shares import Share, rows_in
 
 # Streams of random numbers beside the sweeps', which count up from 0.
-_START, _FIRST_VISIBLE, _LAST_HIDDEN, _JUMP, _GUIDES = -2, -3, -4, -5, -6
+_START, _LAST_VISIBLE, _LAST_HIDDEN, _JUMP = -2, -3, -4, -5
 # A wider hidden layer accepts fewer jumps for their cost, so they are offered less often.
 _WIDE = 256
 
@@ -36,99 +36,86 @@ def contrast(
     """
     chains = chains_in(carry)
     count = (rbm.n_chains or share.rows) if chains is None else chains.shape[0]
-    own, sweeps = share.of(count), rbm.gibbs_steps
-    balances = (
-        rbm.balance_modes and rbm.persistent and isinstance(carry, dict) and "chains" in carry
-    )
-
+    # `RBM.gradient` gives the bare chains, and gets plain PCD.
+    balances = rbm.balance_modes and rbm.persistent and chains is not None and chains is not carry
+    own, batch = share.of(count), share.take(share.of(share.rows))
     machine = rbm._machine(params, own.start)
-
-    def take(span: range) -> Array:
-        return machine.visible.read("x", share.take(span)[0])
-
-    batch = share.take(share.of(share.rows))
-    data = machine.visible.read("x", batch[0])
-    masses = _masses(share, batch, count, rbm.persistent, machine.visible.bias)
-    if chains is None or sweeps > 1 or balances:
+    if chains is None or rbm.gibbs_steps > 1 or balances:
         machine = machine.prepared()
+    visible, hidden = machine
+    data = visible.read("x", batch[0])
+
     if chains is None:
-        starts = data if count == share.rows else take(own)
-        hidden = machine.hidden.given(starts, _keys.derive(key, _START))
+        starts = data if count == share.rows else visible.read("x", share.take(own)[0])
+        h = hidden.given(starts, _keys.derive(key, _START))
+    elif balances and key % math.ceil((rbm.n_hidden / _WIDE) ** 2) == 0:
+        targets = visible.read("x", share.take(range(min(share.rows, MAX_TARGETS)))[0])
+        h = jumped(machine, targets, hidden.read("chains", chains), own, _keys.derive(key, _JUMP))
     else:
-        chains = machine.hidden.read("chains", chains)
-        hidden = rows_in(chains, own)
-    if balances and key % math.ceil((rbm.n_hidden / _WIDE) ** 2) == 0:
-        targets = take(range(min(share.rows, MAX_TARGETS)))
-        hidden = _jumped(machine, targets, chains, own, key)
-    for number in range(sweeps):
-        field = machine.visible.field(hidden)
-        stream = 2 * number + 1 if number else _FIRST_VISIBLE
-        visible = machine.visible.activate(field, _keys.derive(key, stream))
-        if number < sweeps - 1:
-            hidden = machine.hidden.given(visible, _keys.derive(key, 2 * number + 2))
-    grads, hidden = _statistics(machine, data, visible, key, masses)
+        h = rows_in(hidden.read("chains", chains), own)
+    if rbm.gibbs_steps > 1:
+        h = machine.swapped().sweep(h, key, 0, rbm.gibbs_steps - 1)
+    field = visible.field(h)
+    v = visible.activate(field, _keys.derive(key, _LAST_VISIBLE))
+
+    masses = _masses(share, batch, count, rbm.persistent, visible.bias)
+    grads, h = _statistics(machine, data, v, masses, key)
     if balances:
-        excess = machine.visible.activate(field) - machine.visible.features(visible)
-        _use_visible_means(grads, masses[1] * _kernels.column_sums(excess), chains)
+        excess = _kernels.mix(1.0, visible.activate(field), -1.0, visible.features(v))
+        _use_visible_means(grads, masses[data.shape[0] :], excess, hidden.read("chains", chains))
     if share.parts > 1:
-        grads, visible, hidden = _gather(machine, share, count, grads, visible, hidden)
-    carry = {"visible": machine.visible.features(visible)}
-    return unflattened(grads, params), carry | {"chains" if rbm.persistent else "hidden": hidden}
+        grads, v, h = _gather(machine, share, count, grads, v, h)
+    carry = {"visible": visible.features(v), "chains" if rbm.persistent else "hidden": h}
+    return unflattened(grads, params) | dict.fromkeys(visible.units._fixed), carry
 
 
 def _masses(
     share: Share, batch: tuple[Array, ...], count: int, is_persistent: bool, like: Array
-) -> tuple[Array | float, Array | float]:
-    """How much each of this share's rows counts in the gradient, and each of its chains."""
-    if len(batch) == 1:
-        return 1 / share.rows, 1 / count
-    # The phases must weigh the same, or a batch's total weight would add noise of its own.
-    weights = cast(share.take(range(share.rows))[1], like.dtype)
-    of_chains = (
-        namespace(like).mean(weights) if is_persistent else rows_in(weights, share.of(count))
-    )
-    return cast(batch[1], like.dtype) / share.rows, of_chains / count
-
-
-def _jumped(machine: Machine, targets: Array, chains: Array, own: range, key: int) -> Array:
-    """The chains in ``own`` after a jump to the targets, or to a few chains that stay as guides.
-
-    So once one chain has found a heavy mode that is like no row, the others soon follow.
-    """
-    xp, count, hidden = namespace(chains), chains.shape[0], rows_in(chains, own)
-    first, guides = _keys.derive(key, _GUIDES) % count, min(count, MAX_TARGETS) // 8
-    jumps = Jumps(machine, targets, rows_in(chains, range(first, first + guides)))
-    numbers = xp.arange(own.start, own.stop, device=device_of(chains))
-    is_guide = ((numbers - first) % count < guides)[:, None]
-    return xp.where(is_guide, hidden, jumps.move(hidden, _keys.derive(key, _JUMP, 0)))
+) -> Array:
+    """How much each of this share's rows counts in the gradient, and then each of its chains."""
+    rows, own = batch[0].shape[0], share.of(count)
+    of_rows, of_chains = 1, 1
+    if len(batch) > 1:
+        # The phases must weigh the same, or a batch's total weight would add noise of its own.
+        weights, of_rows = (
+            cast(share.take(range(share.rows))[1], like.dtype),
+            cast(batch[1], like.dtype),
+        )
+        of_chains = namespace(like).mean(weights) if is_persistent else rows_in(weights, own)
+    masses = namespace(like).empty(rows + len(own), dtype=like.dtype, device=device_of(like))
+    masses[:rows], masses[rows:] = of_rows / -share.rows, of_chains / count
+    return masses
 
 
 def _statistics(
-    machine: Machine, data: Array, chains: Array, key: int, masses: tuple[Any, Any]
+    machine: Machine, data: Array, chains: Array, masses: Array, key: int
 ) -> tuple[Leaves, Array]:
-    """The chains' statistics minus the data's, by their masses, and the next hidden states."""
-    xp, rows = namespace(data), data.shape[0]
+    """The chains' statistics minus the data's, and the chains' next hidden states."""
+    (visible, hidden), rows, masses = machine, data.shape[0], masses[:, None]
     # Both phases go through each product together, as the rows of one matrix.
-    visible = xp.concat([data, chains])
-    field = machine.hidden.field(visible)
-    states = machine.hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN))
-    hidden, weights = machine.hidden.activate(field), zeros_like(field, (visible.shape[0],))
-    weights[:rows], weights[rows:] = -masses[0], masses[1]
-    visible_bias = machine.visible.sums(weights[:, None], visible)[0, :]
-    hidden_bias = machine.hidden.sums(weights[:, None], hidden)[0, :]
-    hidden *= weights[:, None]
-    weight = machine.visible.sums(hidden, visible)
-    return {"weight": weight, "visible_bias": visible_bias, "hidden_bias": hidden_bias}, states
+    both = namespace(data).concat([data, chains])
+    field = hidden.field(both)
+    states, means = (
+        hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN)),
+        hidden.activate(field),
+    )
+    grads = visible.units._own_gradient(visible, data, means[:rows, :], masses[:rows, :])
+    grads["visible_bias"] = visible.sums(masses, both)[0, :]
+    grads["hidden_bias"] = hidden.sums(masses, means)[0, :]
+    means *= masses
+    return {"weight": visible.sums(means, both)} | grads, states
 
 
-def _use_visible_means(grads: Leaves, change: Array, earlier: Array) -> None:
+def _use_visible_means(grads: Leaves, masses: Array, excess: Array, earlier: Array) -> None:
     """Count the chains' visible means in place of their draws. The expected gradient is the same.
 
     A unit that is seldom on is off in every chain at most steps, but its mean in grey data is above
     0. An optimizer that follows signs would raise its inputs until a mode far from the data forms.
     """
-    grads["visible_bias"] += change
-    grads["weight"] += (_kernels.column_sums(earlier) / earlier.shape[0])[:, None] * change
+    change = _kernels.matmul(masses[None, :], excess)
+    outer = _kernels.matmul(_kernels.column_sums(earlier)[:, None], change)
+    grads["visible_bias"] = _kernels.mix(1.0, grads["visible_bias"], 1.0, change[0, :])
+    grads["weight"] = _kernels.mix(1.0, grads["weight"], 1 / earlier.shape[0], outer)
 
 
 def _gather(

@@ -48,11 +48,10 @@ class Gaussian(ManyValued):
         rows = np.array([0 * scale, 0 * scale, center, scale], np.float32 if is_single else float)
         return dict(zip(self._shapes(count), rows, strict=True))
 
-    def _own_gradient(self, machine: Any, states: Array, weights: Array) -> Leaves:
-        # Z does not depend on the variances, so the chains have no part in this.
-        residuals = states - machine.visible.given(machine.hidden.given(states))
-        # The weights come first, so that a row with none cannot overflow.
-        terms = weights[:, None] - (weights[:, None] * states) * residuals
+    def _own_gradient(self, layer: Any, states: Array, hidden: Array, masses: Array) -> Leaves:
+        # Z does not depend on the variances, so the chains have no part in this. The masses come
+        # first, so that a row with none cannot overflow.
+        terms = (masses * states) * (states - layer.given(hidden)) - masses
         return {"log_variance": _kernels.column_sums(terms) / 2}
 
     def _constrained(self, params: Leaves, is_sparse: bool) -> Leaves:

@@ -12,7 +12,7 @@ from .._kinds import storable
 from .._tree import Leaves
 from . import _partition, _sampling
 from ._conditional import conditional_samples
-from ._contrastive import chains_in
+from ._contrastive import chains_in, contrast
 from ._partition import Budget, Estimate, annealed_log_partition, exact_log_partition, exact_terms
 from ._rbm_training import BaseRBM, weighted, weighted_mean, whole
 
@@ -250,7 +250,7 @@ class RBM(BaseRBM):
         params, v = self.check_params(params), self._visible("v", v)
         chains = None if chains is None else self._hidden("chains", chains)
         batch = weighted(v, sample_weight)
-        grads, carry = self._gradient(params, whole(batch), chains, _keys.key_of(rng))
+        grads, carry = contrast(self, params, whole(batch), chains, _keys.key_of(rng))
         return grads, chains_in(carry)
 
     @across_bridge

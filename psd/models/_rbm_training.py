@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, asarray_like, cast, namespace, to_numpy
+from .._backend import Array, asarray_like, namespace, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
 from . import _balance, _partition, _rbm_defaults, _sparsity
@@ -130,12 +130,12 @@ class BaseRBM(Model):
     def batch_gradient(
         self, params: Leaves, batch: tuple[Array, ...], carry: Any, key: int
     ) -> tuple[None, Leaves, dict[str, Array]]:
-        return self.split_gradient(params, whole(batch), carry, key)
+        return _kernels.replayed(_whole_gradient, params["weight"])(self, params, batch, carry, key)
 
     def split_gradient(
         self, params: Leaves, share: Share, carry: Any, key: int
     ) -> tuple[None, Leaves, dict[str, Array]]:
-        grads, next_carry = self._gradient(params, share, carry, key)
+        grads, next_carry = contrast(self, params, share, carry, key)
         if self.l1:
             grads["weight"], kept = _sparsity.penalised(
                 params["weight"], grads["weight"], self.l1, carry
@@ -158,18 +158,6 @@ class BaseRBM(Model):
         bias = _balance.balanced(self._machine(params), batches, steps, key)
         return params | {"hidden_bias": bias}
 
-    def _gradient(self, params: Leaves, share: Share, carry: Any, key: int) -> tuple[Leaves, Any]:
-        """That of the likelihood alone, and the next carry."""
-        grads, carry = contrast(self, params, share, carry, key)
-        if (units := self.visible_units)._fixed:
-            machine, (x, *weights) = self._machine(params), share.take(share.of(share.rows))
-            states = machine.visible.read("x", x)
-            masses = weights[0] if weights else namespace(x).ones_like(states[:, 0])
-            own = units._own_gradient(machine, states, cast(masses, states.dtype) / share.rows)
-            sums = share.sum([*own.values()], [*own.values()])
-            grads |= dict(zip(own, sums, strict=True)) | dict.fromkeys(units._fixed)
-        return grads, carry
-
     def _machine(self, params: Leaves, first_chain: int = 0) -> Machine:
         return Machine.of(self.visible_units, self.hidden_units, params, first_chain)
 
@@ -188,6 +176,10 @@ def _checked_units(units: Any) -> str | Units:
         names = ", ".join(map(repr, _BY_NAME))
         raise ValueError(f"units must be one of {names} or psd.models.Potts(q), not {units!r}")
     return units
+
+
+def _whole_gradient(rbm: BaseRBM, params: Leaves, batch: tuple[Array, ...], *rest: Any) -> Any:
+    return BaseRBM.split_gradient(rbm, params, whole(batch), *rest)
 
 
 def whole(batch: tuple[Array, ...]) -> Share:

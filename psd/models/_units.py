@@ -56,8 +56,8 @@ class Units:
         bias = np.zeros(shape) if means is None else self._inputs_for(means)
         return {"visible_bias": bias.reshape(shape).astype(np.float32)}
 
-    def _own_gradient(self, machine: Any, states: Array, weights: Array) -> Leaves:
-        """The weighted sum of the rows' gradients for its own parameters, which is exact."""
+    def _own_gradient(self, layer: Any, states: Array, hidden: Array, masses: Array) -> Leaves:
+        """That of its own parameters, from rows, their hidden means and their negative masses."""
         return {}
 
     def _constrained(self, params: Leaves, is_sparse: bool) -> Leaves:
@@ -122,10 +122,6 @@ class Units:
     def _inputs_for(self, means: np.ndarray) -> np.ndarray:
         """The inputs that give independent units these means."""
         return np.log((means - self.low) / (1 - means)) / self.width
-
-    def _input_with_odds(self, odds: float) -> float:
-        """The input at which a unit is so many times more likely 1 than not."""
-        return math.log(odds) / self.width
 
     def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
         """The means with two more rows, shared by all the states, so that every input is finite."""

@@ -261,3 +261,21 @@ def test_the_host_takes_over_from_a_failed_solver(emulated, monkeypatch, rng):
         result = psd.sharp(psd.to_device(x, "cuda"))
         assert isinstance(result, emulated.arrays.ndarray)
         assert_close(result, svd_sharp(x), 1e-9)
+
+
+@pytest.mark.parametrize(("rows", "earlier"), [(1, 1), (7, 9), (67, 40)])
+def test_shortenings(agrees, grid, normal, rows, earlier):
+    step, shifts = [normal(33, 70), normal(70), 1e-3 * normal(33)], [normal(70), normal(33)]
+    chains = [[normal(count, 70), normal(count, 33)] for count in (rows, earlier)]
+    agrees(_kernels.shortenings, step, shifts, *chains, 0.01, 0.2)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 67])
+def test_the_parts_of_a_jump(agrees, grid, normal, rows):
+    means, guides = normal(rows, 3), _kernels.Guides(rows + 1, 4, rows + 3)
+    agrees(_kernels.neighbour_weights, means @ means.T, 4.0, roundings=1000)
+    arrays = normal(rows, 33), normal(33), normal(rows + 3, 33)
+    agrees(_kernels.proposal_inputs, *arrays, guides, (0.5, 0.9), 1.2, KEY)
+    log_p, log_sums = (normal(size).astype(float) for size in (2 * rows, 45))
+    arrays = normal(2 * rows, 33), log_p, 3 * normal(2 * rows, 45) - 200, log_sums
+    agrees(_kernels.accepted, *arrays, guides, KEY, 2)

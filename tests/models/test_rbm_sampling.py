@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from psd.models import RBM
-from psd.models._jumps import Jumps
+from psd.models._jumps import jumped
 from tests.helpers import assert_close, assert_identical, relative_error, to_numpy, to_xp
 from tests.models.enumeration import Enumeration, random_params
 
@@ -89,9 +89,8 @@ def test_jumps_alone_keep_the_distribution_and_reach_it(xp, units):
     rbm, exact = RBM(4, 3, units=units), Enumeration(PARAMS, units)
     params, targets, chains = to_xp(xp, (PARAMS, exact.v[[1, 1, 7]], exact.h[[2] * 5000]))
     machine = rbm._machine(params)
-    jumps = Jumps(machine, targets)
     for key in range(40):
-        chains = jumps.move(chains, key)
+        chains = jumped(machine, targets, chains, range(5000), key)
     counts = (to_numpy(chains)[:, None] == exact.h).all(axis=2).sum(axis=0)
     assert stats.chisquare(counts, 5000 * exact.joint.sum(axis=0)).pvalue > 1e-3
 

@@ -84,7 +84,7 @@ def test_mnists_zeros_and_ones_keep_their_shares(data_dir):
         return (rows - (one + zero) / 2) @ (one - zero) > 0
 
     rbm = RBM(784, 12)
-    params = psd.fit(rbm, x, steps=600).params
+    params = psd.fit(rbm, x, steps=1200).params
     means, probabilities, _ = hidden_states_and_log_z(params)
     share = probabilities @ is_one(means)
     assert share == pytest.approx(is_one(x).mean(), abs=0.1)

@@ -85,12 +85,13 @@ def test_l1_leaves_exact_zeros_where_nothing_depends_on_anything(units, optimize
 
 
 def test_l1_ends_where_the_penalised_likelihood_is_level():
-    rbm, x = RBM(6, 2, 3, l1=0.02), DATA["binary"]
+    # A second hidden unit would still be on its way at the end of some runs.
+    rbm, x = RBM(6, 1, 3, l1=0.02), DATA["binary"]
     params = psd.fit(rbm, x, optimizer=optim.sgd(optim.LinearDecay(1, 1500)), steps=1500).params
     exact = dataclasses.replace(rbm, gibbs_steps=30, n_chains=100_000)
     gradient, signs = exact.gradient(params, x, rng=0)[0]["weight"], np.sign(params["weight"])
     assert 0 < np.count_nonzero(signs) < signs.size
-    np.testing.assert_allclose(gradient[signs != 0], -0.02 * signs[signs != 0], atol=0.007)
+    np.testing.assert_allclose(gradient[signs != 0], -0.02 * signs[signs != 0], atol=0.005)
     assert np.abs(gradient[signs == 0]).max() < 0.027
 
 

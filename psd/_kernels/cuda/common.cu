@@ -31,6 +31,9 @@ __device__ inline Index grid_threads() { return Index(gridDim.x) * blockDim.x; }
 #define ROLLED _Pragma("unroll 1")
 #define GRID_FOR(i, count) ROLLED for (Index i = grid_thread(); i < (count); i += grid_threads())
 #define BLOCK_FOR(i, count) ROLLED for (int i = threadIdx.x; i < (count); i += blockDim.x)
+#define WARP_FOR(i, count) \
+    ROLLED for (Index i = grid_thread() / WARP; i < (count); i += grid_threads() / WARP)
+#define LANE_FOR(i, count) ROLLED for (Index i = threadIdx.x % WARP; i < (count); i += WARP)
 #define UNROLLED_FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 template <typename T>

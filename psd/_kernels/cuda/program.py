@@ -23,6 +23,7 @@ _FILES = (
     "formulas",
     "steps",
     "units",
+    "chains",
     "small",
     "thin",
     "lanczos",
