@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, asarray_like, namespace, to_numpy
+from .._backend import Array, asarray_like, cast, namespace, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
 from . import _balance, _partition, _rbm_defaults, _sparsity
