@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import Array, asarray_like, cast, device_of, namespace, zeros_like
-from .dispatch import empty_like, kernels_for
+from .dispatch import cuda_kernels, empty_like, kernels_for
 
 # The dtype of the taps' numbers.
 TAPS = np.dtype(np.uint32)
@@ -98,10 +98,10 @@ def im2col(images: Array, window: Window) -> Array:
 
 def col2im(patches: Array, window: Window) -> Array:
     """The adjoint of `im2col`: each pixel gets the sum of its copies."""
-    if kernels := kernels_for(patches):
+    if cuda := cuda_kernels(patches):
         *positions, channels = window.output_shape(patches)
         out = empty_like(patches, window.input_shape(patches))
-        kernels.col2im(contiguous_as(patches, (*positions, window.taps, channels)), window, out)
+        cuda.col2im(contiguous_as(patches, (*positions, window.taps, channels)), window, out)
         return out
     padded, inside = _padded(window, patches, 0.0)
     for tap, index in enumerate(_tap_indices(window)):

@@ -11,7 +11,7 @@ from .._backend import Array, reshaped
 from .._kernels import Axis, Window
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import Layer, Shape
+from ._layers import Fusing, Layer, Shape
 
 Pair: TypeAlias = int | tuple[int, int]
 
@@ -159,7 +159,7 @@ class GlobalAveragePool(_GlobalPool):
 
 @storable("conv")
 @dataclass(frozen=True)
-class Conv(Layer):
+class Conv(Fusing):
     """A convolution of images (rows, H, W, C), with ``weight`` of shape (channels, kh, kw, C).
 
     As in PyTorch, the filters are not flipped.
@@ -227,7 +227,7 @@ class Conv(Layer):
             return {}
         return replace(self, frozen=False).initial_params(shape, np.random.default_rng(0))
 
-    def forward(
+    def _pass(
         self,
         params: Leaves,
         x: Array,

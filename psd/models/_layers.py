@@ -1,6 +1,7 @@
 """What a layer is, and the layers that take rows of any shape."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -132,9 +133,18 @@ class Layer:
         return {}
 
 
+class Fusing(Layer):
+    """A layer whose ``_pass`` is its forward pass, with keywords for the work of later layers."""
+
+    _pass: Callable[..., tuple[Array, Any]]
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        return self._pass(params, x, key)
+
+
 @storable("dense")
 @dataclass(frozen=True)
-class Dense(Layer):
+class Dense(Fusing):
     """``x @ weight.T + bias`` on flattened rows, with ``weight`` of shape (units, inputs).
 
     Parameters
@@ -154,7 +164,7 @@ class Dense(Layer):
     def param_shapes(self, shape: Shape) -> dict[str, Shape]:
         return {"weight": (self.units, math.prod(shape)), "bias": (self.units,)}
 
-    def forward(
+    def _pass(
         self, params: Leaves, x: Array, key: int | None, activation: str | None = None
     ) -> tuple[Array, Any]:
         rows, weight = x if x.ndim == 2 else reshaped(x, (x.shape[0], -1)), params["weight"].T

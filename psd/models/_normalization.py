@@ -12,7 +12,7 @@ from .. import _checks, _kernels
 from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import Layer, Shape
+from ._layers import Fusing, Layer, Shape
 
 # The share of a batch in the running statistics. It is PyTorch's.
 _MOMENTUM = 0.1
@@ -92,7 +92,7 @@ def calibration_batches(
 
 
 @dataclass(frozen=True)
-class _Norm(Layer):
+class _Norm(Fusing):
     scale: bool = True
     epsilon: float = 1e-5
 
@@ -137,7 +137,7 @@ class BatchNorm(_Norm):
     def initial_state(self, shape: Shape) -> Leaves:
         return {"mean": np.zeros(shape[-1], "f"), "variance": np.ones(shape[-1], "f")}
 
-    def forward(
+    def _pass(
         self, params: Leaves, x: Array, key: int | None, activation: str | None = None
     ) -> tuple[Array, Any]:
         batch = _BATCH.get()
@@ -221,7 +221,7 @@ class LayerNorm(_Norm):
             raise ValueError(f"LayerNorm would erase rows of shape {shape}, whose last axis is 1")
         return shape
 
-    def forward(
+    def _pass(
         self, params: Leaves, x: Array, key: int | None, activation: str | None = None
     ) -> tuple[Array, Any]:
         z, gains = _kernels.standardize(x, self.epsilon)

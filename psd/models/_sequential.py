@@ -23,7 +23,7 @@ class Stage:
     Attributes
     ----------
     fused : dict
-        Keywords by which the layer's ``forward`` also does the work of those that follow it.
+        Keywords by which ``forward`` also does the work of the layers that follow this one.
     is_absorbed : bool
         Whether an earlier layer does this one's work.
     """
@@ -38,7 +38,7 @@ class Stage:
         self.full_names = {name: prefix + name for name in (*self.shapes, *self.state)}
         self.is_random = not is_ours or isinstance(layer, Dropout | Sequential)
         self.fused: dict[str, Any] = {}
-        self.is_absorbed = False
+        self.forward, self.is_absorbed = self.methods.forward, False
 
     def absorb(self, follower: "Stage") -> None:
         """Take on the work of the next stage, if the kernels can do both in one pass."""
@@ -52,6 +52,7 @@ class Stage:
             keywords["pooling"] = layer._window(follower.input_shape)
         if keywords.keys() - self.fused.keys():
             self.fused |= keywords
+            self.forward = functools.partial(self.methods._pass, **self.fused)
             follower.is_absorbed = True
 
 
@@ -204,7 +205,7 @@ class Sequential(Layer):
             if not stage.is_absorbed:
                 own = {name: params[full_name] for name, full_name in stage.full_names.items()}
                 own_key = layer_key(key, number) if stage.is_random and key is not None else key
-                x, saved = stage.methods.forward(own, x, own_key, **stage.fused)
+                x, saved = stage.forward(own, x, own_key)
                 passes.append((stage, own, saved))
         return x, passes
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from psd import _kernels
-from psd._kernels import convolution
+from psd._kernels import convolution, dispatch
 from tests.conftest import BACK_ENDS
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 from tests.kernels import sliding
@@ -50,7 +50,6 @@ every_path = pytest.mark.parametrize(
     ("xp", "path"),
     [
         ("numpy", "own_kernels"),
-        ("numpy", "own_strips"),
         *itertools.product(BACK_ENDS, ["im2col", "im2col_image_by_image"]),
     ],
     indirect=True,
@@ -59,9 +58,9 @@ every_path = pytest.mark.parametrize(
 
 @pytest.fixture
 def path(request, monkeypatch):
-    monkeypatch.setattr(convolution, "_FEWEST_IMAGES", 99 if request.param == "own_strips" else 1)
-    if not request.param.startswith("own"):
+    if request.param != "own_kernels":
         monkeypatch.setattr(convolution, "cpu_kernels", lambda array: None)
+        monkeypatch.setattr(convolution, "kernels_for", dispatch.cuda_kernels)
     if request.param == "im2col_image_by_image":
         monkeypatch.setattr(convolution, "_HOST_PATCHES", 1)
         monkeypatch.setattr(convolution, "_DEVICE_PATCHES", 1)

@@ -41,8 +41,6 @@ def images_for(data, rng, dtype, window, counts):
 def test_patches(data, rng, dtype, layouts, window):
     images = images_for(data, rng, dtype, window, (1, 3))
     assert_twins("im2col", _kernels.im2col, (images, window), layouts, 0)
-    patches = whole_numbers(rng, dtype, *_kernels.im2col(images, window).shape)
-    assert_twins("col2im", _kernels.col2im, (patches, window), layouts, 0)
 
 
 @pytest.mark.parametrize("takes_max", [True, False], ids=["max", "mean"])

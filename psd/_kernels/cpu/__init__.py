@@ -20,7 +20,7 @@ from .sparse import sparse_cost, sparse_product
 from .stacks import newton_schulz, spectral_norm, svd, truncated_sharp, weighted_signs
 from .steps import diagonal_step, largest_magnitude, precondition
 from .units import activate, add_noise, add_normal, softplus_sums
-from .windows import col2im, im2col, pool, unpool
+from .windows import im2col, pool, unpool
 from .winograd import winograd, winograd_backward
 
 # glibc returns freed blocks to the system, and a step then spends a third of its time on page

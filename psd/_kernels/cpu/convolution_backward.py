@@ -10,13 +10,14 @@ import numpy as np
 
 from ..._backend import Array
 from ..allocation import aligned_empty
-from ..windows import Axis, Window
+from ..windows import Window
 from . import simd, small
 from .compiler import inline, subroutine
+from .convolution import convolve_transposed
 from .memory import full, item, lanes, load, never_inline, on_stack, store
-from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, contiguous, pack, share
+from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, contiguous, share
 from .team import parallel
-from .tiles import TILE_ROWS, clear, copy_run, dense_tile, put, put_tile, row_starts, zero_tile
+from .tiles import TILE_ROWS, clear, copy_run, dense_tile, put, put_tile, zero_tile
 from .windows import NO_WINNERS
 
 
@@ -39,36 +40,6 @@ def _copy_padded(images: Array, image: int, padded: Array, padding: tuple[int, i
 _TASKS = 16
 # Rows are summed in bands, which stay in the first-level cache and keep rounding errors small.
 _BAND_PIXELS = 384
-
-
-@inline
-def _positions_over(axis: Axis, pixel: int) -> range:
-    """The positions of the window that cover a pixel."""
-    first = max((pixel + axis.padding - axis.size) // axis.stride + 1, 0)
-    return range(first, min((pixel + axis.padding) // axis.stride + 1, axis.positions))
-
-
-@parallel
-def _for_images(task: int, gradient: Array, panels: Array, window: Window, out: Array) -> None:
-    """One row of six images. Each pixel gathers from the positions that covered it."""
-    (count, height, width, depth), (rows, columns), vector = out.shape, window, lanes(out)
-    first_image, y, channels = task // height * TILE_ROWS, task % height, gradient.shape[3]
-    apart, images = rows.positions * columns.positions * channels, count - first_image
-    for channel in range(0, depth, vector):
-        panel = channel * rows.size * columns.size * channels
-        for x in range(width):
-            sums = zero_tile(out)
-            for down in _positions_over(rows, y):
-                row = y + rows.padding - down * rows.stride
-                for across in _positions_over(columns, x):
-                    tap = row * columns.size + x + columns.padding - across * columns.stride
-                    start = first_image * apart + (down * columns.positions + across) * channels
-                    starts, at = row_starts(start, apart, images), panel + tap * channels * vector
-                    sums = dense_tile(
-                        sums, gradient, starts, 1, panels, at, vector, range(channels)
-                    )
-            to = ((first_image * height + y) * width + x) * depth + channel
-            put_tile(out, to, height * width * depth, images, depth - channel, sums, False)
 
 
 @subroutine
@@ -141,9 +112,7 @@ def dense_backward(
     channels, depth, size, dtype = len(weight), images.shape[3], weight[0].size, weight.dtype
     work = gradient.size * size // MULTIPLY_ADDS_PER_ENTRY
     if out is not None:
-        filters = pack(weight.transpose(1, 2, 0, 3).reshape(-1, depth)).entries
-        tasks = ceil_div(len(out), TILE_ROWS) * out.shape[1]
-        _for_images(tasks, work, gradient, filters, window, out)
+        convolve_transposed(gradient, weight, window, out)
     padding, vector = _padding_of(window, depth), small.padded(1, dtype.itemsize)
     panels = ceil_div(channels, vector)
     blocks = min(ceil_div(_TASKS, panels), len(images))

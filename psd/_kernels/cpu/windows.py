@@ -32,38 +32,24 @@ def running_max(best: Any, winner: Any, entries: Any, tap: int) -> Any:
 
 
 @parallel
-def _move_patches(image: int, images: Array, window: Window, patches: Array, adjoint: bool) -> None:
+def _im2col(image: int, images: Array, window: Window, patches: Array) -> None:
     (_, height, width, channels), (rows, columns) = images.shape, window
     size = rows.size * columns.size * channels
-    if adjoint:
-        clear(images, image * height * width * channels, height * width * channels)
-    for y in range(rows.positions):
-        top, first_row, last_row = taps_inside(rows, y)
-        for x in range(columns.positions):
-            left, first, last = taps_inside(columns, x)
-            patch = ((image * rows.positions + y) * columns.positions + x) * size
-            if not adjoint and (last_row - first_row < rows.size or last - first < columns.size):
-                clear(patches, patch, size)
-            for row in range(first_row, last_row):
-                pixel = ((image * height + top + row) * width + left + first) * channels
-                tap, run = (
-                    patch + (row * columns.size + first) * channels,
-                    (last - first) * channels,
-                )
-                if adjoint:
-                    copy_run(patches, tap, images, pixel, run, True)
-                else:
-                    copy_run(images, pixel, patches, tap, run, False)
+    for position in range(rows.positions * columns.positions):
+        top, first_row, last_row = taps_inside(rows, position // columns.positions)
+        left, first, last = taps_inside(columns, position % columns.positions)
+        patch = (image * rows.positions * columns.positions + position) * size
+        if last_row - first_row < rows.size or last - first < columns.size:
+            clear(patches, patch, size)
+        for row in range(first_row, last_row):
+            pixel = ((image * height + top + row) * width + left + first) * channels
+            tap = patch + (row * columns.size + first) * channels
+            copy_run(images, pixel, patches, tap, (last - first) * channels, False)
 
 
 def im2col(images: Array, window: Window, out: Array) -> None:
     """Fill ``out`` with the patches."""
-    _move_patches(len(images), out.size, images, window, out, False)
-
-
-def col2im(patches: Array, window: Window, out: Array) -> None:
-    """Fill ``out`` with the sums of the patches."""
-    _move_patches(len(out), patches.size, out, window, patches, True)
+    _im2col(len(images), out.size, images, window, out)
 
 
 @parallel

@@ -1,8 +1,9 @@
-"""3 x 3 convolution by Winograd's F(4 x 4, 3 x 3), with 36 products where the plain way has 144.
+"""Convolution by Winograd's algorithm, with 36 products where the plain way has 100 to 144.
 
-A *tile* is 4 x 4 outputs and the 6 x 6 pixels under them. Tiles and filters are transformed to 36
-*points*, at each of which the convolution is one matrix product over the channels. The backward
-pass is the same steps, transposed. Vectors run along the channels, and hold float32.
+A *tile* is 6 x 6 pixels and the outputs over them: 4 x 4 for a filter of 3 x 3, down to 2 x 2 for
+one of 5 x 5. Tiles and filters are transformed to 36 *points*, at each of which the convolution is
+one matrix product over the channels. The backward pass is the same steps, transposed. Vectors run
+along the channels, and hold float32.
 """
 
 from typing import Any, NamedTuple
@@ -20,9 +21,9 @@ from .team import parallel, thread_count
 from .tiles import TILE_ROWS, dense_tile, put, put_tile, row_starts, zero_tile
 from .windows import NO_WINNERS
 from .winograd_transforms import (
-    FROM_TAPS,
     Matrices,
     add_pixels,
+    from_taps,
     read_outputs,
     read_pixels,
     write_outputs,
@@ -39,10 +40,11 @@ class _Tiling(NamedTuple):
 
     down: int
     across: int
-    side: int  # of a tile, after any pooling
+    side: int  # of a tile's outputs
+    pooled_side: int
     top: int  # the padding
     left: int
-    reach: int  # the most outputs that are used along an axis
+    is_whole: bool  # whether any tile's last row or column is used
 
 
 @inline
@@ -50,8 +52,13 @@ def _corners(tiling: _Tiling, tile: int, channel: int) -> Any:
     """Where a tile starts among the pixels, and among the outputs."""
     image, row = divmod(tile // tiling.across, tiling.down)
     column = tile % tiling.across
-    among_pixels = image, 4 * row - tiling.top, 4 * column - tiling.left, channel
-    return among_pixels, (image, tiling.side * row, tiling.side * column, channel)
+    among_pixels = (
+        image,
+        tiling.side * row - tiling.top,
+        tiling.side * column - tiling.left,
+        channel,
+    )
+    return among_pixels, (image, tiling.pooled_side * row, tiling.pooled_side * column, channel)
 
 
 @inline
@@ -71,14 +78,14 @@ def _products(
     arrays ``ahead``, each from some fraction of its size on, for a common span.
     """
     never_inline()
-    (rows, inner, columns, reach), (span, winners, others), n = shape, ahead, lanes(out.entries)
+    (rows, inner, columns, is_whole), (span, winners, others), n = shape, ahead, lanes(out.entries)
     zero, step = zero_tile(out.entries), left.to_column
     for point in range(36):
         _fetch(winners[0], winners[1] + point * span / 36, span / 36)
         for array, first in others:
             _fetch(array, first + point * span / 36, span / 36)
-        # The node at infinity serves only a tile's fourth row and column.
-        terms = range(0 if reach < 4 and (point >= 30 or point % 6 == 5) else inner)
+        # The node at infinity serves only a tile's last row and column.
+        terms = range(inner if is_whole or (point < 30 and point % 6 < 5) else 0)
         for j in range(0, columns, n):
             at = point * right.to_point + j * right.to_column
             to = point * out.to_point + j * out.to_column
@@ -103,38 +110,38 @@ def _carve(buffer: Array, rows: int, channels: int) -> tuple[Matrices, Array]:
 def _buffers(tasks: int, *shapes: tuple[int, int]) -> Array:
     """For each task, what `_carve` takes for these shapes, and a square."""
     room = sum(rows * padded(channels, 4) + padded(1, 4) for rows, channels in shapes)
-    return aligned_empty((tasks, 36 * (room + padded(1, 4))), FROM_TAPS.dtype)
+    return aligned_empty((tasks, 36 * (room + padded(1, 4))), np.dtype(np.float32))
 
 
 def _tiling(window: Window, pooling: Window | None) -> _Tiling:
-    side, outputs = 2 if pooling else 4, [axis.positions for axis in pooling or window]
-    down, across = (ceil_div(count, side) for count in outputs)
-    paddings = window.rows.padding, window.columns.padding
-    return _Tiling(down, across, side, *paddings, max(outputs) * 4 // side)
+    side, outputs = 7 - window.rows.size, [axis.positions for axis in pooling or window]
+    pooled = side // 2 if pooling else side
+    counts, paddings = (ceil_div(n, pooled) for n in outputs), (axis.padding for axis in window)
+    return _Tiling(*counts, side, pooled, *paddings, max(outputs) >= pooled)
 
 
 @parallel
 def _transform_filters(
-    task: int, taps: Array, to_tap: int, to_row: int, inner: int, out: Array
+    task: int, transform: Array, taps: Array, to_tap: int, to_row: int, inner: int, out: Array
 ) -> None:
-    n, zero, step = lanes(out), zero_tile(out), out.size // 36
+    n, zero, step, size = lanes(out), zero_tile(out), out.size // 36, transform.shape[1]
     for row in range(inner):
-        at, to = 9 * task * inner * n + row * to_row, (task * inner + row) * n
+        at, to = size * task * inner * n + row * to_row, (task * inner + row) * n
         for i in range(0, 36, TILE_ROWS):
-            tile = dense_tile(
-                zero, FROM_TAPS, row_starts(9 * i, 9, 36), 1, taps, at, to_tap, range(9)
-            )
+            starts = row_starts(size * i, size, 36)
+            tile = dense_tile(zero, transform, starts, 1, taps, at, to_tap, range(size))
             put_tile(out, i * step + to, step, TILE_ROWS, n, tile, False)
 
 
 def _filter_points(weight: Array, is_forward: bool) -> Array:
     """For each point, the right factor of a pass's products, in panels that are one vector wide."""
-    channels, depth = len(weight), weight.shape[3]
+    channels, size, _, depth = weight.shape
     taps = pack(weight.reshape(channels, -1).T if is_forward else weight.reshape(-1, depth))
     n, inner = taps.down, depth if is_forward else channels
-    out = aligned_empty((4 * taps.entries.size + 36 * n,), weight.dtype)
-    steps = (inner * n, n) if is_forward else (n, 9 * n)
-    _transform_filters(ceil_div(taps.columns, n), out.size, taps.entries, *steps, inner, out)
+    out = aligned_empty((36 * (taps.entries.size // size**2 + n),), weight.dtype)
+    steps = (inner * n, n) if is_forward else (n, size**2 * n)
+    arguments = from_taps(size), taps.entries, *steps, inner, out
+    _transform_filters(ceil_div(taps.columns, n), out.size, *arguments)
     return out
 
 
@@ -142,7 +149,7 @@ def _filter_points(weight: Array, is_forward: bool) -> Array:
 def _forward(
     task: int, images: Array, filters: Array, tiling: _Tiling, buffers: Array, results: Any
 ) -> None:
-    (_, _, out, winners), depth, n = results, images.shape[3], lanes(images)
+    (_, _, _, out, winners), depth, n = results, images.shape[3], lanes(images)
     channels, total = out.shape[3], len(images) * tiling.down * tiling.across
     pixels, rest = _carve(buffers[task], _BLOCK, depth)
     outputs, square = _carve(rest, _BLOCK, min(channels, _SLAB))
@@ -160,7 +167,7 @@ def _forward(
             arrays = (images, now + _BLOCK / total), (out, now), (out[:0], now)
             ahead = _BLOCK * size / channels / total, (winners, now), arrays
             right = Matrices(filters[slab * depth :], filters.size // 36, n, depth)
-            _products(pixels, right, outputs, (tiles, depth, size, tiling.reach), False, ahead)
+            _products(pixels, right, outputs, (tiles, depth, size, tiling.is_whole), False, ahead)
             for t in range(tiles):
                 for k in range(0, size, n):
                     corner = _corners(tiling, start + t, slab + k)[1]
@@ -183,24 +190,27 @@ def winograd(
     filters = _filter_points(weight, is_forward=True)
     tasks = min(4 * thread_count(), ceil_div(tiles, _BLOCK))
     buffers = _buffers(tasks, (_BLOCK, images.shape[3]), (_BLOCK, min(len(weight), _SLAB)))
-    results = bias, rectifies, out, winners if pooling else NO_WINNERS
+    results = tiling.side, bias, rectifies, out, winners if pooling else NO_WINNERS
     work = tiles * filters.size // MULTIPLY_ADDS_PER_ENTRY
     _forward(tasks, work, images, filters, tiling, buffers, results)
 
 
 @inline
-def _write_taps(sums: Matrices, shape: Any, spare: Array, out: Array, at: int) -> None:
+def _write_taps(
+    transform: Array, sums: Matrices, shape: Any, spare: Array, out: Array, at: int
+) -> None:
     """Transform a slab's sums back, and write them to the filters' gradient from ``at`` on."""
     (size, depth, channels), n, zero, step = shape, lanes(out), zero_tile(out), sums.to_point
+    taps = transform.shape[1]
     for k in range(0, channels, n):
         for c in range(size):
-            for i in range(0, 9, TILE_ROWS):
-                starts, to = row_starts(i, 1, 9 - i), k * size + c * n
-                tile = dense_tile(zero, FROM_TAPS, starts, 9, sums.entries, to, step, range(36))
-                put_tile(spare, (i * size + c) * n, size * n, 9 - i, n, tile, False)
-        for tap in range(9):
-            to, count = at + (9 * k + tap) * depth, min(n, channels - k)
-            copy_transposed(spare, tap * size * n, n, size, count, out, to, 9 * depth)
+            for i in range(0, taps, TILE_ROWS):
+                starts, to = row_starts(i, 1, taps - i), k * size + c * n
+                tile = dense_tile(zero, transform, starts, taps, sums.entries, to, step, range(36))
+                put_tile(spare, (i * size + c) * n, size * n, taps - i, n, tile, False)
+        for tap in range(taps):
+            to, count = at + (taps * k + tap) * depth, min(n, channels - k)
+            copy_transposed(spare, tap * size * n, n, size, count, out, to, taps * depth)
 
 
 @parallel
@@ -216,7 +226,7 @@ def _backward(
 ) -> None:
     """One slab of the input's channels, in one group of images."""
     (count, height, width, depth), channels, n = images.shape, gradient.shape[3], lanes(images)
-    (out, for_weight, for_bias), per_image = results, tiling.down * tiling.across
+    (transform, out, for_weight, for_bias), per_image = results, tiling.down * tiling.across
     # A thread takes neighbouring tasks. Two that wrote to the same pixels would slow each other.
     slabs = len(buffers) // len(for_weight)
     group, slab = task // slabs, task % slabs * _SLAB
@@ -236,17 +246,20 @@ def _backward(
                 read_pixels(images, corner, square, pixels, t * pixels.to_row + c)
             for k in range(0, channels, n):
                 corner, at = _corners(tiling, start + t, k)[1], t * outputs.to_row + k
-                read_outputs(gradient, winners, corner, square, outputs, at)
+                read_outputs((tiling.side, gradient, winners), corner, square, outputs, at)
                 # At the node 1 of both axes, the point is the sum of the tile.
                 plain_sum = load(outputs.entries, 7 * outputs.to_point + at, n)
                 put(for_bias, task * channels + k, channels - k, plain_sum, True)
         now, span = (start + tiling.across) / total, _BLOCK / total
         wanted = (winners, now + span), ((images, now + span), (gradient, now + span), (out, now))
-        shape, ahead = (size, tiles, channels, tiling.reach), (0.0 if out.size else span, *wanted)
+        shape, ahead = (
+            (size, tiles, channels, tiling.is_whole),
+            (0.0 if out.size else span, *wanted),
+        )
         _products(transposed, outputs, sums, shape, start > first, ahead)
         if not out.size:
             continue
-        shape = tiles, channels, size, tiling.reach
+        shape = tiles, channels, size, tiling.is_whole
         _products(outputs, right, pixels, shape, False, (span, *wanted))
         for t in range(tiles):
             for c in range(0, size, n):
@@ -256,7 +269,7 @@ def _backward(
                     at = (corner[0] * height * width + pixel) * depth + slab + c
                     store(out, at, size - c, full(out, 0))
                 add_pixels(out, corner, square, pixels, t * pixels.to_row + c)
-    _write_taps(sums, (size, depth, channels), pixels.entries, for_weight[group], slab)
+    _write_taps(transform, sums, (size, depth, channels), pixels.entries, for_weight[group], slab)
 
 
 def winograd_backward(
@@ -284,5 +297,5 @@ def winograd_backward(
     for_bias = np.zeros((tasks, channels), dtype)
     arrays = images, filters, gradient, winners if pooling else NO_WINNERS, tiling, buffers
     work = tiles * 4 * weight.size // MULTIPLY_ADDS_PER_ENTRY
-    _backward(tasks, work, *arrays, (out, for_weight, for_bias))
+    _backward(tasks, work, *arrays, (from_taps(weight.shape[1]), out, for_weight, for_bias))
     return np.add.reduce(for_weight).reshape(weight.shape), np.add.reduce(for_bias[::slabs])

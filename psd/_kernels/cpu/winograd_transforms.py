@@ -2,8 +2,10 @@
 
 A ``corner`` is the tile's image, first row, first column and first channel. Its first point is
 entry ``at`` of the ``block``. ``square`` holds 36 vectors between the transforms of the two axes.
+A tile has ``side`` outputs along each axis: 4, 3 or 2, for filters of 3, 4 or 5 taps.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +21,14 @@ from .windows import running_max
 # With infinity, these are where the polynomials are evaluated. They round less than 0, ±1, ±2.
 _NODES = np.array([0, 1, -1, 0.5, -2])
 _LAGRANGE = np.polyval(np.polyder(np.poly(_NODES)), _NODES)
-_FROM_ROW = np.vstack([np.vander(_NODES, 3, increasing=True) / _LAGRANGE[:, None], [0, 0, 1]])
-FROM_TAPS = np.kron(_FROM_ROW, _FROM_ROW).astype(np.float32)
+
+
+@functools.cache
+def from_taps(size: int) -> Array:
+    """The matrix from the taps of a square filter to its 36 points."""
+    finite = np.vander(_NODES, size, increasing=True) / _LAGRANGE[:, None]
+    row = np.vstack([finite, np.eye(size)[-1]])
+    return np.kron(row, row).astype(np.float32)
 
 
 class Matrices(NamedTuple):
@@ -55,22 +63,27 @@ def _to_pixels(v: Any) -> Any:
 
 
 @inline
-def _to_outputs(m: Any) -> Any:
+def _to_outputs(m: Any, side: int) -> Any:
+    """Of which the first ``side`` count. The node at infinity serves only the last of those."""
     plus, minus = m[1] + m[2], m[1] - m[2]
+    second, third = minus + 0.5 * m[3] - 2.0 * m[4], plus + 0.25 * m[3] + 4.0 * m[4]
     return (
         m[0] + plus + m[3] + m[4],
-        minus + 0.5 * m[3] - 2.0 * m[4],
-        plus + 0.25 * m[3] + 4.0 * m[4],
+        second + m[5] if side == 2 else second,
+        third + m[5] if side == 3 else third,
         minus + 0.125 * m[3] - 8.0 * m[4] + m[5],
     )
 
 
 @inline
-def _from_outputs(g: Any) -> Any:
+def _from_outputs(g: Any, side: int, zero: Any) -> Any:
     """The transpose of `_to_outputs`."""
-    even, odd = g[0] + g[2], g[1] + g[3]
-    at_half = g[0] + 0.5 * g[1] + 0.25 * g[2] + 0.125 * g[3]
-    return g[0], even + odd, even - odd, at_half, g[0] - 2.0 * g[1] + 4.0 * g[2] - 8.0 * g[3], g[3]
+    third, fourth = g[2] if side > 2 else zero, g[3] if side > 3 else zero
+    even, odd = g[0] + third, g[1] + fourth
+    at_half = g[0] + 0.5 * g[1] + 0.25 * third + 0.125 * fourth
+    at_two = g[0] - 2.0 * g[1] + 4.0 * third - 8.0 * fourth
+    last = g[1] if side == 2 else third if side == 3 else fourth
+    return g[0], even + odd, even - odd, at_half, at_two, last
 
 
 @inline
@@ -147,21 +160,24 @@ def add_pixels(out: Array, corner: Any, square: Array, block: Matrices, at: int)
 
 
 @subroutine
-def read_outputs(
-    gradient: Array, winners: Array, corner: Any, square: Array, block: Matrices, at: int
-) -> None:
+def read_outputs(source: Any, corner: Any, square: Array, block: Matrices, at: int) -> None:
     """The transpose of `write_outputs`, for a gradient."""
     never_inline()
-    n, step = lanes(square), block.to_point
-    for i in range(4):
+    (side, gradient, winners), n, step, zero = (
+        source,
+        lanes(square),
+        block.to_point,
+        full(square, 0),
+    )
+    for i in range(side):
         if winners.size:
             left = _unpooled(gradient, winners, corner, i, 0)
             row = left + _unpooled(gradient, winners, corner, i, 2)
         else:
             row = _pixels(gradient, corner, i, 0) + _pixels(gradient, corner, i, 2)
-        _store_all(square, 6 * i * n, n, _from_outputs(row))
+        _store_all(square, 6 * i * n, n, _from_outputs(row, side, zero))
     for j in range(6):
-        column = _from_outputs(_load_six(square, j * n, 6 * n))
+        column = _from_outputs(_load_six(square, j * n, 6 * n), side, zero)
         _store_all(block.entries, at + j * step, 6 * step, column)
 
 
@@ -169,24 +185,24 @@ def read_outputs(
 def write_outputs(results: Any, corner: Any, square: Array, block: Matrices, at: int) -> None:
     """Transform a tile's sums to outputs, with their bias, pooling and ReLU."""
     never_inline()
-    (biases, rectifies, out, winners), n, step = results, lanes(square), block.to_point
+    (side, biases, rectifies, out, winners), n, step = results, lanes(square), block.to_point
     bias = load(biases, corner[3], len(biases) - corner[3])
     for j in range(6):
         column = _load_six(block.entries, at + j * step, 6 * step)
-        _store_all(square, j * n, 6 * n, _to_outputs(column))
-    for i in range(0 if winners.size else 4):
-        row = _to_outputs(_load_six(square, 6 * i * n, n))
+        _store_all(square, j * n, 6 * n, _to_outputs(column, side))
+    for i in range(0 if winners.size else side):
+        row = _to_outputs(_load_six(square, 6 * i * n, n), side)
         for j in range(4):
             to, count = _place(out, corner, i, j)
-            put(out, to, count, finished(row[j] + bias, rectifies), False)
-    for i in range(2 if winners.size else 0):
-        upper = _to_outputs(_load_six(square, 12 * i * n, n))
-        lower = _to_outputs(_load_six(square, (12 * i + 6) * n, n))
+            put(out, to, count * (j < side), finished(row[j] + bias, rectifies), False)
+    for i in range(side // 2 if winners.size else 0):
+        upper = _to_outputs(_load_six(square, 12 * i * n, n), side)
+        lower = _to_outputs(_load_six(square, (12 * i + 6) * n, n), side)
         for j in range(2):
             best, tap = running_max(upper[2 * j], simd.lane_numbers(bias) * 0, upper[2 * j + 1], 1)
             best, tap = running_max(best, tap, lower[2 * j], 2)
             best, tap = running_max(best, tap, lower[2 * j + 1], 3)
             to, count = _place(out, corner, i, j)
-            if count:
+            if count and 2 * j < side:
                 store(out, to, count, finished(best + bias, rectifies))
                 store(winners, to, count, tap)
