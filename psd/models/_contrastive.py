@@ -16,7 +16,7 @@ from ._jumps import MAX_TARGETS, jumped
 from ._shares import Share, rows_in
 
 # Streams of random numbers beside the sweeps', which count up from 0.
-_START, _LAST_VISIBLE, _LAST_HIDDEN, _JUMP = -2, -3, -4, -5
+_LAST_VISIBLE, _LAST_HIDDEN, _JUMP = -3, -4, -5
 # A wider hidden layer accepts fewer jumps for their cost, so they are offered less often.
 _WIDE = 256
 
@@ -34,35 +34,33 @@ def contrast(
     Under MPI the rows and the chains are split apart from each other, and a share may lack either.
     The carry's ``"visible"`` holds dense features.
     """
-    chains = chains_in(carry)
+    chains, sweeps = chains_in(carry), rbm.gibbs_steps
     count = (rbm.n_chains or share.rows) if chains is None else chains.shape[0]
     # `RBM.gradient` gives the bare chains, and gets plain PCD.
     balances = rbm.balance_modes and rbm.persistent and chains is not None and chains is not carry
     own, batch = share.of(count), share.take(share.of(share.rows))
     machine = rbm._machine(params, own.start)
-    if chains is None or rbm.gibbs_steps > 1 or balances:
-        machine = machine.prepared()
-    visible, hidden = machine
+    visible, hidden = machine = machine.prepared() if sweeps > 1 or balances else machine
     data = visible.read("x", batch[0])
 
     if chains is None:
         starts = data if count == share.rows else visible.read("x", share.take(own)[0])
-        h = hidden.given(starts, _keys.derive(key, _START))
-    elif balances and key % math.ceil((rbm.n_hidden / _WIDE) ** 2) == 0:
-        targets = visible.read("x", share.take(range(min(share.rows, MAX_TARGETS)))[0])
-        h = jumped(machine, targets, hidden.read("chains", chains), own, _keys.derive(key, _JUMP))
+        v = machine.sweep(starts, key, 0, sweeps)
     else:
-        h = rows_in(hidden.read("chains", chains), own)
-    if rbm.gibbs_steps > 1:
-        h = machine.swapped().sweep(h, key, 0, rbm.gibbs_steps - 1)
-    field = visible.field(h)
-    v = visible.activate(field, _keys.derive(key, _LAST_VISIBLE))
+        chains = hidden.read("chains", chains)
+        if balances and key % math.ceil((rbm.n_hidden / _WIDE) ** 2) == 0:
+            targets = visible.read("x", share.take(range(min(share.rows, MAX_TARGETS)))[0])
+            h = jumped(machine, targets, chains, own, _keys.derive(key, _JUMP))
+        else:
+            h = rows_in(chains, own)
+        field = visible.field(machine.swapped().sweep(h, key, 0, sweeps - 1) if sweeps > 1 else h)
+        v = visible.activate(field, _keys.derive(key, _LAST_VISIBLE))
 
     masses = _masses(share, batch, count, rbm.persistent, visible.bias)
-    grads, h = _statistics(machine, data, v, masses, key)
+    grads, h = _statistics(machine, data, v, masses, _keys.derive(key, _LAST_HIDDEN))
     if balances:
         excess = _kernels.mix(1.0, visible.activate(field), -1.0, visible.features(v))
-        _use_visible_means(grads, masses[data.shape[0] :], excess, hidden.read("chains", chains))
+        _use_visible_means(grads, masses[data.shape[0] :], excess, chains)
     if share.parts > 1:
         grads, v, h = _gather(machine, share, count, grads, v, h)
     carry = {"visible": visible.features(v), "chains" if rbm.persistent else "hidden": h}
@@ -73,16 +71,14 @@ def _masses(
     share: Share, batch: tuple[Array, ...], count: int, is_persistent: bool, like: Array
 ) -> Array:
     """How much each of this share's rows counts in the gradient, and then each of its chains."""
-    rows, own = batch[0].shape[0], share.of(count)
-    of_rows, of_chains = 1, 1
+    xp, rows, own = namespace(like), batch[0].shape[0], share.of(count)
+    of_rows = of_chains = 1
     if len(batch) > 1:
+        of_rows = cast(batch[1], like.dtype)
         # The phases must weigh the same, or a batch's total weight would add noise of its own.
-        weights, of_rows = (
-            cast(share.take(range(share.rows))[1], like.dtype),
-            cast(batch[1], like.dtype),
-        )
-        of_chains = namespace(like).mean(weights) if is_persistent else rows_in(weights, own)
-    masses = namespace(like).empty(rows + len(own), dtype=like.dtype, device=device_of(like))
+        weights = cast(share.take(range(share.rows))[1], like.dtype)
+        of_chains = xp.mean(weights) if is_persistent else rows_in(weights, own)
+    masses = xp.empty(rows + len(own), dtype=like.dtype, device=device_of(like))
     masses[:rows], masses[rows:] = of_rows / -share.rows, of_chains / count
     return masses
 
@@ -95,10 +91,7 @@ def _statistics(
     # Both phases go through each product together, as the rows of one matrix.
     both = namespace(data).concat([data, chains])
     field = hidden.field(both)
-    states, means = (
-        hidden.activate(field[rows:, :], _keys.derive(key, _LAST_HIDDEN)),
-        hidden.activate(field),
-    )
+    states, means = hidden.activate(field[rows:, :], key), hidden.activate(field)
     grads = visible.units._own_gradient(visible, data, means[:rows, :], masses[:rows, :])
     grads["visible_bias"] = visible.sums(masses, both)[0, :]
     grads["hidden_bias"] = hidden.sums(masses, means)[0, :]
