@@ -38,8 +38,9 @@ def shortenings(
     # Chains that restart from the data are fewer at an epoch's last batch.
     fields, compared = matmul(h, dw, "left"), min(v.shape[0], earlier[0].shape[0])
     if cuda := cuda_kernels(fields):
-        inputs = fields, *chains, *earlier, da, db, *shifts
-        return cuda.shortenings(inputs, compared, limit, bias_share)
+        inputs = *chains, *earlier, da, db, *shifts, compared, *dw.shape
+        measures = cuda.by_rows("measure_chains", (len(v), 5), fields, *inputs)
+        return cuda.by_rows("shortenings", (1, 3), measures, len(v), compared, limit, bias_share)[0]
     xp = namespace(fields)
     for now, before in zip(chains, earlier, strict=True):
         moves = now[:compared, :] - before[:compared, :]
@@ -53,7 +54,7 @@ def shortenings(
 def neighbour_weights(products: Array, falloff: float) -> Array:
     """From the Gram matrix of some rows: for each, the shares of itself and of the nearest few."""
     if cuda := cuda_kernels(products):
-        return cuda.neighbour_weights(products, falloff)
+        return cuda.by_rows("neighbour_weights", products.shape, products, falloff)
     xp = namespace(products)
     squares, numbers = xp.linalg.diagonal(products), _numbers(products.shape[0], products)
     distances = squares[:, None] + squares - 2 * products
@@ -80,8 +81,8 @@ def proposal_inputs(
     targets, step = fields.shape[0], (gains[1] - gains[0]) / fields.shape[0]
     rows = targets + guides.number
     if cuda := cuda_kernels(fields):
-        settings = gains[0], step, sure, shift % rows, *guides
-        return cuda.proposal_inputs(rows, fields, bias, chains, *settings)
+        inputs = fields, bias, chains, *guides, gains[0], step, sure, shift % rows
+        return cuda.by_rows("proposal_inputs", (rows, len(bias)), *inputs)
     xp, numbers = namespace(fields), _numbers(rows, fields)
     inputs = (fields + bias) * (gains[0] + step * cast(numbers[:targets, None], fields.dtype))
     states = take_rows(chains, (numbers[: guides.number] + guides.first) % guides.chains)
@@ -102,10 +103,11 @@ def accepted(
 
     A row's weight in the proposal is ``sum(exp(terms - log_sums))``. The logarithms are in float64.
     """
+    rows = both.shape[0] // 2
     if cuda := cuda_kernels(both):
-        settings = *guides, *key_words(key), first_row
-        return cuda.accepted(terms.shape[1], both, log_p, terms, log_sums, *settings)
-    xp, rows, terms = namespace(both), both.shape[0] // 2, terms - cast(log_sums, terms.dtype)
+        inputs = both, log_p, terms, log_sums, len(log_sums), *guides, *key_words(key), first_row
+        return cuda.by_rows("accepted", (rows, both.shape[1]), *inputs)
+    xp, terms = namespace(both), terms - cast(log_sums, terms.dtype)
     peaks = xp.max(terms, axis=1)
     sums = xp.sum(xp.exp(xp.maximum(terms - peaks[:, None], _LEAST_EXPONENT)), axis=1)
     log_ratios = log_p - cast(peaks + xp.log(sums), xp.float64)

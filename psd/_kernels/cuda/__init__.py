@@ -3,8 +3,7 @@
 They check no shapes: the entry points one level up do. Matrix products are cuBLAS's.
 """
 
-from .chains import accepted, neighbour_weights, proposal_inputs, shortenings
-from .launch import empty, matmul
+from .launch import by_rows, empty, matmul
 from .passes import (
     activate,
     add_noise,

@@ -1,95 +1,94 @@
-// What an RBM's training measures on its Markov chains. chains.py has the definitions.
+// The twins of chains.py. A warp fills each row of `out`.
 
-// One warp for each chain. `out` has a row for each of the three changes and the two distances.
+// A chain's three changes of energy, and its two layers' squared distances from the last step.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) measure_chains(
     const T* fields, const T* v, const T* h, const T* old_v, const T* old_h, const T* da,
-    const T* db, const T* from_nu, const T* from_mu, double* out, Index rows, Index compared,
-    Index visible, Index hidden
+    const T* db, const T* from_nu, const T* from_mu, Index compared, Index hidden, Index visible,
+    T* out, Index rows, Index columns
 ) {
     WARP_FOR(i, rows) {
-        double sums[5] = {};
+        T sums[5] = {};
         LANE_FOR(j, visible) {
-            const Index at = i * visible + j;
-            const T move = i < compared ? v[at] - old_v[at] : 0;
-            sums[0] += v[at] * (fields[at] - from_nu[j]), sums[1] += v[at] * da[j];
-            sums[3] += move * move;
+            const T state = v[i * visible + j];
+            const T move = i < compared ? state - old_v[i * visible + j] : 0;
+            sums[0] += state * (fields[i * visible + j] - from_nu[j]);
+            sums[1] += state * da[j], sums[3] += move * move;
         }
         LANE_FOR(j, hidden) {
-            const Index at = i * hidden + j;
-            const T move = i < compared ? h[at] - old_h[at] : 0;
-            sums[0] -= h[at] * from_mu[j], sums[2] += h[at] * db[j];
-            sums[4] += move * move;
+            const T state = h[i * hidden + j];
+            const T move = i < compared ? state - old_h[i * hidden + j] : 0;
+            sums[0] -= state * from_mu[j];
+            sums[2] += state * db[j], sums[4] += move * move;
         }
         UNROLLED_FOR(k, 5) {
-            const double total = over_lanes<WARP>(Sum(), sums[k]);
-            if (threadIdx.x % WARP == 0) out[k * rows + i] = total;
+            const T total = over_lanes<WARP>(Sum(), sums[k]);
+            if (threadIdx.x % WARP == 0) out[i * columns + k] = total;
         }
     }
 }
 
-// One block, from the results of `measure_chains`.
+// The whole block fills the one row, from the results of `measure_chains`.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) shortenings(
-    const double* measures, double limit, double bias_share, T* out, Index rows, Index compared
+    const T* measures, Index chains, Index compared, double limit, double bias_share, T* out,
+    Index rows, Index columns
 ) {
-    const auto sum = [=](int k, double center, bool squares) {
+    const auto sum = [=](int k, double center = 0, bool squares = false) {
         double total = 0;
-        BLOCK_FOR(i, rows) {
-            const double x = measures[k * rows + i] - center;
+        BLOCK_FOR(i, chains) {
+            const double x = measures[5 * i + k] - center;
             total += squares ? x * x : x;
         }
         return over_block(Sum(), total);
     };
-    limit *= sqrt((1 + sum(3, 0, false) / compared) * (1 + sum(4, 0, false) / compared));
-    ROLLED for (int k = 0; k < 3; ++k) {
-        const double spread = sqrt(sum(k, sum(k, 0, false) / rows, true) / rows);
+    limit *= sqrt((1 + sum(3) / compared) * (1 + sum(4) / compared));
+    ROLLED for (int k = 0; k < rows * columns; ++k) {
+        const double spread = sqrt(sum(k, sum(k) / chains, true) / chains);
         const double reach = k ? bias_share * limit : limit;
         if (threadIdx.x == 0) out[k] = reach / Peak()(reach, spread);
     }
 }
 
-// One warp for each row.
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
-neighbour_weights(const T* products, T falloff, T* out, Index rows) {
+neighbour_weights(const T* products, T falloff, T* out, Index rows, Index columns) {
     WARP_FOR(i, rows) {
         const auto distance = [=](Index j) {
             return products[i * (rows + 1)] + products[j * (rows + 1)] - 2 * products[i * rows + j];
         };
         double closeness = -1e30, total = 0;
-        LANE_FOR(j, rows) if (j != i) closeness = Peak()(closeness, -double(distance(j)));
+        LANE_FOR(j, columns) if (j != i) closeness = Peak()(closeness, -double(distance(j)));
         const T nearest = fabs(over_lanes<WARP>(Peak(), closeness)) + 0.05;
-        LANE_FOR(j, rows) {
-            total += out[i * rows + j] = exp(-falloff * Peak()(distance(j) / nearest - 1, T(0)));
+        LANE_FOR(j, columns) {
+            total += out[i * columns + j] = exp(-falloff * Peak()(distance(j) / nearest - 1, T(0)));
         }
         total = over_lanes<WARP>(Sum(), total);
-        LANE_FOR(j, rows) out[i * rows + j] /= total;
+        LANE_FOR(j, columns) out[i * columns + j] /= total;
     }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS) proposal_inputs(
-    const T* fields, const T* bias, const T* chains, T least_gain, T gain_step, T sure, Index shift,
-    Index first_guide, Index guides, Index count, T* out, Index targets, Index columns
+    const T* fields, const T* bias, const T* chains, Index first_guide, Index guides, Index count,
+    T least_gain, T gain_step, T sure, Index shift, T* out, Index rows, Index columns
 ) {
-    GRID_FOR(at, (targets + guides) * columns) {
-        const Index i = (at / columns + shift) % (targets + guides), j = at % columns;
-        if (i < targets) {
-            const T input = (fields[i * columns + j] + bias[j]) * (least_gain + gain_step * i);
-            out[at] = input > sure ? sure : input < -sure ? -sure : input;
-        } else {
-            out[at] = chains[(first_guide + i - targets) % count * columns + j] > 0 ? sure : -sure;
+    WARP_FOR(row, rows) {
+        const Index i = (row + shift) % rows, guide = i - (rows - guides);
+        LANE_FOR(j, columns) {
+            const T input = guide < 0
+                ? (fields[i * columns + j] + bias[j]) * (least_gain + gain_step * i)
+                : chains[(first_guide + guide) % count * columns + j] > 0 ? sure : -sure;
+            out[row * columns + j] = input > sure ? sure : input < -sure ? -sure : input;
         }
     }
 }
 
-// One warp for each chain.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) accepted(
-    const T* both, const double* log_p, const T* terms, const double* log_sums, Index first_guide,
-    Index guides, Index count, unsigned key_low, unsigned key_high, Index first_row, T* out,
-    Index rows, Index columns, Index components
+    const T* both, const double* log_p, const T* terms, const double* log_sums, Index components,
+    Index first_guide, Index guides, Index count, unsigned key_low, unsigned key_high,
+    Index first_row, T* out, Index rows, Index columns
 ) {
     const auto log_ratio = [=](Index i) {
         const auto term = [=](Index k) { return terms[i * components + k] - T(log_sums[k]); };

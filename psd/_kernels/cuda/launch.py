@@ -189,6 +189,13 @@ def blocks_for_packs(array: Array, stack: Stack = ()) -> int:
     return blocks_for(array.nbytes // math.prod(stack), 16 * program.THREADS)
 
 
+def by_rows(name: str, shape: tuple[int, int], like: Array, *args: Any) -> Array:
+    """`launch` a kernel with a warp for each row of its result. That and its shape come last."""
+    out = empty(shape, like.dtype)
+    launch(name, like.dtype, blocks_for_warps(shape[0]), like, *args, out, *shape)
+    return out
+
+
 def launch_reduction(
     name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = (), results: Stack = ()
 ) -> Array:
