@@ -169,6 +169,7 @@ static unsigned atomicInc(unsigned* counter, unsigned last) {
 #define BOTH_PRECISIONS(name)                                              \
     static inline float device_##name(float x) { return __builtin_##name##f(x); } \
     static inline double device_##name(double x) { return __builtin_##name(x); }
+BOTH_PRECISIONS(tanh)
 BOTH_PRECISIONS(sqrt) BOTH_PRECISIONS(fabs) BOTH_PRECISIONS(exp) BOTH_PRECISIONS(log1p)
 BOTH_PRECISIONS(erfc) BOTH_PRECISIONS(log)
 #define log device_log
@@ -177,6 +178,7 @@ BOTH_PRECISIONS(erfc) BOTH_PRECISIONS(log)
 #define fabs device_fabs
 #define exp device_exp
 #define log1p device_log1p
+#define tanh device_tanh
 #define copysign __builtin_copysign
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 #define cospi(x) __builtin_cos(3.141592653589793 * (x))
