@@ -162,6 +162,8 @@ def flatten(argument: str, tree: Tree) -> Leaves:
 
 def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
+    if type(like) is np.ndarray:
+        return leaves[_ROOT]
     return map_named(lambda name, old: leaves.get(name) if old is None else leaves[name], like)
 
 
@@ -208,30 +210,23 @@ def _with_none_spread(grads: dict[str, Any], like: Tree) -> dict[str, Any]:
     }
 
 
-def _checked_gradient(name: str, gradient: Any, param: Array) -> Array:
-    is_alike = type(gradient) is type(param) and gradient.dtype == param.dtype
-    if is_alike and gradient.shape == param.shape:
-        if type(param) is np.ndarray:
-            return gradient
-        if same_place(param, gradient):
-            return detached(gradient)
-    gradient = _checks.floats(f"grads[{name!r}]", gradient)
-    require_shapes("grads", {name: gradient}, {name: param.shape})
-    require_same_place({f"params[{name!r}]": param, "its gradient": gradient})
-    return cast(gradient, param.dtype)
-
-
 def flatten_gradients(grads: Tree, params: Leaves, like: Tree = None) -> Leaves:
     """Gradients by name, checked against their parameters and in their dtypes.
 
     With the parameters' tree ``like``, a gradient may be None, and is then left out.
     """
-    given = named("grads", grads, keeps_none=True)
-    if like is not None and given.keys() != params.keys():
-        given = _with_none_spread(given, like)
-    require_names("grads", given, params)
-    return {
-        name: _checked_gradient(name, given[name], param)
-        for name, param in params.items()
-        if given[name] is not None or like is None
-    }
+    given, checked = named("grads", grads, keeps_none=True), {}
+    if given.keys() != params.keys():
+        given = given if like is None else _with_none_spread(given, like)
+        require_names("grads", given, params)
+    for name, param in params.items():
+        x = given[name]
+        is_alike = type(x) is type(param) and x.shape == param.shape and x.dtype == param.dtype
+        if is_alike and (type(x) is np.ndarray or same_place(param, x)):
+            checked[name] = x if type(x) is np.ndarray else detached(x)
+        elif x is not None or like is None:
+            x = _checks.floats(f"grads[{name!r}]", x)
+            require_shapes("grads", {name: x}, {name: param.shape})
+            require_same_place({f"params[{name!r}]": param, "its gradient": x})
+            checked[name] = cast(x, param.dtype)
+    return checked

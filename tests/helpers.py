@@ -1,5 +1,7 @@
 """Moving trees of arrays between back ends, comparing them, and plain float64 references."""
 
+import collections
+
 import numpy as np
 
 from psd import _kernels
@@ -110,10 +112,13 @@ LAYOUTS = {
 }
 
 
+Moments = collections.namedtuple("Moments", "momentum square unit", defaults=[None] * 3)
+
+
 def diagonal_step(param, gradient, moments, *coefficients):
     """That kernel for one parameter: its new value, its new moments and its peak."""
     kept = tuple(x is not None for x in moments[:2])
     old = [param, *(x for x in moments if x is not None)]
     (moved, *new), peaks = _kernels.diagonal_step([gradient], old, kept, *coefficients)
-    moments = _kernels.Moments(*(new.pop(0) if is_kept else None for is_kept in kept))
+    moments = Moments(*(new.pop(0) if is_kept else None for is_kept in kept))
     return moved, moments, param.dtype.type(peaks[0]) if type(peaks[0]) is float else peaks[0]

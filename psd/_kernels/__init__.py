@@ -57,7 +57,6 @@ from .stacks import (
 from .steps import (
     MAX_STACK,
     Direction,
-    Moments,
     descend,
     diagonal_step,
     fading,

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace, reshaped
-from .._kernels import History, Moments, formulas
+from .._kernels import History, formulas
+from .._kernels.steps import Moments
 from .._kinds import storable
 from .._tree import Leaves
 from ._parts import Part, checked
 from ._state import UNIT, Shapes
 
-_NO_MOMENTUM, _NO_PRECONDITIONER = History()[:3], History()[3:8]
+_MOMENTS = "momentum", "square", UNIT
 
 
 def unit_length(matrix: Array, peak: Array) -> tuple[Array, Array, Array]:
@@ -63,13 +64,6 @@ class Momentum(Part):
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return {"momentum": shape}
 
-    def _coefficients(self, step: int) -> tuple[float, float, float]:
-        """How ``M`` decays, and how it and the gradient enter the step."""
-        terms = step + 1 + self.nesterov
-        scale = (1 - self.decay) / (1 - self.decay**terms) if self.average else 1.0
-        blend = (scale * self.decay, scale) if self.nesterov else (scale, 0.0)
-        return self.decay, *blend
-
     @checked
     def update(self, x: Array, slots: Leaves, step: int) -> tuple[Array, Leaves]:
         """Enter a gradient into the momentum.
@@ -92,7 +86,7 @@ class Momentum(Part):
             matrix = reshaped(x, (1, *x.shape)[-2:])
             _, unit, weight = unit_length(matrix, _kernels.largest_magnitude(x))
             x = weight * (x / unit)
-        history = history_at(self, None, step, x)
+        history = histories(self, None, x)(step)
         followed, _, moments, _ = _kernels.precondition(x, as_moments(slots), history)
         return followed, as_slots(moments)
 
@@ -140,12 +134,6 @@ class Preconditioner(Part):
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return {"square": shape} if self.damping else {"square": shape, UNIT: (1,)}
 
-    def _coefficients(self, step: int) -> tuple[float, float, float, float, float]:
-        """How the gradient enters ``V``, and how ``V`` enters ``P``."""
-        decay, gain = (1.0, 1.0) if self.decay is None else (self.decay, 1 - self.decay)
-        correction = 1 / (1 - decay ** (step + 1)) if self.debias else 1.0
-        return decay, gain, correction, self.damping, self.relative_damping
-
     def _with_unit(self, slots: Leaves) -> Leaves:
         """A checkpoint of version 1 has no unit, but the squares of the gradients themselves."""
         if self.damping or UNIT in slots:
@@ -178,40 +166,43 @@ class Preconditioner(Part):
             ``geometry(x / P) / P``, and the new slots.
         """
         moments = as_moments(self._with_unit(slots))
-        history = history_at(None, self, step, x)
+        history = histories(None, self, x)(step)
         _, inverse, moments, peak = _kernels.precondition(gradient, moments, history)
         # Squares that overflow would give an inverse of 0, and hide the fault.
         inverse = _kernels.propagate_nan(inverse, peak)
         if self.relative_damping and not self.damping:
-            xp = namespace(x)
-            rms = formulas.damped_rms(xp, moments.square, history) * moments.unit
+            xp, (_, square, unit) = namespace(x), moments
+            rms = formulas.damped_rms(xp, square, history) * unit
             x = formulas.without_stale(xp, x, gradient, rms)
         return geometry(x * inverse) * inverse, as_slots(moments)
 
 
-def history_at(
-    momentum: Momentum | None, preconditioner: Preconditioner | None, step: int, like: Array
-) -> History:
-    """Both parts as the coefficients that the kernels take, for arrays of this dtype."""
-    first = momentum._coefficients(step) if momentum else _NO_MOMENTUM
-    second = preconditioner._coefficients(step) if preconditioner else _NO_PRECONDITIONER
-    smallest = _kernels.smallest_normal(like)
+def histories(
+    momentum: Momentum | None, preconditioner: Preconditioner | None, like: Array
+) -> Callable[[int], History]:
+    """From a step to the coefficients that the kernels take for both parts, in this dtype."""
+    first, second = momentum or Momentum(0.0), preconditioner or Preconditioner(0.0)
+    decay, gain = (1.0, 1.0) if second.decay is None else (second.decay, 1 - second.decay)
     # Beside gradients of norm 1, far larger numbers are negligible, and their squares subnormal.
-    return History(
-        *first, *second, 1.0, smallest**0.4 if momentum and momentum.normalize else smallest
-    )
+    smallest = _kernels.smallest_normal(like) ** (0.4 if first.normalize else 1)
+    constants = second.damping, second.relative_damping, 1.0, smallest
+
+    def history(step: int) -> History:
+        terms = step + 1 + first.nesterov
+        scale = (1 - first.decay) / (1 - first.decay**terms) if first.average else 1.0
+        blend = (scale * first.decay, scale) if first.nesterov else (scale, 0.0)
+        correction = 1 / (1 - decay ** (step + 1)) if second.debias else 1.0
+        return History._make((first.decay, *blend, decay, gain, correction, *constants))
+
+    fixed = history(0)
+    return history if first.average or second.debias else lambda step: fixed
 
 
 def as_moments(slots: Leaves) -> Moments:
     """The moments among a parameter's slots."""
-    return Moments(slots.get("momentum"), slots.get("square"), slots.get(UNIT))
+    return slots.get("momentum"), slots.get("square"), slots.get(UNIT)
 
 
 def as_slots(moments: Moments) -> Leaves:
     """The moments that are kept, by name."""
-    slots = {} if moments.momentum is None else {"momentum": moments.momentum}
-    if moments.square is not None:
-        slots["square"] = moments.square
-    if moments.unit is not None:
-        slots[UNIT] = moments.unit
-    return slots
+    return {_MOMENTS[i]: x for i, x in enumerate(moments) if x is not None}

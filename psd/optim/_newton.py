@@ -1,7 +1,7 @@
 """Newton's method and its approximations: steps that see all the parameters as one vector."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
-from ._optimizer import Move, Optimizer, Request, Rule
+from ._optimizer import Group, Optimizer, Request, Rule
 from ._schedules import LearningRate
 from ._state import Shapes
 from ._steepest import Steepest
@@ -88,8 +88,20 @@ class _OnOneVector(Rule):
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
         return self.descent._slot_shapes(shape)
 
-    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
-        if not (grads := {name: request.grads[name] for name in params if name in request.grads}):
+    def _groups(self, params: Leaves) -> list[Group]:
+        return [_Joint(self, params)]
+
+
+class _Joint(Group):
+    """All the parameters of a rule that sees them as one vector."""
+
+    def __init__(self, rule: _OnOneVector, params: Leaves) -> None:
+        super().__init__(rule, params)
+        self.descents = rule.descent._groups(params)
+
+    def advance(self, grads: Leaves, request: Request) -> None:
+        params = {name: request.params[name] for name in self.names}
+        if not (grads := {name: grads[name] for name in params if name in grads}):
             return
         x, gradient, free = _joined(params), _joined_with_zeros(grads, params), None
         if len(grads) < len(params):
@@ -98,10 +110,10 @@ class _OnOneVector(Rule):
         # Mixing would spread a fault, and the wrong parameter would get the blame.
         if all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
             with np.errstate(all="ignore"):
-                directions = _split(self._direction(x, gradient, free, request), params)
-            request = request._replace(grads={name: directions[name] for name in grads})
-        for rule, members in self.descent._groups(params):
-            yield from rule._move(members, request)
+                directions = _split(self.rule._direction(x, gradient, free, request), params)
+            grads = {name: directions[name] for name in grads}
+        for group in self.descents:
+            group.advance(grads, request)
 
 
 @storable("newton")
@@ -118,7 +130,7 @@ class Newton(_OnOneVector):
         _checks.choice("indefinite", self.indefinite, _TREATMENTS)
         _checks.store(self, damping=_checks.number("damping", self.damping))
 
-    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
+    def _groups(self, params: Leaves) -> list[Group]:
         """Refuses too many parameters, before anyone has built their Hessian."""
         if (size := sum(math.prod(param.shape) for param in params.values())) > MAX_NEWTON_SIZE:
             raise ValueError(

@@ -1,9 +1,11 @@
 """The base of psd's optimizers: a public `step` that checks, over a core that does not."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -11,53 +13,25 @@ from .. import _kernels, _tree
 from .._backend import Array, is_narrow, namespace, on_host, to_numpy
 from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
-from ._schedules import LearningRate, checked_learning_rate, rate_at
-from ._state import SKIPPED, Shapes, State, next_state, require_skipped, require_slots
+from ._schedules import checked_learning_rate, rate_at
+from ._state import SKIPPED, Shapes, State, require_skipped, require_slots
 
 # An optimizer keeps the plans for this many different trees.
 _KEPT_PLANS = 32
 
-
-class Request(NamedTuple):
-    """What a step is given besides the parameters."""
-
-    grads: Leaves  # without those that are None
-    state: State
-    extras: Mapping[str, Any]
-    bridge: Bridge | None  # gives users' code its own library's arrays
-    in_place: bool  # whether results may be written over the parameters and their slots
-
-    def cohorts(self, params: Leaves, rates: LearningRate) -> dict[tuple[int, float], list[str]]:
-        """The names of the parameters to move, by their count of gradients and their step size."""
-        step, slots = int(self.state.step), self.state.slots
-        if "learning_rate" in self.extras:
-            rates = checked_learning_rate(self.extras["learning_rate"])
-        # A schedule that all the parameters share is called once.
-        rate = None if isinstance(rates, dict) else rate_at(rates, "", step)
-        cohorts: dict[tuple[int, float], list[str]] = {}
-        for name in params:
-            if name in self.grads:
-                seen = step - int(slots[name][SKIPPED]) if SKIPPED in slots[name] else step
-                key = seen, rate_at(rates, name, step) if rate is None else rate
-                cohorts.setdefault(key, []).append(name)
-        return cohorts
-
-
-class Move(NamedTuple):
-    """The new values and slots of parameters that were moved together.
-
-    A peak is a new value's largest magnitude, and is not finite if anything in its step was not.
-    On a GPU the peaks are one vector, which is left there.
-    """
-
-    names: Sequence[str]
-    params: Sequence[Array]
-    slots: Sequence[Leaves]
-    peaks: Sequence[Array]
+# Parameters that move in one call: their values, their gradients and their slots, then the count
+# of earlier gradients and the step size that they share.
+Cohort: TypeAlias = tuple[list[Array], list[Array], list[Leaves], int, float]
+# Their new values, and their peaks.
+Moved: TypeAlias = tuple[Sequence[Array], Sequence[Array]]
 
 
 class Peaks(list[tuple[Sequence[str], Sequence[Array]]]):
-    """The names and peaks of each `Move` in a step."""
+    """The names and peaks of the parameters that were moved together, for each such cohort.
+
+    A peak is a new value's largest magnitude, and is not finite if anything in its step was not.
+    A cohort's peaks are a list on the host, and on a GPU one vector, which is left there.
+    """
 
     def by_name(self) -> Leaves:
         """Still on their device."""
@@ -66,17 +40,16 @@ class Peaks(list[tuple[Sequence[str], Sequence[Array]]]):
     def read(self) -> dict[str, float]:
         """On the host, after one wait."""
         found: dict[str, float] = {}
-        remote_names: list[str] = []
-        vectors = []
+        remote = []
         for names, peaks in self:
             if type(peaks) is list or on_host(peaks):
-                found.update(zip(names, map(float, peaks), strict=True))
+                found.update(zip(names, map(float, peaks), strict=False))
             else:
-                remote_names += names
-                vectors.append(peaks)
-        if vectors:
+                remote.append((names, peaks))
+        if remote:
+            cohorts, vectors = zip(*remote, strict=True)
             joined = namespace(vectors[0]).concat(vectors) if vectors[1:] else vectors[0]
-            found.update(zip(remote_names, to_numpy(joined).tolist(), strict=True))
+            found.update(zip(itertools.chain(*cohorts), to_numpy(joined).tolist(), strict=True))
         return found
 
 
@@ -92,18 +65,21 @@ class Optimizer:
     Your own optimizer needs only the two methods, and need not inherit from this class.
     """
 
-    def _groups(self, params: Leaves) -> list[tuple["Rule", Leaves]]:
-        """The parameters, divided among the rules that move them."""
+    def _groups(self, params: Leaves) -> list["Group"]:
+        """The parameters, divided among the groups that move them."""
         raise TypeError(f"{type(self).__name__} must define both init and step")
+
+    @functools.cached_property
+    def _plans(self) -> dict[Any, "Plan"]:
+        return {}
 
     def _plan(self, params: Leaves) -> "Plan":
         """It is made once for parameters of these names, shapes and dtypes."""
-        plans = vars(self).setdefault("_plans", {})
         key = tuple([(name, type(x), x.shape, x.dtype) for name, x in params.items()])
-        if (plan := plans.get(key)) is None:
-            if len(plans) >= _KEPT_PLANS:
-                plans.clear()
-            plan = plans[key] = Plan(self, params)
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _KEPT_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = Plan(self, params)
         return plan
 
     def __getstate__(self) -> dict[str, Any]:
@@ -151,17 +127,71 @@ class Optimizer:
         given = _tree.named("params", params)
         leaves = _tree.as_floats("params", given)
         gradients = _tree.flatten_gradients(grads, leaves, params)
-        plan = self._plan(leaves)
         if bridge := bridge_for_steps(next(iter(leaves.values()))):
-            _tree.require_one_place(leaves)
-            narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
-            move = functools.partial(_checked_move, plan, bridge, narrow)
-            outline = functools.partial(_outline, plan)
-            moved, slots = bridge.call(move, outline, leaves, gradients, state, extras)
-            moved = {name: bridge.restore(x, given[name]) for name, x in moved.items()}
+            moved, state = self._step_across(bridge, given, leaves, gradients, state, extras)
         else:
-            moved, slots = _checked_move(plan, None, {}, leaves, gradients, state, extras)
-        return _tree.unflatten(params, given | moved), next_state(state, slots)
+            moved, state = self._checked_step(leaves, gradients, state, extras)
+        if len(gradients) < len(given):
+            moved = given | {name: moved[name] for name in gradients}
+        return _tree.unflatten(params, moved), state
+
+    def _checked_step(
+        self,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None = None,
+        narrow: Mapping[str, tuple[float, Any]] = {},
+    ) -> tuple[Leaves, State]:
+        """``narrow`` has the largest value and the dtype of parameters in half precision."""
+        plan = self._plan(params)
+        plan.require_state(params, state)
+        moved, state, unread = plan.move(params, grads, state, extras, bridge)
+        peaks = unread.read()
+        for name in grads if narrow or not math.isfinite(sum(peaks.values())) else ():
+            limit, dtype = narrow.get(name, (math.inf, params[name].dtype))
+            if not math.isfinite(peaks[name]) or peaks[name] > limit:
+                error = NotFiniteError(_cause(name, params[name], grads[name], dtype))
+                error.name = name
+                raise error
+        return moved, state
+
+    def _step_across(
+        self,
+        bridge: Bridge,
+        given: Leaves,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Any,
+    ) -> tuple[Leaves, State]:
+        """`_checked_step` for PyTorch's and JAX's arrays."""
+        _tree.require_one_place(params)
+        narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
+
+        def step(*args: Any) -> tuple[Leaves, dict[str, Leaves]]:
+            moved, new = self._checked_step(*args, bridge, narrow)
+            return {k: moved[k] for k in grads}, {k: new.slots[k] for k in grads}
+
+        def outline(params: Leaves, grads: Leaves, state: State, _: Any) -> Any:
+            """Arrays with the shapes and dtypes of the step's, for JAX to trace."""
+            (plan := self._plan(params)).require_state(params, state)
+            slots = {name: dict(state.slots[name]) for name in grads}
+            for name, own in slots.items():
+                for slot, shape in (
+                    plan.rules[name]._slot_shapes(params[name].shape) or {}
+                ).items():
+                    own.setdefault(slot, np.empty(shape, params[name].dtype))
+            return grads, slots
+
+        moved, slots = bridge.call(step, outline, params, grads, state, extras)
+        moved = {name: bridge.restore(x, given[name]) for name, x in moved.items()}
+        slots = {
+            name: slots[name] if name in slots else _skipped(own)
+            for name, own in state.slots.items()
+        }
+        return moved, State(state.step + 1, slots)
 
 
 class Rule(Optimizer):
@@ -170,9 +200,6 @@ class Rule(Optimizer):
     learning_rate: Any
     _keywords: ClassVar[frozenset[str]] = frozenset({"learning_rate"})
 
-    def _groups(self, params: Leaves) -> list[tuple["Rule", Leaves]]:
-        return [(self, params)]
-
     def _init_slots(self, param: Array) -> Leaves:
         raise NotImplementedError
 
@@ -180,51 +207,111 @@ class Rule(Optimizer):
         """The shapes that `_init_slots` gives, or None if the user's own parts choose them."""
         raise NotImplementedError
 
-    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
-        """Move those parameters of one of `_groups` that have a gradient."""
+
+class Request:
+    """A step under way. Its groups put their results into ``params``, ``slots`` and ``peaks``."""
+
+    __slots__ = "bridge", "extras", "in_place", "params", "peaks", "slots", "step"
+
+    def __init__(
+        self,
+        params: Leaves,
+        state: State,
+        extras: Mapping[str, Any],
+        bridge: Bridge | None = None,
+        in_place: bool = False,
+    ) -> None:
+        self.params, self.slots, self.peaks = params.copy(), state.slots.copy(), Peaks()
+        self.step, self.extras = int(state.step), extras
+        self.bridge = bridge  # gives users' code its own library's arrays
+        self.in_place = in_place  # whether results may be written over the parameters and slots
+
+
+class Group:
+    """Parameters that one rule can move together. It holds no arrays."""
+
+    capacity = sys.maxsize  # the most that a cohort may have
+
+    def __init__(self, rule: Any, params: Leaves) -> None:
+        self.rule, self.names = rule, list(params)
+
+    def move(self, cohort: Cohort, request: Request) -> Moved:
+        """Step a cohort. The new slots are put into its dicts."""
         raise NotImplementedError
 
+    def advance(self, grads: Leaves, request: Request) -> None:
+        """Move those that have a gradient, in cohorts that share a step size and a count."""
+        params, slots, step, rates = (
+            request.params,
+            request.slots,
+            request.step,
+            self.rule.learning_rate,
+        )
+        if "learning_rate" in request.extras:
+            rates = checked_learning_rate(request.extras["learning_rate"])
+        # A schedule that all the parameters share is called once.
+        shared = None if type(rates) is dict else rate_at(rates, "", step)
+        cohorts: dict[tuple[int, float], Any] = {}
+        for name in self.names:
+            if name in grads:
+                own = slots[name] = slots[name].copy()
+                seen = step - int(own[SKIPPED]) if SKIPPED in own else step
+                key = seen, rate_at(rates, name, step) if shared is None else shared
+                names, values, gradients, dicts = cohorts.get(key) or cohorts.setdefault(
+                    key, ([], [], [], [])
+                )
+                names.append(name)
+                values.append(params[name])
+                gradients.append(grads[name])
+                dicts.append(own)
+        for (seen, rate), (names, values, gradients, dicts) in cohorts.items():
+            moved, peaks = self.move((values, gradients, dicts, seen, rate), request)
+            for i, name in enumerate(names):
+                params[name] = moved[i]
+            request.peaks.append((names, peaks))
 
-def _require_rates(rates: Mapping[str, Any], members: Leaves, params: Leaves) -> None:
+
+def _require_rates(rates: Mapping[str, Any], names: list[str], params: Leaves) -> None:
     if unknown := [name for name in rates if name not in params]:
         raise ValueError(f"learning_rate names {unknown}, but params has only {list(params)}")
-    if missing := [name for name in members if name not in rates]:
+    if missing := [name for name in names if name not in rates]:
         raise ValueError(f"learning_rate has no entry for {missing[0]!r}")
 
 
+def _skipped(slots: Leaves) -> Leaves:
+    """A parameter's slots after a gradient of None."""
+    return slots and slots | {SKIPPED: slots.get(SKIPPED, 0) + 1}
+
+
 class Plan:
-    """Which rule moves which parameters together. It holds no arrays."""
+    """The groups that move a tree of parameters."""
 
     def __init__(self, optimizer: Optimizer, params: Leaves) -> None:
-        self.groups: list[tuple[Rule, list[str]]] = []
-        self.rules: dict[str, Rule] = {}
-        self.keywords: frozenset[str] = frozenset()
+        groups = optimizer._groups(params)
+        for group in groups:
+            if isinstance(group.rule.learning_rate, dict):
+                _require_rates(group.rule.learning_rate, group.names, params)
+        self.groups = [group for group in groups if group.names]
+        self.rules: dict[str, Rule] = {name: x.rule for x in groups for name in x.names}
+        self.keywords = Rule._keywords.union(*(group.rule._keywords for group in groups))
         self._accepted: Any = None
-        for rule, members in optimizer._groups(params):
-            if isinstance(rule.learning_rate, dict):
-                _require_rates(rule.learning_rate, members, params)
-            if members:
-                self.groups.append((rule, list(members)))
-                self.rules |= dict.fromkeys(members, rule)
-            self.keywords |= rule._keywords
 
     def require_state(self, params: Leaves, state: State) -> None:
         """Refuse a state that belongs to other parameters or another optimizer."""
         if not isinstance(state, State):
             raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
-        _tree.require_names("state", state.slots, params)
-        layout = []
+        layout: list[Any] = []
         for name, slots in state.slots.items():
             if not isinstance(slots, dict):
                 raise TypeError(f"state[{name!r}] must be a dict of arrays, not {type(slots)}")
+            layout.append(name)
             for slot, x in slots.items():
                 if slot == SKIPPED:
                     require_skipped(name, state)
                 else:
-                    layout.append(
-                        (name, slot, type(x), getattr(x, "shape", None), getattr(x, "dtype", None))
-                    )
+                    layout += slot, type(x), getattr(x, "shape", None), getattr(x, "dtype", None)
         if layout != self._accepted:
+            _tree.require_names("state", state.slots, params)
             for name, param in params.items():
                 if (shapes := self.rules[name]._slot_shapes(param.shape)) is not None:
                     require_slots(f"state[{name!r}]", state.slots[name], shapes, param)
@@ -238,42 +325,16 @@ class Plan:
         extras: Mapping[str, Any],
         bridge: Bridge | None = None,
         in_place: bool = False,
-    ) -> tuple[Leaves, dict[str, Leaves], Peaks]:
-        """The new values, slots and peaks of the parameters in ``grads``, with no wait."""
+    ) -> tuple[Leaves, State, Peaks]:
+        """A step with no check and no wait. A parameter that ``grads`` lacks is left alone."""
         if extras and (unknown := extras.keys() - self.keywords):
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
-        request = Request(grads, state, extras, bridge, in_place)
-        # Copies, which give the results the order of the gradients.
-        moved, slots, peaks = dict(grads), dict(grads), Peaks()
-        for rule, names in self.groups:
-            members = params if len(self.groups) == 1 else {k: params[k] for k in names}
-            for move in rule._move(members, request):
-                for i, name in enumerate(move.names):
-                    moved[name], slots[name] = move.params[i], move.slots[i]
-                peaks.append((move.names, move.peaks))
-        return moved, slots, peaks
-
-
-def _checked_move(
-    plan: Plan,
-    bridge: Bridge | None,
-    narrow: Mapping[str, tuple[float, Any]],
-    params: Leaves,
-    grads: Leaves,
-    state: State,
-    extras: Mapping[str, Any],
-) -> tuple[Leaves, dict[str, Leaves]]:
-    """``narrow`` has the largest value and the dtype of parameters that end in half precision."""
-    plan.require_state(params, state)
-    moved, slots, unread = plan.move(params, grads, state, extras, bridge)
-    peaks = unread.read()
-    for name in grads if narrow or not math.isfinite(sum(peaks.values())) else ():
-        limit, dtype = narrow.get(name, (math.inf, params[name].dtype))
-        if not math.isfinite(peaks[name]) or peaks[name] > limit:
-            error = NotFiniteError(_cause(name, params[name], grads[name], dtype))
-            error.name = name
-            raise error
-    return moved, slots
+        request = Request(params, state, extras, bridge, in_place)
+        for group in self.groups:
+            group.advance(grads, request)
+        for name in params.keys() - grads.keys() if len(grads) < len(params) else ():
+            request.slots[name] = _skipped(request.slots[name])
+        return request.params, State(state.step + 1, request.slots), request.peaks
 
 
 def _cause(name: str, param: Array, gradient: Array, dtype: Any) -> str:
@@ -281,15 +342,3 @@ def _cause(name: str, param: Array, gradient: Array, dtype: Any) -> str:
         if not math.isfinite(_kernels.largest_magnitude(array)):
             return f"{argument}[{name!r}] must be finite, but holds NaN or infinity"
     return f"the step for {name!r} overflows {dtype}"
-
-
-def _outline(
-    plan: Plan, params: Leaves, grads: Leaves, state: State, extras: Mapping[str, Any]
-) -> tuple[Leaves, dict[str, Leaves]]:
-    """Arrays with the shapes and dtypes of `_checked_move`'s, for JAX to trace."""
-    plan.require_state(params, state)
-    slots = {name: dict(state.slots[name]) for name in grads}
-    for name, own in slots.items():
-        for slot, shape in (plan.rules[name]._slot_shapes(params[name].shape) or {}).items():
-            own.setdefault(slot, np.empty(shape, params[name].dtype))
-    return grads, slots

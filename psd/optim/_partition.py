@@ -9,7 +9,7 @@ from typing import Any
 from .. import _tree
 from .._kinds import storable
 from .._tree import Leaves, Tree
-from ._optimizer import Optimizer, Rule
+from ._optimizer import Group, Optimizer
 from ._stepping import is_built_in, is_optimizer, named_keywords, takes_any_keyword
 
 
@@ -44,7 +44,7 @@ class Partition(Optimizer):
             raise ValueError(f"partition has no optimizer for {list(rest)}, and no default")
         return members if self.default is None else [*members, (self.default, rest)]
 
-    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
+    def _groups(self, params: Leaves) -> list[Group]:
         return [group for member, own in self._members(params) for group in member._groups(own)]
 
 
@@ -104,7 +104,7 @@ class ByShape(Optimizer):
         _require_optimizer("matrices", self.matrices)
         _require_optimizer("vectors", self.vectors)
 
-    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
+    def _groups(self, params: Leaves) -> list[Group]:
         matrices = {name: param for name, param in params.items() if param.ndim > 1}
         vectors = {name: param for name, param in params.items() if name not in matrices}
         return self.matrices._groups(matrices) + self.vectors._groups(vectors)

@@ -1,15 +1,15 @@
 """Stacks of matrices: those that a step makes, and parameters whose leading axes count layers."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import _checks
 from .._backend import Array, asarray_like, namespace, on_host
 from .._kinds import storable
 from .._tree import Leaves
-from ._optimizer import Move, Optimizer, Request, Rule
-from ._state import SKIPPED, Shapes, State
+from ._optimizer import Cohort, Group, Moved, Optimizer, Request, Rule
+from ._state import SKIPPED, Shapes
 
 
 def joined(members: Sequence[Array], stack: tuple[int, ...] | None = None) -> Array:
@@ -37,13 +37,14 @@ class Stacked(Optimizer):
             raise TypeError(f"optimizer must be one of psd's, not {self.optimizer!r}")
         _checks.store(self, stack_axes=_checks.count("stack_axes", self.stack_axes))
 
-    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
+    def _groups(self, params: Leaves) -> list[Group]:
         axes = self.stack_axes
         stacks = {name: x for name, x in params.items() if x.ndim > axes and 0 not in x.shape}
         members = {name: x[(0,) * axes + (...,)] for name, x in stacks.items()}
         return self.optimizer._groups({k: x for k, x in params.items() if k not in stacks}) + [
-            (EachMember(rule, axes), {name: stacks[name] for name in own})
-            for rule, own in self.optimizer._groups(members)
+            _Members(group, axes, {name: stacks[name]})
+            for group in self.optimizer._groups(members)
+            for name in group.names
         ]
 
 
@@ -63,35 +64,39 @@ class EachMember(Rule):
     def __post_init__(self) -> None:
         _checks.store(self, learning_rate=self.rule.learning_rate)
 
-    def _members(self, stack: Array) -> Leaves:
-        indices = itertools.product(*map(range, stack.shape[: self.axes]))
-        return {str(index): stack[(*index, ...)] for index in indices}
-
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
         shapes = self.rule._slot_shapes(shape[self.axes :])
         return shapes and {slot: shape[: self.axes] + own for slot, own in shapes.items()}
 
     def _init_slots(self, param: Array) -> Leaves:
-        members = self._members(param).values()
-        return joined_slots([*map(self.rule._init_slots, members)], param.shape[: self.axes])
+        stack = param.shape[: self.axes]
+        return joined_slots([*map(self.rule._init_slots, _members(param, stack))], stack)
 
-    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
-        for (step, rate), names in request.cohorts(params, self.learning_rate).items():
-            for name in names:
-                yield self._move_members(name, params[name], request, step, rate)
 
-    def _move_members(
-        self, name: str, param: Array, request: Request, step: int, rate: float
-    ) -> Move:
-        xp, stack, slots = namespace(param), param.shape[: self.axes], request.state.slots[name]
-        members, grads = self._members(param), self._members(request.grads[name])
-        split = {slot: self._members(x) for slot, x in slots.items() if slot != SKIPPED}
-        state = State(step, {key: {slot: x[key] for slot, x in split.items()} for key in members})
-        inner = Request(grads, state, {"learning_rate": rate}, request.bridge, in_place=False)
-        # The members are alike, so they keep their order.
-        _, *results, peaks = zip(*self.rule._move(members, inner), strict=True)
-        moved, new = ([*itertools.chain(*parts)] for parts in results)
-        if on_host(param):
-            peaks = (asarray_like([float(x) for own in peaks for x in own], param),)
-        peak = xp.max(xp.concat(peaks), keepdims=True)
-        return Move([name], [joined(moved, stack)], [slots | joined_slots(new, stack)], peak)
+def _members(x: Array, stack: tuple[int, ...]) -> list[Array]:
+    return [x[(*index, ...)] for index in itertools.product(*map(range, stack))]
+
+
+class _Members(Group):
+    """One parameter, whose members are moved by the group that each would join alone."""
+
+    def __init__(self, inner: Group, axes: int, params: Leaves) -> None:
+        super().__init__(EachMember(inner.rule, axes), params)
+        self.inner = inner
+
+    def move(self, cohort: Cohort, request: Request) -> Moved:
+        (param,), (gradient,), (slots,), step, rate = cohort
+        xp, stack = namespace(param), param.shape[: self.rule.axes]
+        members, grads = _members(param, stack), _members(gradient, stack)
+        split = {slot: _members(x, stack) for slot, x in slots.items() if slot != SKIPPED}
+        dicts = [{slot: x[i] for slot, x in split.items()} for i in range(len(members))]
+        moved, peaks, size = [], [], self.inner.capacity
+        for start in range(0, len(members), size):
+            some = slice(start, start + size)
+            new, own = self.inner.move(
+                (members[some], grads[some], dicts[some], step, rate), request
+            )
+            moved += new
+            peaks.append(asarray_like([*map(float, own)], param) if on_host(param) else own)
+        slots |= joined_slots(dicts, stack)
+        return [joined(moved, stack)], xp.max(xp.concat(peaks), keepdims=True)

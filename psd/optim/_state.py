@@ -35,16 +35,6 @@ class State(NamedTuple):
     slots: dict[str, Leaves]
 
 
-def next_state(state: State, slots: dict[str, Leaves]) -> State:
-    """The state after a step, given the new slots of the parameters that had gradients."""
-    if len(slots) < len(state.slots):
-        slots = {
-            name: slots[name] if name in slots else own and own | {SKIPPED: own.get(SKIPPED, 0) + 1}
-            for name, own in state.slots.items()
-        }
-    return State(state.step + 1, slots)
-
-
 def require_skipped(name: str, state: State) -> None:
     """Refuse a count of missing gradients that no run could have reached."""
     count = state.slots[name][SKIPPED]

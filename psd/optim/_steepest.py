@@ -1,23 +1,12 @@
-"""Steepest descent: the one composition of momentum, preconditioner, geometry, length and decay.
+"""Steepest descent: the one composition of momentum, preconditioner, geometry, length and decay."""
 
-`_direction_by_parts` is the definition, and calls only the parts' public methods. Where all the
-parts are built in, `_fused_direction` does the same in fewer passes, and a Euclidean step in one.
-Each pass serves many parameters: any of one dtype in a Euclidean step, and otherwise matrices of
-one shape, which are stacked.
-"""
-
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
-
-from .. import _checks, _kernels, _tree
-from .._backend import Array, namespace, on_host, reshaped, zeros_like
-from .._foreign import Bridge
-from .._kernels import Direction
+from .. import _checks
+from .._backend import Array, zeros_like
 from .._kinds import storable
 from .._tree import Leaves
 from ._geometries import (
@@ -28,50 +17,24 @@ from ._geometries import (
     NewtonSchulz,
     Spectral,
     as_matrix,
-    checked_result,
-    factored_along,
-    from_matrix,
     matrix_shape,
 )
-from ._history import Momentum, Preconditioner, as_moments, as_slots, history_at
-from ._kronecker import Kronecker, formed
-from ._optimizer import Move, Optimizer, Request, Rule
+from ._history import Momentum, Preconditioner
+from ._kronecker import Kronecker
+from ._moves import METHODS, ByParts, Empty, Entries, Matrices
+from ._optimizer import Group, Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate
-from ._stacks import joined, joined_slots, stacked
+from ._stacks import stacked
 from ._state import PEAKS, SKIPPED, Shapes
-
-# How a normalised step fades; `steepest` has the equations. The first two are Adam's decays. With
-# the third, a gradient must drop more than a hundredfold, and faster than momentum does, to count.
-_FADING = 0.9, 0.999, 10.0
-
-# The most entries in a stack. A CPU's must stay in its cache, and a GPU's be worth their copies.
-_HOST_STACK, _DEVICE_STACK = 2**17, 2**24
 
 # A subclass may override the public methods, so it does not count.
 _GEOMETRIES = Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
 _BUILT_IN = Momentum, Preconditioner, Kronecker, *_GEOMETRIES
-_METHODS = {"momentum": "update", "preconditioner": "wrap", "geometry": "direction"}
-
-
-class _Slots(dict[str, Array]):
-    """What a user's part is given, so that a state from another optimizer is named as such."""
-
-    def __missing__(self, slot: str) -> NoReturn:
-        raise ValueError(f"state lacks the slot {slot!r}; it must come from this optimizer's init")
 
 
 def _is_part(value: Any, role: str) -> bool:
-    methods = getattr(value, "init", None), getattr(value, _METHODS[role], None)
+    methods = getattr(value, "init", None), getattr(value, METHODS[role], None)
     return all(map(callable, methods)) and not isinstance(value, type)
-
-
-def _has_failed(peak: Array) -> bool:
-    """Whether to stop before a part, whose SVD might never return on such an input."""
-    return on_host(peak) and not math.isfinite(peak.max() if peak.ndim else peak)
-
-
-def _unchanged(tree: Any) -> Any:
-    return tree
 
 
 @storable("steepest")
@@ -124,7 +87,7 @@ class Steepest(Rule):
     @cached_property
     def _parts(self) -> dict[str, Any]:
         parts = self.momentum, self.preconditioner, self._geometry
-        return {role: x for role, x in zip(_METHODS, parts, strict=True) if x is not None}
+        return {role: x for role, x in zip(METHODS, parts, strict=True) if x is not None}
 
     @cached_property
     def _diagonal(self) -> Preconditioner | None:
@@ -182,172 +145,19 @@ class Steepest(Rule):
             slots |= own
         return slots
 
-    def _groups(self, params: Leaves) -> list[tuple[Rule, Leaves]]:
-        groups: dict[Any, Leaves] = {}
+    def _groups(self, params: Leaves) -> list[Group]:
+        kind = Entries if self._is_elementwise else Matrices if self._is_fused else ByParts
+        alike: dict[Any, list[str]] = {}
         for name, x in params.items():
-            size = 0 in x.shape if self._is_elementwise else x.shape
-            groups.setdefault((type(x), x.dtype, size), {})[name] = x
-        return [(self, members) for members in groups.values() or [params]]
-
-    def _move(self, params: Leaves, request: Request) -> Iterator[Move]:
-        for (step, rate), names in request.cohorts(params, self.learning_rate).items():
-            if self._is_elementwise:
-                yield self._move_entries(names, params, request, step, rate)
-                continue
-            count = self._stack_size(params[names[0]]) if len(names) > 1 else 1
-            for start in range(0, len(names), count):
-                yield self._move_stack(names[start : start + count], params, request, step, rate)
-
-    def _move_entries(
-        self, names: list[str], params: Leaves, request: Request, step: int, rate: float
-    ) -> Move:
-        old, grads, slots = [], [], []
-        for name in names:
-            old.append(params[name])
-            grads.append(request.grads[name])
-            slots.append(request.state.slots[name].copy())
-        kept = self.momentum is not None, self.preconditioner is not None
-        moments = ("momentum",) * kept[0] + ("square",) * kept[1]
-        old += [own[slot] for slot in moments for own in slots]
-        history = history_at(self.momentum, self.preconditioner, step, old[0])
-        keep = 1 - rate * self.weight_decay
-        new, peaks = _kernels.diagonal_step(grads, old, kept, history, keep, rate, request.in_place)
-        for slot in reversed(moments):
-            for own in reversed(slots):
-                own[slot] = new.pop()
-        return Move(names, new, slots, peaks)
-
-    def _stack_size(self, param: Array) -> int:
-        """How many parameters like this one can take their steps as one stack."""
-        is_plain = self._is_fused and self.preconditioner is self._diagonal and not self._out_axis
-        if not (is_plain and param.ndim > 1 and self._geometry._takes_stacks(as_matrix(param))):
-            return 1
-        room = _HOST_STACK if on_host(param) else _DEVICE_STACK
-        return max(min(room // param.size, _kernels.MAX_STACK), 1)
-
-    def _completed(self, slots: Leaves, param: Array) -> Leaves:
-        """With the small slots that a checkpoint of version 1 lacks."""
-        if self._diagonal and self._is_fused:
-            slots = self._diagonal._with_unit(slots)
-        lacks_peaks = self._is_normalized and PEAKS not in slots
-        return slots | {PEAKS: zeros_like(param, (2,))} if lacks_peaks else slots
-
-    def _move_stack(
-        self, names: list[str], params: Leaves, request: Request, step: int, rate: float
-    ) -> Move:
-        slots = [self._completed(request.state.slots[name], params[name]) for name in names]
-        if len(names) == 1:
-            inputs = params[names[0]], request.grads[names[0]], slots[0]
-            moved, new, peak = self._step(*inputs, step, rate, request)
-            peaks = [peak] if on_host(peak) else peak.reshape(1)
-            return Move(names, [moved], [slots[0] | new], peaks)
-        param, gradient = (joined([x[name] for name in names]) for x in (params, request.grads))
-        # The stacks are copies, so the results may take their place.
-        stacks, request = joined_slots(slots), request._replace(in_place=True)
-        moved, new, peaks = self._step(param, gradient, stacks, step, rate, request, (len(names),))
-        slots = [own | {slot: x[i] for slot, x in new.items()} for i, own in enumerate(slots)]
-        return Move(names, [*moved], slots, peaks)
-
-    # The peaks report any overflow, and by name.
-    @np.errstate(all="ignore")
-    def _step(
-        self,
-        param: Array,
-        gradient: Array,
-        slots: Leaves,
-        step: int,
-        rate: float,
-        request: Request,
-        stack: tuple[int, ...] = (),
-    ) -> tuple[Array, Leaves, Array]:
-        """``keep * param - rate * D``, the slots that have changed, and the result's peak."""
-        keep = 1 - rate * self.weight_decay
-        if 0 in param.shape:
-            return keep * param, _tree.map_arrays(lambda x: 1 * x, slots), 0.0
-        fade, gradient_peak = None, None
-        # The user's code might hide a gradient that is not finite.
-        is_exposed = not self._is_fused or isinstance(self._geometry, FromFunction)
-        if self._is_normalized or is_exposed:
-            gradient_peak = _kernels.largest_magnitude(gradient, stack)
-        peaks = {}
-        if self._is_normalized:
-            fade, peaks[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
-        if self._is_fused:
-            direction, scale, new = self._fused_direction(
-                gradient, gradient_peak, slots, step, request, stack
-            )
-        else:
-            dense, new = self._direction_by_parts(gradient, slots | peaks, step, request.bridge)
-            direction, scale = Direction(dense), None
-        moved, peak = _kernels.descend(
-            param, direction, scale, keep, rate, self.rms, fade, stack, request.in_place
-        )
-        peak = _kernels.propagate_nan(peak, gradient_peak) if is_exposed else peak
-        return moved, new | peaks, peak
-
-    def _direction_by_parts(
-        self, gradient: Array, slots: Leaves, step: int, bridge: Bridge | None
-    ) -> tuple[Array, Leaves]:
-        """The direction ``D`` before its length is set, and the slots that have changed."""
-        give, take = (bridge.give, bridge.take) if bridge else (_unchanged, _unchanged)
-        changed: Leaves = {}
-
-        def apply(role: str, x: Array, *args: Any) -> Array:
-            if _has_failed(peak := _kernels.largest_magnitude(x)):
-                return x
-            x = _kernels.zero_if_negligible(x, peak) if role == "geometry" else x
-            given = _Slots(give(slots))
-            returned = getattr(self._parts[role], _METHODS[role])(give(x), given, step, *args)
-            if not isinstance(returned, tuple) or not isinstance(returned[-1], Mapping):
-                raise TypeError(f"{role}.{_METHODS[role]} must return an array and a dict of slots")
-            result, own = returned
-            # A part may hand back the others' slots too, which must not undo their changes.
-            changed.update(take({slot: a for slot, a in own.items() if a is not given[slot]}))
-            return checked_result(role, take(result), x)
-
-        # A copy, so that a part that works in place cannot reach the caller's gradient.
-        matrix = as_matrix(namespace(gradient).asarray(gradient, copy=True), self._out_axis)
-        x = matrix if self.momentum is None else apply("momentum", matrix)
-        if self.preconditioner is None:
-            x = apply("geometry", x)
-        else:
-            x = apply("preconditioner", x, give(matrix), lambda y: give(apply("geometry", take(y))))
-        return from_matrix(x, gradient.shape or (1,), self._out_axis), changed
-
-    def _fused_direction(
-        self,
-        gradient: Array,
-        peak: Array | None,
-        slots: Leaves,
-        step: int,
-        request: Request,
-        stack: tuple[int, ...],
-    ) -> tuple[Direction, Array | None, Leaves]:
-        """`_direction_by_parts` for built-in parts, with ``D`` as a direction times ``1 / P``."""
-        history = history_at(self.momentum, self._diagonal, step, gradient)
-        geometry = self._geometry
-        if self.preconditioner is self._diagonal:
-            x, scale, moments, peak = _kernels.precondition(
-                gradient, as_moments(slots), history, peak, stack, request.in_place
-            )
-            if _has_failed(peak):
-                return Direction(x), None, {}
-            x, new = _kernels.zero_if_negligible(x, peak), as_slots(moments)
-        elif _has_failed(peak):
-            return Direction(gradient), None, {}
-        else:
-            inputs = gradient, peak, history, slots, step, request.in_place
-            direction, scale, new = self.preconditioner._entering(*inputs)
-            if type(geometry) is Euclidean:
-                return direction, scale, new
-            x = reshaped(formed(direction), gradient.shape)
-        if request.bridge and isinstance(geometry, FromFunction):
-            geometry = FromFunction(request.bridge.take(geometry.function))
-        if stack:
-            direction, sketch = geometry._factored(x.reshape(*x.shape[:2], -1), slots, step)
-        else:
-            direction, sketch = factored_along(geometry, self._out_axis, x, slots, step)
-        return direction, scale, new | sketch
+            key = Empty if 0 in x.shape else kind, type(x), x.dtype, kind is Entries or x.shape
+            alike.setdefault(key, []).append(name)
+        groups = []
+        for (kind, *_), names in alike.items():
+            while names:
+                group = kind(self, {name: params[name] for name in names})
+                group.names, names = names[: group.capacity], names[group.capacity :]
+                groups.append(group)
+        return groups or [Group(self, {})]
 
 
 def steepest(

@@ -13,7 +13,6 @@ from ._optimizer import NotFiniteError, Optimizer
 from ._schedules import rate_at
 from ._stacks import EachMember
 from ._standardized import Standardized
-from ._state import next_state
 from ._steepest import Steepest
 
 Stepper: TypeAlias = Callable[[Leaves, Leaves, Any, dict[str, Any]], tuple[Leaves, Any, Leaves]]
@@ -73,11 +72,11 @@ def stepper(
         plan = optimizer._plan(params)
         if crossing:
             inputs = crossing.take((params, grads, state, extras))
-            moved, slots, peaks = plan.move(*inputs, bridge or crossing)
-            moved, slots = crossing.give((moved, slots))
+            moved, new, peaks = plan.move(*inputs, bridge or crossing)
+            moved, state = crossing.give((moved, new))
         else:
-            moved, slots, peaks = plan.move(params, grads, state, extras, bridge, in_place)
-        return params | moved, next_state(state, slots), idle | peaks.by_name()
+            moved, state, peaks = plan.move(params, grads, state, extras, bridge, in_place)
+        return moved, state, idle | peaks.by_name()
 
     return step
 

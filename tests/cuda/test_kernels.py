@@ -6,8 +6,9 @@ import pytest
 
 import psd
 from psd import _kernels
-from psd._kernels import Axis, Direction, History, Moments, Window
+from psd._kernels import Axis, Direction, History, Window
 from tests.helpers import (
+    Moments,
     arrays_in,
     assert_close,
     assert_identical,

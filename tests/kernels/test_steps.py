@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from psd import _kernels
-from psd._kernels import Direction, History, Moments
-from tests.helpers import assert_close, assert_identical, diagonal_step, to_numpy, to_xp
+from psd._kernels import Direction, History
+from tests.helpers import Moments, assert_close, assert_identical, diagonal_step, to_numpy, to_xp
 
 SIZES = [1, 31, 33, 16383, 16385, 50001]
 HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01)

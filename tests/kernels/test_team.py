@@ -11,9 +11,9 @@ from threadpoolctl import ThreadpoolController, threadpool_limits
 
 import psd
 from psd import _kernels
-from psd._kernels import Direction, History, Moments, threads
+from psd._kernels import Direction, History, threads
 from psd._kernels.cpu import team
-from tests.helpers import assert_close, assert_identical, diagonal_step
+from tests.helpers import Moments, assert_close, assert_identical, diagonal_step
 from tests.kernels.teams import fresh_size, team_of
 
 HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01, 0.1)

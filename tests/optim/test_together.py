@@ -86,8 +86,8 @@ def test_a_step_in_place_is_the_pure_step(rng, make):
     params, state = run(optimizer, tree(rng, np.float32), [grads])
     params["0"], before = np.asfortranarray(params["0"]), pickle.dumps(grads)
     expected, new = optimizer.step(params, grads, state)
-    moved, slots, _ = optimizer._plan(params).move(params, grads, state, {}, in_place=True)
-    assert_identical((moved, slots, grads), (expected, new.slots, pickle.loads(before)))
+    moved, state, _ = optimizer._plan(params).move(params, grads, state, {}, in_place=True)
+    assert_identical((moved, state, grads), (expected, new, pickle.loads(before)))
     assert moved["9"] is params["9"]
 
 
@@ -112,4 +112,4 @@ def test_plans_are_neither_hoarded_nor_pickled():
     for size in range(100):
         optimizer.init(np.ones(size))
     assert len(optimizer._plans) < 50
-    assert not hasattr(pickle.loads(pickle.dumps(optimizer)), "_plans")
+    assert not pickle.loads(pickle.dumps(optimizer))._plans

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import strategies as st
 
 from psd import _kernels
-from psd._kernels import Direction, History, Moments
-from tests.helpers import assert_identical, diagonal_step
+from psd._kernels import Direction, History
+from tests.helpers import Moments, assert_identical, diagonal_step
 from tests.properties.drawing import dtypes, eps, for_all, keys, normal, rngs, sizes
 from tests.properties.twins import assert_twins, compiled, layout_lists, portable
 

@@ -12,6 +12,7 @@ from .factorizations import cholesky_qr, gram_svd
 from .gibbs import small_layer, sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import channel_pass, cross_entropy, standardize, standardize_backward
+from .lists import are_plain
 from .margins import equilibrate, margins
 from .matvec import residual_norm, ritz_values, row_gram
 from .neighbours import count_neighbours

@@ -1,22 +1,32 @@
-"""Elementwise passes on flat arrays, chiefly an optimizer's. An absent array is an empty one."""
+"""Elementwise passes, chiefly an optimizer's. To a kernel, an absent array is an empty one.
 
-import math
+A `History` is passed as a plain tuple, which Numba accepts in less than half the time.
+"""
+
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from ..._backend import Array
 from .. import formulas
 from ..formulas import History
 from . import simd
-from .compiler import compiled, inline
-from .memory import array_with_id, full, lanes, load, store, stream
-from .products import ceil_div
+from .compiler import array_memory, compiled, inline
+from .lists import is_same, listed, size_of
+from .memory import full, lanes, load, store, stream
 from .team import parallel
 
 CHUNK = 16384
 # From this size on, a result would leave the cache before the next step reads it.
 _UNCACHED_BYTES = 2**23
+# A task of `diagonal_step` searches the list for its share, so there are not too many.
+_MAX_TASKS = 512
+# Shares of an array start at multiples of this, so that vectors stay aligned.
+_GRAIN = 32
+_AHEAD_BYTES = 1024
 NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
@@ -26,23 +36,23 @@ def flat(like: Array, *arrays: Array | None) -> tuple[Array, ...]:
     return tuple([nothing if x is None else x.ravel() for x in arrays])
 
 
-def summaries_for(x: Array, stack: tuple[int, ...], per_task: int = CHUNK) -> Array:
-    """Room for a number from each task, in a row for each member of the stack."""
-    members = math.prod(stack)
-    return np.empty((members, ceil_div(x.size // members, per_task)), x.dtype)
+@intrinsic
+def raise_peak(typing: Any, peaks: Any, index: Any, peak: Any) -> Any:
+    """Raise an entry that other threads may raise too. Among the bits of magnitudes, NaN wins."""
 
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        bits = ir.IntType(peak.bitwidth)
+        entry = builder.gep(array_memory(context, builder, peaks, args[0])[0], [args[1]])
+        entry, value = builder.bitcast(entry, bits.as_pointer()), builder.bitcast(args[2], bits)
+        builder.atomic_rmw("umax", entry, value, "monotonic")
 
-def combined(operation: np.ufunc, summaries: Array, stack: tuple[int, ...]) -> Array:
-    """Each member's number, from those of its tasks."""
-    if summaries.shape[1] > 1:
-        summaries = operation.reduce(summaries, axis=1, keepdims=True)
-    return summaries[:, 0] if stack else summaries[0, 0]
+    return (types.void(peaks, types.int64, peak), emit) if peak == peaks.dtype else None
 
 
 @inline
-def place_of(task: int, stack: Array, summaries: Array) -> tuple[int, int, slice]:
+def place_of(task: int, arrays: int, parts: int, peaks: Array) -> tuple[int, int, slice]:
     """The member that a task serves, the task's number within it, and the member's entries."""
-    (member, part), size = divmod(task, summaries.shape[1]), stack.size // len(summaries)
+    (member, part), size = divmod(task, parts), size_of(arrays, 0) // peaks.size
     return member, part, slice(member * size, (member + 1) * size)
 
 
@@ -61,9 +71,9 @@ def _peak_of_chunk(task: int, x: Array) -> float:
 
 
 @parallel
-def _largest_magnitude(task: int, x: Array, peaks: Array) -> None:
-    member, part, own = place_of(task, x, peaks)
-    peaks[member, part] = _peak_of_chunk(part, x[own])
+def _largest_magnitude(task: int, x: Array, parts: int, peaks: Array) -> None:
+    member, part = divmod(task, parts)
+    raise_peak(peaks, member, _peak_of_chunk(part, x[member]))
 
 
 def largest_magnitude(x: Array, stack: tuple[int, ...] = ()) -> Array:
@@ -71,9 +81,11 @@ def largest_magnitude(x: Array, stack: tuple[int, ...] = ()) -> Array:
     if x.size <= CHUNK and not stack:
         # Every argument is checked with this, so for small ones its overhead counts.
         return x.dtype.type(_peak_of_chunk(0, x.ravel()))
-    peaks = summaries_for(x, stack)
-    _largest_magnitude(peaks.size, x.size, x.ravel(), peaks)
-    return combined(np.maximum, peaks, stack)
+    peaks = np.zeros(stack or 1, x.dtype)
+    x = x.ravel().reshape(peaks.size, -1)
+    parts = -(-x.shape[1] // CHUNK)
+    _largest_magnitude(peaks.size * parts, x.size, x, parts, peaks)
+    return peaks if stack else peaks[0]
 
 
 @inline
@@ -96,71 +108,75 @@ def _push(at: int, gradient: Array, old: Any, new: Any, history: History, far: b
 
 @parallel
 def _diagonal_step(
-    task: int, table: Array, kept: Any, history: History, keep: float, rate: float, peaks: Array
+    task: int, arrays: int, span: int, kept: Any, numbers: Any, peaks: Array
 ) -> None:
-    # The last parameter whose first task is not beyond this one.
-    member, end = 0, table.shape[1]
-    while end - member > 1:
-        middle = (member + end) // 2
-        member, end = (middle, end) if table[-1, middle] <= task else (member, middle)
-    ids, size, first_task = table[:, member], table[-2, member], table[-1, member]
-    gradient = array_with_id(ids[0], size, peaks)
-    # For the old arrays and the new, the row of the parameter, and of the last of its moments.
-    rows, last = (1, 2 + kept[0] + kept[1]), kept[0] + kept[1]
-    param, out = array_with_id(ids[rows[0]], size, peaks), array_with_id(ids[rows[1]], size, peaks)
-    old = (
-        array_with_id(ids[rows[0] + kept[0]], kept[0] * size, peaks),
-        array_with_id(ids[rows[0] + last], kept[1] * size, peaks),
-    )
-    new = (
-        array_with_id(ids[rows[1] + kept[0]], kept[0] * size, peaks),
-        array_with_id(ids[rows[1] + last], kept[1] * size, peaks),
-    )
-    peak, far = full(param, 0), param.nbytes >= _UNCACHED_BYTES and ids[rows[0]] != ids[rows[1]]
-    for at in chunk(task - first_task, param):
-        entries = load(param, at, param.size - at)
-        blend, divisor = _push(at, gradient, old, new, history, far)
-        if old[1].size:
-            blend *= formulas.reciprocal(simd, divisor)
-        entries = formulas.moved(entries, blend, keep, rate)
-        stream(out, at, param.size - at, entries, far)
-        peak = simd.larger_magnitude(peak, entries)
-    peaks[task] = simd.max(peak)
+    """Each task takes ``span`` entries of the parameters, as if those were laid end to end."""
+    history, keep, rate = History(*numbers[:-2]), numbers[-2], numbers[-1]
+    count, start = peaks.size, task * span
+    # From a parameter's place in the list to those of its moments, and of its new value.
+    momentum, square = count * kept[0], count * (kept[0] + kept[1])
+    to_new = square + count
+    for member in range(count):
+        size, was = size_of(arrays, member), count + member
+        if start < size and start + span > 0:
+            gradient, now = listed(arrays, member, peaks), was + to_new
+            param, out = listed(arrays, was, peaks), listed(arrays, now, peaks)
+            old = (
+                listed(arrays, was + momentum, peaks)[: kept[0] * size],
+                listed(arrays, was + square, peaks)[: kept[1] * size],
+            )
+            new = listed(arrays, now + momentum, peaks), listed(arrays, now + square, peaks)
+            is_pure = not is_same(arrays, was, now)
+            peak, far = full(param, 0), is_pure and param.nbytes >= _UNCACHED_BYTES
+            for at in range(max(start, 0), min(start + span, size), lanes(param)):
+                entries = load(param, at, size - at)
+                blend, divisor = _push(at, gradient, old, new, history, far)
+                if old[1].size:
+                    blend *= formulas.reciprocal(simd, divisor)
+                entries = formulas.moved(entries, blend, keep, rate)
+                stream(out, at, size - at, entries, far)
+                peak = simd.larger_magnitude(peak, entries)
+            raise_peak(peaks, member, simd.max(peak))
+        start -= size + -size % _GRAIN
 
 
-def diagonal_step(arrays: list[Array], sizes: list[int], *coefficients: Any) -> list[float]:
-    """Fill the new arrays, which follow the gradients and the old ones. Return the peaks.
+def diagonal_step(
+    arrays: list[Array],
+    sizes: list[int],
+    kept: tuple[bool, bool],
+    history: History,
+    keep: float,
+    rate: float,
+) -> list[float]:
+    """Fill the new arrays, which follow the gradients and the old ones. Return the peaks."""
+    total, peaks = sum(sizes) + _GRAIN * len(sizes), np.zeros(len(sizes), arrays[0].dtype)
+    span, numbers = CHUNK * (1 + total // (CHUNK * _MAX_TASKS)), (*history, keep, rate)
+    _diagonal_step(-(-total // span), total, id(arrays), span, kept, numbers, peaks)
+    return peaks.tolist()
 
-    Numba takes long to accept each array, so it gets a table with a column for each parameter:
-    the ``id`` of each of its arrays, its size, and the number of its first task.
-    """
-    words, tasks = [*map(id, arrays), *sizes], 0
-    for size in sizes:
-        words.append(tasks)
-        tasks -= -size // CHUNK
-    table = np.array(words, np.int64).reshape(-1, len(sizes))
-    peaks = np.empty(tasks, arrays[0].dtype)
-    _diagonal_step(tasks, sum(sizes), table, *coefficients, peaks)
-    return (peaks if tasks == len(sizes) else np.maximum.reduceat(peaks, table[-1])).tolist()
+
+# The places in the list of `precondition`.
+_GRADIENT, _MOMENTUM, _SQUARE, _UNIT, _GRADIENT_PEAK = range(5)
+_SCALED, _SCALE, _NEW_MOMENTUM, _NEW_SQUARE, _NEW_UNIT = range(5, 10)
 
 
 @inline
-def _in_own_unit(history: History, units: Any, member: int) -> History:
-    """``units`` has each member's unit, its gradient's peak, and room for its new unit."""
-    if not units[0].size:
-        return history
-    units[2][member], history = formulas.in_new_unit(units[0][member], units[1][member], history)
+def _in_own_unit(arrays: int, member: int, numbers: Any, like: Array) -> History:
+    history, units = History(*numbers), listed(arrays, _UNIT, like)
+    if units.size:
+        peak = listed(arrays, _GRADIENT_PEAK, like)[member]
+        unit, history = formulas.in_new_unit(units[member], peak, history)
+        listed(arrays, _NEW_UNIT, like)[member] = unit
     return history
 
 
 @parallel
-def _sum_roots(
-    task: int, gradients: Array, squares: Array, history: History, units: Any, sums: Array
-) -> None:
+def _sum_roots(task: int, arrays: int, parts: int, numbers: Any, sums: Array, peaks: Array) -> None:
     """``sums`` gets each task's sum of roots, and its count of zeros in the gradient."""
-    member, part, own = place_of(task, gradients, sums)
-    gradient, square, size = gradients[own], squares[own], own.stop - own.start
-    history = _in_own_unit(history, units, member)
+    member, part, own = place_of(task, arrays, parts, peaks)
+    gradient = listed(arrays, _GRADIENT, peaks)[own]
+    square = listed(arrays, _SQUARE, peaks)[own]
+    size, history = gradient.size, _in_own_unit(arrays, member, numbers, peaks)
     total = idle = full(gradient, 0)
     for at in chunk(part, gradient):
         entries = load(gradient, at, size - at)
@@ -174,21 +190,30 @@ def _sum_roots(
 
 @parallel
 def _precondition(
-    task: int, arrays: Any, history: History, units: Any, sums: Array, in_place: bool, peaks: Array
+    task: int, arrays: int, parts: int, numbers: Any, sums: Array, peaks: Array
 ) -> None:
-    member, part, own = place_of(task, arrays[0], peaks)
-    gradient, scaled, scale = arrays[0][own], arrays[3][own], arrays[4][own]
-    old, new = (arrays[1][own], arrays[2][own]), (arrays[5][own], arrays[6][own])
-    size, history = gradient.size, _in_own_unit(history, units, member)
+    member, part, own = place_of(task, arrays, parts, peaks)
+    gradient = listed(arrays, _GRADIENT, peaks)[own]
+    scaled = listed(arrays, _SCALED, peaks)[own]
+    scale = listed(arrays, _SCALE, peaks)[own]
+    old = listed(arrays, _MOMENTUM, peaks)[own], listed(arrays, _SQUARE, peaks)[own]
+    new = (
+        listed(arrays, _NEW_MOMENTUM, peaks)[own],
+        listed(arrays, _NEW_SQUARE, peaks)[own],
+    )
+    size, history = gradient.size, _in_own_unit(arrays, member, numbers, peaks)
     floor = 0.0
     if history.relative_damping:
         floor = formulas.least_root(sums[member, 0, 0] / size, sums[member, 0, 1] / size, history)
     # A spectral step goes on to fill the cache with more arrays than a diagonal one has.
     peak, far = full(gradient, 0), gradient.nbytes >= _UNCACHED_BYTES // 2
+    is_pure = not is_same(arrays, _MOMENTUM, _NEW_MOMENTUM) or not is_same(
+        arrays, _SQUARE, _NEW_SQUARE
+    )
     root_scale = simd.sqrt(full(gradient, 1) * history.gradient_scale)
     unit = 1 / history.gradient_scale if history.relative_damping and not history.damping else 0.0
     for at in chunk(part, gradient):
-        blend, divisor = _push(at, gradient, old, new, history, far and not in_place)
+        blend, divisor = _push(at, gradient, old, new, history, far and is_pure)
         if old[1].size:
             factor = root_scale * formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
             stream(scale, at, size - at, factor, far)
@@ -197,7 +222,7 @@ def _precondition(
         # This one is read again at once.
         store(scaled, at, size - at, blend)
         peak = simd.larger_magnitude(peak, blend)
-    peaks[member, part] = simd.max(peak)
+    raise_peak(peaks, member, simd.max(peak))
 
 
 def precondition(
@@ -211,13 +236,17 @@ def precondition(
     *outputs: Array | None,
 ) -> Array:
     """Fill ``blend / P``, ``1 / P`` and the three new moments. Return the peak of the first."""
-    arrays = flat(gradient, gradient, momentum, square, *outputs[:4])
-    units = flat(gradient, unit, None if unit is None else gradient_peak, outputs[4])
-    peaks = summaries_for(gradient, stack)
-    sums = np.empty((*peaks.shape, 2))
+    peaks, units = np.zeros(stack or 1, gradient.dtype), (None, None)
+    if unit is not None:
+        units = np.ascontiguousarray(unit, peaks.dtype), np.asarray(gradient_peak, peaks.dtype)
+    arrays, parts = (
+        [gradient, momentum, square, *units, *outputs],
+        -(-gradient.size // (peaks.size * CHUNK)),
+    )
+    job = peaks.size * parts, gradient.size, id(arrays), parts, tuple(history)
+    sums = np.empty((peaks.size, parts, 2))
     if history.relative_damping:
-        _sum_roots(peaks.size, gradient.size, arrays[0], arrays[2], history, units, sums)
-        sums = sums if peaks.shape[1] == 1 else np.add.reduce(sums, axis=1, keepdims=True)
-    in_place = momentum is outputs[2] and square is outputs[3]
-    _precondition(peaks.size, gradient.size, arrays, history, units, sums, in_place, peaks)
-    return combined(np.maximum, peaks, stack)
+        _sum_roots(*job, sums, peaks)
+        sums = sums if parts == 1 else np.add.reduce(sums, axis=1, keepdims=True)
+    _precondition(*job, sums, peaks)
+    return peaks if stack else peaks[0]

@@ -1,0 +1,223 @@
+"""How `steepest` moves a group of parameters.
+
+`ByParts` is the definition, and calls only the parts' public methods. Where all the parts are built
+in, `Matrices` does the same in fewer passes, and `Entries` takes a Euclidean step in one.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import _kernels
+from .._backend import Array, namespace, on_host, reshaped, zeros_like
+from .._foreign import Bridge
+from .._kernels import Direction
+from .._tree import Leaves, map_arrays
+from ._geometries import (
+    Euclidean,
+    FromFunction,
+    as_matrix,
+    checked_result,
+    factored_along,
+    from_matrix,
+)
+from ._history import as_moments, as_slots, histories
+from ._kronecker import formed
+from ._optimizer import Cohort, Group, Moved, Request
+from ._stacks import joined, joined_slots
+from ._state import PEAKS
+
+# The method of each part.
+METHODS = {"momentum": "update", "preconditioner": "wrap", "geometry": "direction"}
+# How a normalised step fades; `steepest` has the equations. The first two are Adam's decays. With
+# the third, a gradient must drop more than a hundredfold, and faster than momentum does, to count.
+_FADING = 0.9, 0.999, 10.0
+# The most entries in a stack. A CPU's must stay in its cache, and a GPU's be worth their copies.
+_HOST_STACK, _DEVICE_STACK = 2**17, 2**24
+
+
+class Empty(Group):
+    """Parameters without entries."""
+
+    def move(self, cohort: Cohort, request: Request) -> Moved:
+        params, _, slots, *_ = cohort
+        for own in slots:
+            own |= map_arrays(lambda x: 1 * x, own)
+        return [1 * x for x in params], [0.0] * len(params)
+
+
+class Entries(Group):
+    """Parameters of one dtype, in which each entry's step depends on that entry alone."""
+
+    def __init__(self, rule: Any, params: Leaves) -> None:
+        super().__init__(rule, params)
+        self.history = histories(rule.momentum, rule.preconditioner, params[self.names[0]])
+        self.kept = rule.momentum is not None, rule.preconditioner is not None
+        self.moments = ("momentum",) * self.kept[0] + ("square",) * self.kept[1]
+
+    def move(self, cohort: Cohort, request: Request) -> Moved:
+        params, grads, slots, step, rate = cohort
+        old = params + [own[slot] for slot in self.moments for own in slots]
+        history, keep = self.history(step), 1 - rate * self.rule.weight_decay
+        new, peaks = _kernels.diagonal_step(
+            grads, old, self.kept, history, keep, rate, request.in_place
+        )
+        for slot in self.moments[::-1]:
+            for own in slots[::-1]:
+                own[slot] = new.pop()
+        return new, peaks
+
+
+def _has_failed(peak: Array) -> bool:
+    """Whether to stop before a part, whose SVD might never return on such an input."""
+    return on_host(peak) and not math.isfinite(peak.max() if peak.ndim else peak)
+
+
+class Matrices(Group):
+    """One parameter, or several of one shape that take their steps as a stack."""
+
+    def __init__(self, rule: Any, params: Leaves) -> None:
+        super().__init__(rule, params)
+        like = params[self.names[0]]
+        self.history = histories(rule.momentum, rule._diagonal, like) if rule._is_fused else None
+        # The user's code might hide a gradient that is not finite.
+        self.is_exposed = not rule._is_fused or isinstance(rule._geometry, FromFunction)
+        self.slot_names = set(rule._slot_shapes(like.shape) or [PEAKS] * rule._is_normalized)
+        is_plain = rule._is_fused and rule.preconditioner is rule._diagonal and not rule._out_axis
+        is_stacked = is_plain and like.ndim > 1 and rule._geometry._takes_stacks(as_matrix(like))
+        room = (_HOST_STACK if on_host(like) else _DEVICE_STACK) if is_stacked else 0
+        self.capacity = max(min(room // math.prod(like.shape), _kernels.MAX_STACK), 1)
+
+    def move(self, cohort: Cohort, request: Request) -> Moved:
+        params, grads, slots, step, rate = cohort
+        for own in slots:
+            if not own.keys() >= self.slot_names:
+                self._complete(own, params[0])
+        if len(params) == 1:
+            inputs = params[0], grads[0], slots[0], step, rate
+            moved, new, peak = self.step(*inputs, (), request.in_place, request.bridge)
+            slots[0] |= new
+            return [moved], [peak] if on_host(peak) else peak.reshape(1)
+        # The stacks are copies, so the results may take their place.
+        inputs = joined(params), joined(grads), joined_slots(slots), step, rate
+        moved, new, peaks = self.step(*inputs, (len(params),), True, None)
+        for slot, stack in new.items():
+            for own, x in zip(slots, stack, strict=True):
+                own[slot] = x
+        return [*moved], peaks
+
+    def _complete(self, slots: Leaves, param: Array) -> None:
+        """Add the small slots that a checkpoint of version 1 lacks."""
+        if self.rule._diagonal and self.rule._is_fused:
+            slots |= self.rule._diagonal._with_unit(slots)
+        if self.rule._is_normalized:
+            slots.setdefault(PEAKS, zeros_like(param, (2,)))
+
+    # The peaks report any overflow, and by name.
+    @np.errstate(all="ignore")
+    def step(
+        self,
+        param: Array,
+        gradient: Array,
+        slots: Leaves,
+        step: int,
+        rate: float,
+        stack: tuple[int, ...],
+        in_place: bool,
+        bridge: Bridge | None,
+    ) -> tuple[Array, Leaves, Array]:
+        """``keep * param - rate * D``, the slots that have changed, and the result's peak."""
+        rule, fade, gradient_peak = self.rule, None, None
+        if rule._is_normalized or self.is_exposed:
+            gradient_peak = _kernels.largest_magnitude(gradient, stack)
+        direction, scale, new = self.direction(
+            gradient, gradient_peak, slots, step, stack, in_place, bridge
+        )
+        if rule._is_normalized:
+            fade, new[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
+        keep = 1 - rate * rule.weight_decay
+        moved, peak = _kernels.descend(
+            param, direction, scale, keep, rate, rule.rms, fade, stack, in_place
+        )
+        return moved, new, _kernels.propagate_nan(peak, gradient_peak) if self.is_exposed else peak
+
+    def direction(
+        self,
+        gradient: Array,
+        peak: Array | None,
+        slots: Leaves,
+        step: int,
+        stack: tuple[int, ...],
+        in_place: bool,
+        bridge: Bridge | None,
+    ) -> tuple[Direction, Array | None, Leaves]:
+        """``D`` before its length is set, as a direction times ``1 / P``, and the changed slots."""
+        rule, geometry, history = self.rule, self.rule._geometry, self.history(step)
+        if rule.preconditioner is rule._diagonal:
+            x, scale, moments, peak = _kernels.precondition(
+                gradient, as_moments(slots), history, peak, stack, in_place
+            )
+            if _has_failed(peak):
+                return Direction(x), None, {}
+            x, new = _kernels.zero_if_negligible(x, peak), as_slots(moments)
+        elif _has_failed(peak):
+            return Direction(gradient), None, {}
+        else:
+            inputs = gradient, peak, history, slots, step, in_place
+            direction, scale, new = rule.preconditioner._entering(*inputs)
+            if type(geometry) is Euclidean:
+                return direction, scale, new
+            x = reshaped(formed(direction), gradient.shape)
+        if bridge and self.is_exposed:
+            geometry = FromFunction(bridge.take(geometry.function))
+        if stack:
+            direction, sketch = geometry._factored(x.reshape(*x.shape[:2], -1), slots, step)
+        else:
+            direction, sketch = factored_along(geometry, rule._out_axis, x, slots, step)
+        return direction, scale, new | sketch
+
+
+class _Slots(dict[str, Array]):
+    """What a user's part is given, so that a state from another optimizer is named as such."""
+
+    def __missing__(self, slot: str) -> NoReturn:
+        raise ValueError(f"state lacks the slot {slot!r}; it must come from this optimizer's init")
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree
+
+
+class ByParts(Matrices):
+    """One parameter, whose direction comes from the parts' public methods."""
+
+    def direction(
+        self, gradient: Array, peak: Array | None, slots: Leaves, step: int, *options: Any
+    ) -> tuple[Direction, None, Leaves]:
+        rule, bridge = self.rule, options[-1]
+        give, take = (bridge.give, bridge.take) if bridge else (_unchanged, _unchanged)
+        changed: Leaves = {}
+
+        def apply(role: str, x: Array, *args: Any) -> Array:
+            if _has_failed(peak := _kernels.largest_magnitude(x)):
+                return x
+            x = _kernels.zero_if_negligible(x, peak) if role == "geometry" else x
+            given = _Slots(give(slots))
+            returned = getattr(rule._parts[role], METHODS[role])(give(x), given, step, *args)
+            if not isinstance(returned, tuple) or not isinstance(returned[-1], Mapping):
+                raise TypeError(f"{role}.{METHODS[role]} must return an array and a dict of slots")
+            result, own = returned
+            # A part may hand back the others' slots too, which must not undo their changes.
+            changed.update(take({slot: a for slot, a in own.items() if a is not given[slot]}))
+            return checked_result(role, take(result), x)
+
+        # A copy, so that a part that works in place cannot reach the caller's gradient.
+        matrix = as_matrix(namespace(gradient).asarray(gradient, copy=True), rule._out_axis)
+        x = matrix if rule.momentum is None else apply("momentum", matrix)
+        if rule.preconditioner is None:
+            x = apply("geometry", x)
+        else:
+            x = apply("preconditioner", x, give(matrix), lambda y: give(apply("geometry", take(y))))
+        return Direction(from_matrix(x, gradient.shape or (1,), rule._out_axis)), None, changed
