@@ -135,15 +135,20 @@ def diagonal_step(
         arrays, sizes = _plain(gradients + old, count), [x.size for x in gradients]
         new = arrays[count:] if in_place else empties_like(arrays[count:])
         return new, kernels.diagonal_step(arrays + new, sizes, kept, history, keep, rate)
-    new, peaks = list(old), []
-    for i, gradient in enumerate(gradients):
-        moments = old[count + i] if kept[0] else None, old[i - count] if kept[1] else None, None
-        with np.errstate(all="ignore"):
-            scaled, scale, pushed, _ = precondition(gradient, moments, history)
-            moved, peak = descend(old[i], Direction(scaled), scale, keep, rate)
-        new[i::count] = [moved, *(x for x in pushed if x is not None)]
-        peaks.append(peak)
-    return new, peaks
+    xp, new = namespace(old[0]), list(old)
+    with np.errstate(all="ignore"):
+        for i, gradient in enumerate(gradients):
+            blend, at = gradient, count + i
+            if kept[0]:
+                new[at], blend = formulas.push_momentum(xp, gradient, old[at], history)
+            if kept[1]:
+                square = new[i - count] = formulas.push_square(
+                    xp, gradient, old[i - count], history
+                )
+                inverse = formulas.reciprocal(xp, formulas.damped_rms(xp, square, history))
+                blend = formulas.propagate_nan(blend, square) * inverse
+            new[i] = formulas.moved(old[i], blend, keep, rate)
+    return new, [*map(largest_magnitude, new[:count])]
 
 
 def precondition(

@@ -13,7 +13,7 @@ from .. import _kernels, _tree
 from .._backend import Array, is_narrow, namespace, on_host, to_numpy
 from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
-from ._schedules import checked_learning_rate, rate_at
+from ._schedules import checked_learning_rate, rate_at, rate_of
 from ._state import SKIPPED, Shapes, State, require_skipped, require_slots
 
 # An optimizer keeps the plans for this many different trees.
@@ -241,30 +241,25 @@ class Group:
 
     def advance(self, grads: Leaves, request: Request) -> None:
         """Move those that have a gradient, in cohorts that share a step size and a count."""
-        params, slots, step, rates = (
-            request.params,
-            request.slots,
-            request.step,
-            self.rule.learning_rate,
-        )
+        params, slots, rates = request.params, request.slots, self.rule.learning_rate
         if "learning_rate" in request.extras:
             rates = checked_learning_rate(request.extras["learning_rate"])
-        # A schedule that all the parameters share is called once.
-        shared = None if type(rates) is dict else rate_at(rates, "", step)
-        cohorts: dict[tuple[int, float], Any] = {}
+        cohorts: dict[tuple[int, Any], Any] = {}
         for name in self.names:
             if name in grads:
                 own = slots[name] = slots[name].copy()
-                seen = step - int(own[SKIPPED]) if SKIPPED in own else step
-                key = seen, rate_at(rates, name, step) if shared is None else shared
-                names, values, gradients, dicts = cohorts.get(key) or cohorts.setdefault(
-                    key, ([], [], [], [])
-                )
+                rate = rate_of(rates, name) if type(rates) is dict else rates
+                # A schedule need not be hashable.
+                key = int(own.get(SKIPPED, 0)), rate if type(rate) is float else id(rate)
+                if key not in cohorts:
+                    cohorts[key] = [], [], [], [], rate
+                names, values, gradients, dicts, _ = cohorts[key]
                 names.append(name)
                 values.append(params[name])
                 gradients.append(grads[name])
                 dicts.append(own)
-        for (seen, rate), (names, values, gradients, dicts) in cohorts.items():
+        for (skipped, _), (names, values, gradients, dicts, rate) in cohorts.items():
+            seen, rate = request.step - skipped, rate_at(rate, "", request.step)
             moved, peaks = self.move((values, gradients, dicts, seen, rate), request)
             for i, name in enumerate(names):
                 params[name] = moved[i]

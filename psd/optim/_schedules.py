@@ -23,13 +23,18 @@ def checked_learning_rate(value: Any, name: str = "learning_rate") -> LearningRa
     return value if is_schedule else _checks.number(name, value)
 
 
+def rate_of(learning_rate: Any, name: str) -> Any:
+    """The number or schedule of one parameter."""
+    if not isinstance(learning_rate, dict):
+        return learning_rate
+    if name not in learning_rate:
+        raise ValueError(f"learning_rate has no entry for {name!r}")
+    return learning_rate[name]
+
+
 def rate_at(learning_rate: LearningRate, name: str, step: int) -> float:
     """The step size of one parameter at one step."""
-    rate: Any = learning_rate
-    if isinstance(rate, dict):
-        if name not in rate:
-            raise ValueError(f"learning_rate has no entry for {name!r}")
-        rate = rate[name]
+    rate = rate_of(learning_rate, name)
     return _kernels.called_afresh(_scheduled, rate, step) if callable(rate) else rate
 
 
