@@ -12,22 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _kernels, _keys
-from .._backend import (
-    Array,
-    asarray_like,
-    cast,
-    device_of,
-    namespace,
-    take_rows,
-    to_numpy,
-)
+from .._backend import Array, asarray_like, cast, device_of, namespace, take_rows, to_numpy
 from ._gibbs import Layer, Machine
 from ._progress import Bar
 
 _NOISE_CHAINS_PER_LAYER = 100
 _NOISE_SWEEPS, _MEAN_FIELD_SWEEPS = 100, 10
-_SATURATING, _COLD, _COLD_SWEEPS = 100, 4.0, 10
-_CLUSTERING_ROWS, _CLUSTERING_ENTRIES, _CLUSTERING_ROUNDS = 2000, 2**24, 5
+_SEARCHES, _SIMILAR, _SATURATING, _MOST_CENTRES = 4000, 20, 100, 200
+_CLUSTERING_ROWS, _CLUSTERING_ROUNDS = 2000, 5
+_MOST_ENTRIES = 2**24
+COMPONENTS = 32
+# So many modes get components of their own, unless they are so many nats lighter than the first.
+_MOST_MODES, _NEGLIGIBLE, _COPIES = 8, 10, 20
 # Part of the chains is spread evenly over the components, in case their weights are misjudged.
 _EVEN_AT_FIRST, _EVEN_LATER = 0.5, 0.1
 
@@ -45,13 +41,13 @@ def pick(rows: Array, numbers: np.ndarray) -> Array:
     return take_rows(rows, asarray_like(numbers, rows))
 
 
-def _rows_that_fit(layer: Layer) -> int:
-    return min(_CLUSTERING_ROWS, _CLUSTERING_ENTRIES // layer.size + 100)
+def _rows_that_fit(layer: Layer, wanted: int) -> int:
+    return min(wanted, _MOST_ENTRIES // layer.size + 100)
 
 
 def some_rows(name: str, x: Array, layer: Layer, rng: np.random.Generator) -> Array:
     """The states of enough rows of a data set to show its clusters."""
-    count = min(x.shape[0], _rows_that_fit(layer))
+    count = _rows_that_fit(layer, min(x.shape[0], _CLUSTERING_ROWS))
     return layer.read(name, pick(x, rng.choice(x.shape[0], count, replace=False)))
 
 
@@ -189,39 +185,61 @@ def _noise(layer: Layer, key: int) -> Array:
     return layer.activate(asarray_like(levels, layer.bias, layer.bias.dtype) + layer.bias, key)
 
 
-def _quenched(machine: Machine, key: int) -> Array:
-    """The likeliest of many states that start from two hidden units' weights and cool quickly.
+def _along_weights(machine: Machine, rng: np.random.Generator) -> Array:
+    """Visible means that each follow the weights of a few similar hidden units.
 
-    They reach modes that are too narrow for a few warm chains to find.
+    A mode that is too narrow for noise to find is held up by such a group. Every unit leads one,
+    with each sign: at first alone, and then with more and more of the units that are most like it.
     """
-    (visible, hidden), rng = machine, np.random.default_rng(key)
-    count, weight = _rows_that_fit(visible), visible.weight
-    picks = [pick(weight, rng.integers(hidden.size, size=count)) for _ in range(2)]
-    field = sum(x * asarray_like(rng.standard_normal((count, 1)), x, x.dtype) for x in picks)
-    sizes = namespace(weight).max(abs(field), axis=1, keepdims=True)
-    states = visible.without_bias().activate(_SATURATING * field / (sizes + 1e-30), key)
-    for half, layer in enumerate([hidden, visible] * _COLD_SWEEPS):
-        states = layer.activate(layer.field(states), _keys.derive(key, half), _COLD)
-    distinct = np.unique(-to_numpy(machine.log_weight(states)), return_index=True)[1]
-    return pick(states, distinct[: 2 * _NOISE_CHAINS_PER_LAYER])
+    (visible, hidden), weight, xp = machine, machine.visible.weight, namespace(machine[0].weight)
+    turns = np.arange(_rows_that_fit(visible, _SEARCHES))
+    rounds, leaders = turns // hidden.size, rng.permutation(hidden.size)[turns % hidden.size]
+    overlaps = to_numpy(
+        hidden.field(pick(weight, leaders)) / (xp.vecdot(weight, weight) ** 0.5 + 1e-30)
+    )
+    least = np.sort(abs(overlaps), axis=1)[:, -_SIMILAR:][:, :1]
+    chances = (rounds // 2 / (rounds[-1] + 1))[:, None]
+    joins = (abs(overlaps) >= least) & (rng.random(overlaps.shape, np.float32) < chances)
+    joins[turns, leaders] = True
+    signs = np.sign(overlaps) * joins * (1 - 2 * (rounds % 2))[:, None]
+    field = visible.field(asarray_like(signs, weight, weight.dtype))
+    field *= _SATURATING / (xp.max(abs(field), axis=1, keepdims=True) + 1e-30)
+    return visible.without_bias().activate(field)
 
 
-def modes_from_noise(machine: Machine, key: int) -> Array:
-    """Visible states in the modes that noise in either layer, or the weights, fall into."""
-    means = machine.visible.given(_noise(machine.hidden, _keys.derive(key, -3)))
-    starts = _noise(machine.visible, _keys.derive(key, -2)), machine.visible.units._nearest(means)
-    states = namespace(means).concat([*starts, _quenched(machine, _keys.derive(key, -4))])
-    return machine.sweep(states, key, 0, _NOISE_SWEEPS)
-
-
-def heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:
-    """The centres of the states' modes, and their mean-field bounds: log Z is above each."""
-    xp, visible = namespace(states), machine.visible
+def _heaviest_first(machine: Machine, states: Array) -> tuple[Array, np.ndarray]:
+    """The distinct centres of the states' modes, and their mean-field bounds."""
+    xp, (visible, hidden) = namespace(states), machine
     for _ in range(_MEAN_FIELD_SWEEPS):
-        field = visible.field(machine.hidden.given(states))
+        field = visible.field(means := hidden.given(states))
         states = visible.activate(field)
     entropies = visible.log_sum(field) - cast(xp.vecdot(field + visible.bias, states), xp.float64)
     # The log weight is convex, so at the means it is below its average over independent units.
     bounds = to_numpy(machine.log_weight(states) + entropies)
     order = np.argsort(-bounds)
+    patterns = np.packbits(to_numpy(means) > (1 + hidden.units.low) / 2, axis=1)[order]
+    order = order[np.sort(np.unique(patterns, axis=0, return_index=True)[1])[:_MOST_CENTRES]]
     return pick(visible.units._nearest(states), order), bounds[order]
+
+
+class Modes(NamedTuple):
+    """What a search has found."""
+
+    states: Array  # draws in the modes, but not in their true proportions
+    heavy: Array  # the heaviest modes' centres, in copies that keep their components sharp
+    floor: float  # log Z is certainly above it
+
+
+def search_modes(machine: Machine, rng: np.random.Generator) -> Modes:
+    """The modes that noise in either layer, or the weights, lead into."""
+    (visible, hidden), xp = machine, namespace(machine.visible.bias)
+    means = visible.given(_noise(hidden, _keys.key_of(rng)))
+    narrow, _ = _heaviest_first(machine, _along_weights(machine, rng))
+    starts = [_noise(visible, _keys.key_of(rng)), visible.units._nearest(means), narrow]
+    states = machine.sweep(xp.concat(starts), _keys.key_of(rng), 0, _NOISE_SWEEPS)
+    # A chain may leave a narrow mode much sooner than it would come back.
+    centres, bounds = _heaviest_first(machine, xp.concat([states, narrow]))
+    labels = Path.around(machine, centres, COMPONENTS, rng).labels
+    firsts = np.sort(np.unique(labels, return_index=True)[1])[:_MOST_MODES]
+    heavy = firsts[bounds[firsts] >= bounds[0] - _NEGLIGIBLE]
+    return Modes(states, pick(centres, heavy.repeat(_COPIES)), float(bounds[0]))

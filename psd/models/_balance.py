@@ -11,9 +11,9 @@ import numpy as np
 
 from .. import _kernels, _keys
 from .._backend import Array, asarray_like, namespace, to_numpy
-from ._annealing import Path, draw_evenly, pick, some_rows
+from ._annealing import COMPONENTS, Path, draw_evenly, pick, some_rows
 from ._gibbs import Machine
-from ._sampling import COMPONENTS, annealed
+from ._sampling import annealed
 
 _MOST_ROWS, _MOST_ENTRIES = 8000, 2**23
 _GIBBS_CHAINS, _ANNEALED_CHAINS = 1000, 800

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import _keys
 from .._backend import Array, namespace, to_numpy
-from ._annealing import Chains, Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
+from ._annealing import COMPONENTS, Chains, Path, draw_evenly, pick, search_modes, some_rows
 from ._gibbs import Layer, Machine, log_sum_exp
 from ._progress import Bar, progress_bar
 
@@ -23,7 +23,6 @@ QUICK_TERMS, MOST_TERMS = 2**32, 2**36
 # The fields of as many states as fill this many entries are tabulated once.
 _TABLE_ENTRIES = 2**20
 
-_MOST_COMPONENTS = 32
 _FIRST_TEMPERATURES = 300
 _BURN_IN = 500
 # The path is cut into this many stretches, and the hard ones get more temperatures.
@@ -168,11 +167,9 @@ def _likely_rows(
     """Rows in all the modes that could matter, and a number that log Z is certainly above."""
     parts, floor = [], -math.inf
     if far_modes or data is None:
-        states = modes_from_noise(machine, _keys.key_of(rng))
+        states, *found = search_modes(machine, rng)
     if far_modes:
-        modes, bounds = heaviest_first(machine, states)
-        # The first row starts a cluster, and its copies keep that from being smoothed away.
-        parts, floor = [pick(modes, np.r_[[0] * 20, 1:20])], float(bounds[0])
+        *parts, floor = found
     if data is not None:
         states = some_rows("data", data, machine.visible, rng)
         if machine.visible.units._n_states == math.inf:
@@ -224,7 +221,7 @@ def annealed_log_partition(
     """
     machine, rng = machine.prepared(), np.random.default_rng(key)
     (rows, floor), tried = _likely_rows(machine, data, budget.far_modes, rng), []
-    for components in min(2 * budget.chains // 5, _MOST_COMPONENTS), 1:
+    for components in min(2 * budget.chains // 5, COMPONENTS), 1:
         rounds = _refinements(Path.around(machine, rows, components, rng), rows, budget, rng)
         first = next(rounds)
         latest = first if first.is_last else next(rounds)

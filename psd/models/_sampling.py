@@ -8,7 +8,7 @@ import numpy as np
 from .. import _kernels, _keys
 from .._backend import Array, namespace, to_numpy, zeros_like
 from . import _partition
-from ._annealing import Path, draw_evenly, heaviest_first, modes_from_noise, pick, some_rows
+from ._annealing import COMPONENTS, Path, draw_evenly, pick, search_modes, some_rows
 from ._gibbs import Machine
 from ._partition import Enumeration, exact_terms
 from ._progress import progress_bar
@@ -16,9 +16,6 @@ from ._rows import row_slices
 from ._shares import rows_in
 
 _FEWEST_CHAINS = 100
-COMPONENTS = 32
-# So many modes get components of their own, unless they are so many nats lighter than the first.
-_MOST_MODES, _NEGLIGIBLE = 8, 10
 # The lengths of the annealing runs, over burn_in. Each starts from a mixture fitted to the last.
 _LENGTHS = 0.1, 0.2, 0.4, 1, 5
 # That fit also counts every chain a little, since a short run may misjudge a mode's weight.
@@ -96,22 +93,14 @@ def annealed(
     return log_weights, ends.visible
 
 
-def _heavy_modes(machine: Machine, states: Array, rng: np.random.Generator) -> Array:
-    """The heaviest modes' centres, in copies: only a sharp component leads into a narrow mode."""
-    centres, bounds = heaviest_first(machine, states)
-    labels = Path.around(machine, centres, COMPONENTS, rng).labels
-    firsts = np.sort(np.unique(labels, return_index=True)[1])[:_MOST_MODES]
-    return pick(centres, np.repeat(firsts[bounds[firsts] >= bounds[0] - _NEGLIGIBLE], 20))
-
-
 def annealed_chains(
     machine: Machine, start: Array | None, count: int, burn_in: int, rng: np.random.Generator
 ) -> Array:
     """The visible states of chains that annealing has spread over the modes as the model is."""
-    found = modes_from_noise(machine, _keys.key_of(rng))
-    known = [_heavy_modes(machine, found, rng), found]
+    modes = search_modes(machine, rng)
+    known = [modes.heavy, modes.states]
     known += [] if start is None else [some_rows("start", start, machine.visible, rng)]
-    xp, chains = namespace(found), max(count, _FEWEST_CHAINS)
+    xp, chains = namespace(modes.states), max(count, _FEWEST_CHAINS)
 
     def redrawn(ends: Array, weights: np.ndarray, count: int) -> Array:
         # Sweeps tell the copies apart.

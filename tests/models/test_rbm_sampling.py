@@ -218,3 +218,19 @@ def test_samples_have_narrow_modes_that_noise_does_not_fall_into():
     samples = RBM(60, 3).sample(params, 1000, rng=0, method="anneal", burn_in=100)
     shares = ((samples[:, None] != patterns).sum(axis=2) < 5).mean(axis=0)
     assert shares == pytest.approx([0.25] * 3, abs=0.06)
+
+
+def test_samples_have_a_narrow_mode_that_a_few_of_many_hidden_units_hold_up():
+    rng = np.random.default_rng(0)
+    pattern = rng.choice([-1, 1], 200)
+    # Six units each know a blurred pattern, and together they are on for half of the time.
+    group = 1.2 * (pattern + 1.5 * rng.standard_normal((6, 200)))
+    gain = np.logaddexp(0, group.sum(axis=0)).sum() - 200 * np.log(2)
+    inputs = group @ (group.sum(axis=0) > 0)
+    params = {
+        "weight": np.r_[group, 1e-3 * rng.standard_normal((194, 200))],
+        "visible_bias": np.zeros(200),
+        "hidden_bias": np.r_[(inputs.sum() - gain) / 6 - inputs, np.zeros(194)],
+    }
+    samples = RBM(200, 200).sample(params, 300, rng=0, burn_in=100)
+    assert np.mean((2 * samples - 1) @ pattern > 100) == pytest.approx(0.5, abs=0.1)
