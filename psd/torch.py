@@ -170,7 +170,7 @@ class Spectral(torch.optim.Optimizer):
                 self.state[param] = own
             # Autograd must know of the writes, to refuse a graph that holds the old values.
             torch.autograd.graph.increment_version(params.values())
-            _require_below(math.inf, peaks, "the step for {!r} has overflowed")
+            _require_below(math.inf, peaks.read(), "the step for {!r} has overflowed")
 
         return move
 

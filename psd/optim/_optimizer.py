@@ -1,7 +1,6 @@
 """The base of psd's optimizers: a public `step` that checks, over a core that does not."""
 
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -33,24 +32,30 @@ class Peaks(list[tuple[Sequence[str], Sequence[Array]]]):
     A cohort's peaks are a list on the host, and on a GPU one vector, which is left there.
     """
 
-    def by_name(self) -> Leaves:
-        """Still on their device."""
-        return {name: x for names, peaks in self for name, x in zip(names, peaks, strict=True)}
+    def add(self, name: str, peak: Array) -> None:
+        """One more number, as a cohort of its own."""
+        self.append(([name], [peak] if on_host(peak) else peak))
 
     def read(self) -> dict[str, float]:
-        """On the host, after one wait."""
-        found: dict[str, float] = {}
-        remote = []
+        """On the host, after at most one wait."""
+        found = {}
         for names, peaks in self:
-            if type(peaks) is list or on_host(peaks):
-                found.update(zip(names, map(float, peaks), strict=False))
-            else:
-                remote.append((names, peaks))
-        if remote:
-            cohorts, vectors = zip(*remote, strict=True)
-            joined = namespace(vectors[0]).concat(vectors) if vectors[1:] else vectors[0]
-            found.update(zip(itertools.chain(*cohorts), to_numpy(joined).tolist(), strict=True))
+            if type(peaks) is not list:
+                fetch_peaks([self])
+                return self.read()
+            for i, name in enumerate(names):
+                found[name] = float(peaks[i])
         return found
+
+
+def fetch_peaks(steps: Sequence[Peaks]) -> None:
+    """Turn the arrays among these peaks into lists, by one copy from their device."""
+    places = [(x, i) for x in steps for i, (_, peaks) in enumerate(x) if type(peaks) is not list]
+    if arrays := [x[i][1] for x, i in places]:
+        joined = namespace(arrays[0]).concat(arrays, axis=None) if arrays[1:] else arrays[0]
+        numbers = iter(to_numpy(joined).ravel().tolist())
+        for x, i in places:
+            x[i] = x[i][0], [next(numbers) for _ in x[i][0]]
 
 
 class NotFiniteError(ValueError):

@@ -9,13 +9,13 @@ from .. import _kernels, _tree
 from .._backend import cast
 from .._foreign import Bridge, bridge_for_steps
 from .._tree import Leaves, Tree
-from ._optimizer import NotFiniteError, Optimizer
+from ._optimizer import NotFiniteError, Optimizer, Peaks
 from ._schedules import rate_at
 from ._stacks import EachMember
 from ._standardized import Standardized
 from ._steepest import Steepest
 
-Stepper: TypeAlias = Callable[[Leaves, Leaves, Any, dict[str, Any]], tuple[Leaves, Any, Leaves]]
+Stepper: TypeAlias = Callable[[Leaves, Leaves, Any, dict[str, Any]], tuple[Leaves, Any, Peaks]]
 
 
 def is_optimizer(value: Any) -> bool:
@@ -51,8 +51,7 @@ def stepper(
 ) -> Stepper:
     """A function ``(params, grads, state, extras) -> (params, state, peaks)`` on dicts by name.
 
-    A parameter that ``grads`` lacks has a gradient of None. A peak is the largest magnitude in a
-    new parameter, left on its device; it is not finite if the step failed. With a ``bridge``, the
+    A parameter that ``grads`` lacks has a gradient of None, and no peak. With a ``bridge``, the
     arrays are views of PyTorch's or JAX's, and the user's own code gets that library's arrays.
     If ``in_place``, the results may be written over the parameters and their slots.
     """
@@ -65,18 +64,14 @@ def stepper(
     crossing = bridge_for_steps(next(iter(leaves.values())))
     checked = crossing.take((leaves, state)) if crossing else (leaves, state)
     optimizer._plan(leaves).require_state(*checked)
-    idle = dict.fromkeys(leaves, 0.0)
 
     def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
         # A model may change a parameter's dtype between steps.
         plan = optimizer._plan(params)
-        if crossing:
-            inputs = crossing.take((params, grads, state, extras))
-            moved, new, peaks = plan.move(*inputs, bridge or crossing)
-            moved, state = crossing.give((moved, new))
-        else:
-            moved, state, peaks = plan.move(params, grads, state, extras, bridge, in_place)
-        return moved, state, idle | peaks.by_name()
+        if not crossing:
+            return plan.move(params, grads, state, extras, bridge, in_place)
+        *new, peaks = plan.move(*crossing.take((params, grads, state, extras)), bridge or crossing)
+        return *crossing.give(new), peaks
 
     return step
 
@@ -94,15 +89,18 @@ def _through_public_step(optimizer: Any, template: Tree, bridge: Bridge | None) 
             result = optimizer.step(*args, **extras)
         except NotFiniteError as error:
             # One of psd's optimizers failed inside the user's. To a loop, that is a divergence.
-            failed = [error.name] if error.name in params else params
-            return params, state, dict.fromkeys(params, 0.0) | dict.fromkeys(failed, math.nan)
+            failed = error.name if error.name in params else next(iter(params))
+            return params, state, Peaks([([failed], [math.nan])])
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(f"{method} must return (params, state), not {type(result).__name__}")
         moved, state = bridge.take(result) if bridge else result
         moved = _tree.flatten(f"{method}'s params", moved)
         _tree.require_shapes(f"{method}'s params", moved, shapes)
         moved = {name: cast(moved[name], param.dtype) for name, param in params.items()}
-        return moved, state, {name: _kernels.largest_magnitude(x) for name, x in moved.items()}
+        peaks = Peaks()
+        for name, x in moved.items():
+            peaks.add(name, _kernels.largest_magnitude(x))
+        return moved, state, peaks
 
     return step
 

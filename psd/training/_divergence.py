@@ -5,14 +5,17 @@ import operator
 import sys
 from typing import Any, NamedTuple
 
-from .._backend import Array, namespace, on_host, to_numpy
+from .._backend import Array, on_host
 from .._tree import Leaves
+from ..optim._optimizer import Peaks, fetch_peaks
 from ._run import Run
 
 # Bounds the numbers that are held, and the work that is wasted after a run has diverged.
 _MAX_UNREAD_ON_DEVICE = 500
 # The rise of the loss that shows large weights to be a fault. Noise alone doubles a batch's loss.
 _LOSS_RISE = 100
+# The loss is read with the peaks, under a name that no parameter can have.
+_LOSS: Any = None
 
 
 class DivergenceError(ArithmeticError):
@@ -46,15 +49,6 @@ class Fault(NamedTuple):
     batch: int
 
 
-def _floats(numbers: list[Any]) -> list[Any]:
-    """Those on a device come over in one copy, and so with one wait. None stays None."""
-    remote = [x for x in numbers if x is not None and not on_host(x)]
-    if remote:
-        fetched = iter(to_numpy(namespace(remote[0]).stack(remote)).tolist())
-        numbers = [x if on_host(x) else next(fetched) for x in numbers]
-    return [None if x is None else float(x) for x in numbers]
-
-
 class Watch:
     """Collects each step's loss and largest weights, its "peaks", and checks them.
 
@@ -72,29 +66,30 @@ class Watch:
         self.max_unread = 1 if on_host(next(iter(peaks.values()))) else _MAX_UNREAD_ON_DEVICE
         self.first_loss, losses = run.loop_state.first_loss, run.loop_state.losses
         self._usual_loss = 1.0
-        self.pending: list[tuple[int, Any, Leaves]] = []
+        self.pending: dict[int, Peaks] = {}
         self.losses = dict(enumerate(losses, run.state.step + 1 - len(losses)))
-        self._latest: tuple[int, dict[str, float]] = (0, {})
+        self._step, self._peaks = 0, dict.fromkeys(peaks, 0.0)
 
-    def note(self, step: int, loss: Array | None, peaks: Leaves) -> bool:
+    def note(self, step: int, loss: Array | None, peaks: Peaks) -> bool:
         """Remember a step's numbers without reading them. Say whether it is time to `read`."""
-        self.pending.append((step, loss, peaks))
+        if loss is not None:
+            peaks.add(_LOSS, loss)
+        self.pending[step] = peaks
         return len(self.pending) >= self.max_unread
 
     def read(self) -> Fault | None:
         """Read what is pending. Return the first fault."""
-        pending = self.pending
-        values = iter(_floats([x for _, loss, peaks in pending for x in (loss, *peaks.values())]))
-        for step, _, names in pending:
-            loss, peaks = next(values), {name: next(values) for name in names}
-            # A parameter with no gradient has a peak of 0, but is as large as it was.
-            before = self._latest[1]
-            self._latest = step, {name: x or before.get(name, 0.0) for name, x in peaks.items()}
+        if self.max_unread > 1:
+            fetch_peaks([*self.pending.values()])
+        for step, unread in self.pending.items():
+            loss = (peaks := unread.read()).pop(_LOSS, None)
+            # A parameter with no gradient has no peak, but is as large as it was.
+            self._step, self._peaks = step, self._peaks | peaks
             if fault := self.judge(loss):
                 return fault
             if loss is not None:
                 self.losses[step] = loss
-        self.pending = []
+        self.pending = {}
         return None
 
     def allows(self, loss_at_start: float) -> bool:
@@ -106,12 +101,11 @@ class Watch:
     @property
     def has_large_weights(self) -> bool:
         """Whether the latest step left weights past their limit, which only a loss can excuse."""
-        peaks = self._latest[1]
-        return not all(map(operator.le, peaks.values(), map(self.limits.__getitem__, peaks)))
+        return not all(map(operator.le, self._peaks.values(), self.limits.values()))
 
     def judge(self, loss: float | None) -> Fault | None:
         """As `read`, for the latest step that was read, with this loss."""
-        step, peaks = self._latest
+        step, peaks = self._step, self._peaks
         if self.first_loss is None:
             self.first_loss = loss
         scale = max(abs(self.first_loss or 0.0), self._usual_loss)

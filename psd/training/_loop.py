@@ -15,6 +15,7 @@ from .._tree import Leaves, Tree
 from ..models import Model
 from ..models._model import checked_gradient
 from ..models._progress import Bar, progress_bar
+from ..optim._optimizer import Peaks
 from ..optim._stepping import named_keywords
 from ._divergence import DivergenceError, Fault
 from ._progress import Progress
@@ -53,10 +54,12 @@ class Loop:
             self._check_patience(progress)
             progress.go_back_to_best()
 
-    def step(self, params: Leaves, state: RunState) -> tuple[Leaves, RunState, Array, Leaves, Any]:
+    def step(
+        self, params: Leaves, state: RunState
+    ) -> tuple[Leaves, RunState, Array, Leaves, Peaks]:
         """One step from any point: the next params and state, and the loss, gradients and peaks.
 
-        A peak is a new parameter's largest magnitude. Nothing is checked, or read from a device.
+        Nothing is checked, or read from a device.
         """
         batch, key = self._batch(state.step), _keys.derive(self._noise_key, state.step)
         loss, grads, carry = self._gradient(params, batch, state.carry, key)

@@ -38,7 +38,7 @@ def test_the_core_takes_an_absent_gradient_for_none():
     state, grads = optimizer.init(params), {"busy": np.ones(2)}
     *results, peaks = stepper(optimizer, params, state)(params, grads, state, {})
     assert_identical(results, optimizer.step(params, grads | {"idle": None}, state))
-    assert peaks == pytest.approx({"idle": 0.0, "busy": 0.9})
+    assert peaks.read() == pytest.approx({"busy": 0.9})
 
 
 def test_a_schedule_counts_every_step():

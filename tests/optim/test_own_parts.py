@@ -212,7 +212,7 @@ def test_a_loop_gives_a_users_step_the_users_structure_and_keeps_the_dtype():
     leaves = dict(zip(["0", "1.idle"], arrays_in(tree), strict=True))
     moved, state, peaks = stepper(returning(step), tree, 0)(leaves, {"0": 4 * tree[0]}, 0, {})
     assert_identical(moved, leaves | {"0": np.full(2, -3, "f")})
-    assert (state, peaks) == (1, {"0": 3, "1.idle": 1})
+    assert (state, peaks.read()) == (1, {"0": 3, "1.idle": 1})
     assert not has_stopped(returning(step), tree, 1, 2)
 
 
