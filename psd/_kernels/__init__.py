@@ -12,7 +12,7 @@ from .convolution import convolve, convolve_backward
 from .dispatch import called_afresh, compile_seconds, cpu_kernels, cuda_kernels, replayed
 from .factorizations import (
     eigh,
-    eigvalsh,
+    gram_eigh,
     inverse_root_times,
     orthonormalize,
     qr,

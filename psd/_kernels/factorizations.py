@@ -70,15 +70,6 @@ def eigh(matrices: Array) -> tuple[Array, ...]:
             return _on_host(lambda matrix: linalg.eigh(matrix, driver="ev"), matrices)
 
 
-def eigvalsh(matrices: Array) -> Array:
-    """The eigenvalues of `eigh` alone."""
-    with _threads_for(matrices):
-        try:
-            return namespace(matrices).linalg.eigvalsh(matrices)
-        except np.linalg.LinAlgError:
-            return eigh(matrices)[0]
-
-
 def qr(matrix: Array) -> tuple[Array, Array]:
     """The reduced ``Q, R``."""
     with _threads_for(matrix):
@@ -149,6 +140,16 @@ def residual_norm(matrix: Array, right: Array, values: Array, rank: int, steps: 
         previous, vector = vector, fresh / xp.where(length > _EXHAUSTED, length, math.inf)
     norm = guess * xp.sqrt(_library_svd(xp.stack(images, axis=1))[1][0])
     return xp.where(values[rank] > 0, norm, 1.0)
+
+
+def gram_eigh(gram: Array, floor: float) -> tuple[Array, ...]:
+    """`eigh` of a float64 Gram matrix, which may leave out eigenvalues up to about ``floor``."""
+    # What Cholesky's method leaves of a matrix has eigenvalues of many times its diagonal.
+    basis = cpu.gram_range(contiguous(gram), floor / 16) if (cpu := cpu_kernels(gram)) else None
+    if basis is None:
+        return eigh(gram)
+    values, vectors = eigh(matmul(basis.T, matmul(gram, basis), symmetric=True))
+    return values, matmul(basis, vectors)
 
 
 def tridiagonal_form(gram: Array, floor: float) -> Any:

@@ -10,7 +10,9 @@ from .dispatch import as_flat, cpu_kernels, cuda_kernels, empty_flat, kernels_fo
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
-_FEW_ROWS, _FEW_FOR_DOTS, _FEW_FOR_HALF = 8, 40, 64
+_FEW_ROWS = 8
+# Dot products of long rows beat tiles up to these numbers of columns; the second if symmetric.
+_FEW_FOR_DOTS = 12, 40
 # A smaller product would not repay a look at its entries.
 _SAMPLED_PRODUCT, _SAMPLES = 2**20, 400
 _FEW_ENTRIES = 2**12
@@ -76,25 +78,21 @@ def matmul(
     ):
         # NumPy's `@` has twice the overhead, and for an outer product only a slow loop.
         return left.dot(right)
+    is_long = inner > 8 * rows and columns <= _FEW_FOR_DOTS[symmetric] and packed is None
+    if is_long and left.flags.c_contiguous and right.flags.f_contiguous:
+        return cpu.row_products(left, right.T, symmetric)
     if rows <= _FEW_ROWS < columns and packed is None:
         # So few rows would not repay the packing of the right factor.
-        return cpu.contiguous(cpu.thin_product(right.T, left.T, None).T)
+        return cpu.contiguous(cpu.multiply(right.T, left.T, None).T)
     if sparse and rows * inner * columns > _SAMPLED_PRODUCT:
         operands = (left, right, packed) if sparse == "left" else (right.T, left.T, None)
         if (product := _shortened_product(cpu, *operands, sparse == "right")) is not None:
             return product
-    # A thin product does all of a symmetric one, but it copies less and splits a long sum.
-    if cpu.is_thin(left, right) and (not symmetric or (inner > 8 * rows and rows <= _FEW_FOR_HALF)):
-        return cpu.thin_product(left, right, packed)
-    return cpu.multiply(left, packed or cpu.pack(right), symmetric)
+    return cpu.multiply(left, right, packed, symmetric)
 
 
 def gram(tall: Array) -> Array:
     """``tall.T @ tall``."""
-    rows, columns = tall.shape[-2:]
-    is_narrow = columns <= _FEW_FOR_DOTS and rows * columns**2 > _SMALL_PRODUCT
-    if is_narrow and (cpu := cpu_kernels(tall)) and tall.flags.f_contiguous:
-        return cpu.row_gram(tall.T)
     return matmul(tall.mT, tall, symmetric=True)
 
 

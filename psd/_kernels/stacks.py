@@ -1,75 +1,75 @@
-"""Operators that take one CPU kernel each, for a finite small matrix or a stack of them.
+"""Operators that take one CPU kernel each, for a small matrix or a stack of them.
 
-The portable definitions of the ``small`` ones are the general methods in `psd.linalg`.
+The portable definitions of the ``small`` ones are the general methods in `psd.linalg`. They work
+from the Gram matrix. A matrix that is not finite, or too ill-conditioned for that, gets NaN.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .._backend import Array, namespace
 from .allocation import aligned_empty
 from .dispatch import cpu_kernels
-from .spectrum import noise_levels
 
-# One matrix gets one thread, so the limit is the size at which all threads would do better.
-_MAX_SIDE, _MAX_MULTIPLY_ADDS = 160, 140**3
-_MAX_STACKED_ENTRIES = 2**17
+_as_array = functools.lru_cache(maxsize=64)(np.array)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(cpu: Any, shape: tuple[int, ...], itemsize: int) -> tuple[int, int] | None:
+    """The number of matrices, and their work; None if they are too large."""
+    work = math.prod(shape) * max(min(shape[-2:]), 64) // 2
+    return (math.prod(shape[:-2]), work) if cpu.fits_workspace(shape[-2:], itemsize) else None
 
 
 def has_small_kernel(x: Array) -> bool:
     """Whether the functions here serve this matrix or stack."""
-    (rows, columns), side = x.shape[-2:], min(x.shape[-2:])
-    if side > _MAX_SIDE or cpu_kernels(x) is None:
-        return False
-    is_stack = x.size > rows * columns
-    return rows * columns <= (
-        _MAX_STACKED_ENTRIES if is_stack else _MAX_MULTIPLY_ADDS // max(side, 64)
-    )
+    return (cpu := cpu_kernels(x)) is not None and _plan(cpu, x.shape, x.itemsize) is not None
 
 
-def _as_stack(x: Array) -> Array:
-    return x.ravel().reshape(-1, *x.shape[-2:])
+def _launch(name: str, x: Array, *arguments: Any) -> None:
+    cpu, shape = cpu_kernels(x), x.shape
+    # A matrix that is too large fails here, before it can overrun the workspace.
+    count, work = _plan(cpu, shape, x.itemsize)  # type: ignore[misc]
+    getattr(cpu, name)(count, work, x.ravel(), shape[-2:], *arguments)
 
 
-def small_truncated_sharp(x: Array, rank: int, scales: bool) -> tuple[Array, Array]:
-    """Algorithm 5 with an exact SVD, from a float64 Gram matrix, and the singular values.
+def small_truncated_sharp(x: Array, rank: int, scales: bool) -> Array:
+    """Algorithm 5 with an exact SVD. No float32 matrix is too ill-conditioned for it.
 
-    The first ``rank`` values become their sum, or 1 unless it ``scales``, and the rest keep their
-    ratios to the next. Those that are rounding noise become 0.
+    The first ``rank`` singular values become their sum, or 1 unless it ``scales``, and the rest
+    keep their ratios to the next. Those that are rounding noise become 0.
     """
     out = aligned_empty(x.shape, x.dtype)
-    # Equal terms round the same way, so the Gram matrix's error can grow as fast as its sums.
-    noise = max(noise_levels(x)[0], (2.0**-53 * max(x.shape[-2:])) ** 0.5)
-    values = cpu_kernels(x).truncated_sharp(_as_stack(x), rank, scales, noise, out.ravel())
-    return out, values.reshape(*x.shape[:-2], -1)
+    _launch("truncated_sharp", x, rank, scales, out.ravel())
+    return out
 
 
 def small_svd(x: Array, rank: int) -> tuple[Array, Array, Array]:
-    """The leading ``U, s, Vh``, from a float64 Gram matrix.
-
-    The vectors on the longer side lose accuracy with the square of ``s[0] / s[-1]``.
-    """
-    stack, (*leading, rows, columns) = _as_stack(x), x.shape
-    long = np.empty((*leading, max(rows, columns), rank), x.dtype)
-    short = np.empty((*leading, min(rows, columns), rank), x.dtype)
+    """The leading ``U, s, Vh``, to the precision of float32. Only ``s`` need show NaN."""
+    leading, (rows, columns) = x.shape[:-2], x.shape[-2:]
+    left = np.empty((*leading, rows, rank), x.dtype)
+    right = np.empty((*leading, columns, rank), x.dtype)
+    long, short = (right, left) if rows < columns else (left, right)
     values = np.empty((*leading, rank), x.dtype)
-    cpu_kernels(x).svd(stack, long.ravel(), values.reshape(-1, rank), short.ravel())
-    return (short, values, long.mT) if rows < columns else (long, values, short.mT)
+    _launch("svd", x, long.ravel(), values.reshape(-1, rank), short.ravel())
+    return left, values, right.mT
 
 
 def small_spectral_norm(x: Array) -> Array:
     """Each matrix's largest singular value; infinite where it overflows."""
     out = np.empty(x.shape[:-2], x.dtype)
-    cpu_kernels(x).spectral_norm(_as_stack(x), out.reshape(-1))
+    _launch("spectral_norm", x, out.ravel())
     return out
 
 
 def small_newton_schulz(x: Array, quintics: Sequence[tuple[float, float, float]]) -> Array:
     """The odd quintics applied in turn to the singular values of ``x / ‖x‖_F``."""
     out = aligned_empty(x.shape, x.dtype)
-    cpu_kernels(x).newton_schulz(_as_stack(x), np.array(quintics), out.ravel())
+    _launch("newton_schulz", x, _as_array(tuple(quintics)), out.ravel())
     return out
 
 

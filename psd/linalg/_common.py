@@ -11,8 +11,6 @@ from .._backend import Array, namespace
 
 # Inside this range of magnitudes, sums of fourth powers neither overflow nor vanish in float32.
 _SAFE_EXPONENT = 14
-# No result exceeds the sum of the magnitudes, so below this sum none needs a check for overflow.
-SURELY_FINITE = 1e37
 
 
 def checked_matrices(x: Any, allow_complex: bool = False) -> Array:
@@ -28,6 +26,12 @@ def tall(matrix: Array) -> Array:
     return matrix.mT if matrix.shape[-2] < matrix.shape[-1] else matrix
 
 
+def times_on_short_side(matrix: Array, square: Array) -> Array:
+    """Multiply by a symmetric matrix on the shorter side."""
+    is_wide = matrix.shape[-2] < matrix.shape[-1]
+    return _kernels.matmul(square, matrix) if is_wide else _kernels.matmul(matrix, square)
+
+
 def normalized(x: Array) -> tuple[Array, float]:
     """A finite matrix in a safe range, and the power of two that brings it back."""
     exponent = math.frexp(_checks.require_finite("x", _kernels.largest_magnitude(x)))[1]
@@ -39,9 +43,17 @@ def normalized(x: Array) -> tuple[Array, float]:
     return x * (1 / unit), unit
 
 
-def representable(result: Array) -> Array:
-    """Refuse a result that has overflowed."""
+def finite(x: Array) -> Array:
+    """Refuse an argument that holds NaN or infinity."""
+    _checks.require_finite("x", _kernels.largest_magnitude(x))
+    return x
+
+
+def representable(result: Array, x: Array | None = None) -> Array:
+    """Refuse a result that has overflowed, or that an unchecked argument ``x`` has spoiled."""
     if not math.isfinite(_kernels.largest_magnitude(result)):
+        if x is not None:
+            finite(x)
         raise ValueError(f"the result for this x is too large for {result.dtype}")
     return result
 

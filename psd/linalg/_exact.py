@@ -1,6 +1,5 @@
 """The exact operators: `polar`, `sharp` and `flat`."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,15 +8,8 @@ import numpy as np
 from .. import _checks, _kernels
 from .._backend import Array, cast, namespace
 from .._foreign import any_library
-from ._common import (
-    SURELY_FINITE,
-    checked_matrices,
-    each_matrix,
-    normalized,
-    representable,
-    rescaled,
-)
-from ._polar import FLOAT64_GRAM_CONDITION, MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
+from ._common import checked_matrices, each_matrix, finite, normalized, representable, rescaled
+from ._polar import MIN_GRAM_SIDE, by_svd, polar_and_nuclear_norm
 
 _MIN_INVERSE_ROOT_SIDE = 40
 
@@ -27,14 +19,8 @@ def is_stack_of_small(x: Array) -> bool:
     return x.ndim > 2 and min(x.shape[-2:]) < 2 * MIN_GRAM_SIDE
 
 
-def is_small(x: Array) -> bool:
-    """Whether `truncated_sharp` is the fastest way."""
-    if x.ndim == 2 and min(x.shape) >= _MIN_INVERSE_ROOT_SIDE:
-        return False
-    return _kernels.has_small_kernel(x) or is_stack_of_small(x)
-
-
-def _new_values(rank: int, scales: bool, values: Array) -> Array:
+def levelled(values: Array, rank: int, scales: bool = True) -> Array:
+    """What `truncated_sharp` makes of falling singular values."""
     xp = namespace(values)
     floor = values[..., rank : rank + 1] if rank < values.shape[-1] else 0 * values
     ratios = values / xp.where(values > 0, xp.maximum(values, floor), 1.0)
@@ -47,17 +33,15 @@ def _by_svd(x: Array, rank: int, scales: bool) -> Array:
         # Singular values can overflow where the entries do not.
         x = xp.where(xp.max(xp.abs(x), axis=(-2, -1), keepdims=True) > 1e30, x * 2.0**-64, x)
     with np.errstate(over="ignore", invalid="ignore"):
-        return by_svd(x, functools.partial(_new_values, rank, scales))[0]
+        return by_svd(x, lambda values: levelled(values, rank, scales))[0]
 
 
 def small_truncated_sharp(x: Array, rank: int, scales: bool = True) -> Array:
-    """`truncated_sharp` without checks, for a finite ``x`` that `_kernels.has_small_kernel`."""
-    result, values = _kernels.small_truncated_sharp(x, rank, scales)
-    if x.itemsize == 8:
-        # The Gram matrix resolves all of float32, but not of float64.
-        is_hard = ~(values[..., 0] / FLOAT64_GRAM_CONDITION < values[..., -1])
-        if is_hard.any():
-            result[is_hard] = _by_svd(x[is_hard], rank, scales)
+    """`truncated_sharp` of an ``x`` that `_kernels.has_small_kernel`; NaN if it is not finite."""
+    result = _kernels.small_truncated_sharp(x, rank, scales)
+    if x.itemsize == 8 and not math.isfinite(_kernels.largest_magnitude(result)):
+        is_hard = np.isnan(result[..., 0, 0]) & np.isfinite(x).all(axis=(-2, -1))
+        result[is_hard] = _by_svd(x[is_hard], rank, scales)
     return result
 
 
@@ -66,17 +50,27 @@ def truncated_sharp(x: Array, rank: int, scales: bool = True) -> Array:
 
     With a rank that covers ``x`` it is `sharp` if it ``scales``, and otherwise `polar`.
     """
-    peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
-    rank = min(rank, *x.shape[-2:])
-    if not _kernels.has_small_kernel(x):
-        return representable(_by_svd(x, rank, scales))
-    result = small_truncated_sharp(x, rank, scales)
-    return result if peak * x.size < SURELY_FINITE else representable(result)
+    if _kernels.has_small_kernel(x):
+        return representable(small_truncated_sharp(x, rank, scales), x)
+    return representable(_by_svd(finite(x), rank, scales))
 
 
-def _finite(x: Array) -> Array:
-    _checks.require_finite("x", _kernels.largest_magnitude(x))
-    return x
+def _exact(x: Array, scales: bool) -> Array:
+    """`sharp` if it ``scales``, and otherwise `polar`."""
+    if 0 in (shape := x.shape):
+        return namespace(x).zeros_like(x)
+    is_small = (x.ndim > 2 or min(shape) < _MIN_INVERSE_ROOT_SIDE) and _kernels.has_small_kernel(x)
+    if is_small or is_stack_of_small(x):
+        return truncated_sharp(x, shape[-1], scales)
+
+    def solve(matrix: Array) -> tuple[Array]:
+        matrix, unit = normalized(matrix)
+        factor, norm = polar_and_nuclear_norm(matrix)
+        if scales:
+            factor *= float(norm)
+        return (rescaled(factor, unit) if scales else factor,)
+
+    return each_matrix(solve, x)[0]
 
 
 @any_library
@@ -100,19 +94,7 @@ def polar(x: Any) -> Array:
     array([[ 1.,  0.],
            [ 0., -1.]])
     """
-    x = checked_matrices(x, allow_complex=True)
-    if 0 in x.shape:
-        return namespace(x).zeros_like(x)
-    if is_small(x):
-        return truncated_sharp(x, x.shape[-1], scales=False)
-    return each_matrix(lambda matrix: polar_and_nuclear_norm(normalized(matrix)[0])[:1], x)[0]
-
-
-def _spectral_sharp(matrix: Array) -> tuple[Array]:
-    matrix, unit = normalized(matrix)
-    factor, norm = polar_and_nuclear_norm(matrix)
-    factor *= float(norm)
-    return (rescaled(factor, unit),)
+    return _exact(checked_matrices(x, allow_complex=True), scales=False)
 
 
 def _dual_magnitudes(magnitudes: Array, p: float) -> Array:
@@ -158,15 +140,10 @@ def sharp(x: Any, p: float = math.inf) -> Array:
            [ 0., -7.]])
     """
     x, p = checked_matrices(x, allow_complex=True), _order(p)
-    xp = namespace(x)
-    if 0 in x.shape:
-        return xp.zeros_like(x)
-    if p == math.inf:
-        return (
-            truncated_sharp(x, x.shape[-1]) if is_small(x) else each_matrix(_spectral_sharp, x)[0]
-        )
+    if p == math.inf or 0 in x.shape:
+        return _exact(x, scales=True)
     with np.errstate(over="ignore", invalid="ignore"):
-        return representable(by_svd(_finite(x), lambda values: _dual_magnitudes(values, p))[0])
+        return representable(by_svd(finite(x), lambda values: _dual_magnitudes(values, p))[0])
 
 
 @any_library
@@ -191,13 +168,10 @@ def flat(x: Any, p: float = math.inf) -> Array:
     """
     x, p = _checks.floats("x", x, allow_complex=True), _order(p)
     if 0 in x.shape or x.ndim == 0:
-        return namespace(x).asarray(_finite(x), copy=True)
+        return namespace(x).asarray(finite(x), copy=True)
     if p < math.inf:
         xp = namespace(x)
         with np.errstate(over="ignore", invalid="ignore"):
-            return representable(_dual_magnitudes(xp.abs(_finite(x)), p) * xp.sign(x))
+            return representable(_dual_magnitudes(xp.abs(finite(x)), p) * xp.sign(x))
     result, is_finite = _kernels.weighted_signs(x)
-    if not is_finite:
-        _finite(x)
-        representable(result)
-    return result
+    return result if is_finite else representable(result, x)

@@ -2,18 +2,10 @@
 
 from typing import Any
 
-from .. import _checks, _kernels, _keys
+from .. import _kernels, _keys
 from .._backend import Array, asarray_like, namespace, zeros_like
 from .._foreign import any_library
-from ._common import (
-    SURELY_FINITE,
-    checked_matrices,
-    each_matrix,
-    normalized,
-    representable,
-    rescaled,
-    tall,
-)
+from ._common import checked_matrices, each_matrix, normalized, representable, rescaled, tall
 
 _MAX_STEPS = 300
 _STEPS_PER_CHECK = 4
@@ -31,11 +23,6 @@ def random_vector(matrix: Array, key: int) -> Array:
     """One such vector. Noise is drawn along rows, so it is quickest as one row."""
     size = matrix.shape[1]
     return _kernels.add_noise(zeros_like(matrix, (1, size)), (3 / size) ** 0.5, key)[0, :]
-
-
-def eigenvalue_range(matrix: Array, steps: int) -> tuple[float, float]:
-    """Inner bounds on the eigenvalues of a Gram matrix."""
-    return next(_kernels.ritz_values(matrix, random_vector(matrix, 0), False, steps, steps))
 
 
 @any_library
@@ -66,9 +53,7 @@ def spectral_norm(x: Any, rng: _keys.Rng = 0) -> Array:
 
 def _norms(x: Array, key: int) -> Array:
     if _kernels.has_small_kernel(x):
-        peak = _checks.require_finite("x", _kernels.largest_magnitude(x))
-        norms = _kernels.small_spectral_norm(x)
-        return norms if peak * x.size < SURELY_FINITE else representable(norms)
+        return representable(_kernels.small_spectral_norm(x), x)
     return each_matrix(lambda matrix: (_norm(matrix, key),), x)[0]
 
 
@@ -86,7 +71,7 @@ def _norm(matrix: Array, key: int) -> Array:
 def _greatest_square(matrix: Array, key: int) -> float:
     tolerance, square = 4 * float(namespace(matrix).finfo(matrix.dtype).eps), 0.0
     start = random_vector(matrix, key)
-    for _, greatest in _kernels.ritz_values(matrix, start, True, _MAX_STEPS, _STEPS_PER_CHECK):
+    for greatest in _kernels.ritz_values(matrix, start, _MAX_STEPS, _STEPS_PER_CHECK):
         gain, square = greatest - square, greatest
         if gain <= tolerance * square:
             break

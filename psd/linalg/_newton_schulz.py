@@ -1,19 +1,32 @@
 """Newton-Schulz iteration: an approximate polar factor from matrix products alone."""
 
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from .. import _checks, _kernels
 from .._backend import Array, namespace
 from .._foreign import any_library
-from ._common import checked_matrices, each_matrix, normalized, tall
-from ._polar import times_on_short_side
-from ._polynomials import Quintic, composed_multiplier, minimax_quintics
+from ._common import (
+    checked_matrices,
+    each_matrix,
+    normalized,
+    representable,
+    tall,
+    times_on_short_side,
+)
+
+# (a, b, c) stands for a s + b s^3 + c s^5.
+Quintic: TypeAlias = tuple[float, float, float]
 
 POLYNOMIALS = ("minimax", "muon")
 # From Jordan et al. (2024).
 _MUON: Quintic = (3.4445, -4.7750, 2.0315)
+# Flat to second order at 1, so it cubes a small error.
+_TAYLOR: Quintic = (15 / 8, -10 / 8, 3 / 8)
 # The minimax quintics cover singular values from this multiple of the Frobenius norm.
 _LOWEST = 1e-3
 # By then even the rounding noise of float64 has grown to 1.
@@ -27,11 +40,42 @@ def checked_steps(steps: Any) -> int:
     return steps
 
 
-def quintics(polynomial: str, steps: int) -> list[Quintic]:
-    """The polynomial of each step."""
+def _minimax(low: float, high: float) -> tuple[Quintic, float]:
+    """The odd quintic nearest to 1 on ``[low, high]`` and its error, by Remez's exchange."""
+    if high - low < 1e-3:
+        return _TAYLOR, 2.6 * max(1 - low, high - 1) ** 3
+    points = np.linspace(low, high, 4)
+    for _ in range(12):
+        system = np.stack([points, points**3, points**5, [1, -1, 1, -1]], axis=1)
+        a, b, c, error = np.linalg.solve(system, np.ones(4)).tolist()
+        points[1:3] = np.sqrt(np.sort(np.roots([5 * c, 3 * b, a]).real))
+    return (a, b, c), abs(error)
+
+
+@functools.cache
+def quintics(polynomial: str, steps: int) -> tuple[Quintic, ...]:
+    """The polynomial of each step. The minimax ones are Polar Express (Amsel et al. 2025)."""
     if polynomial == "muon":
-        return [_MUON] * steps
-    return [quintic for quintic, _ in minimax_quintics(_LOWEST, steps)]
+        return (_MUON,) * steps
+    low, high, fitted = _LOWEST, 1.0, []
+    for _ in range(steps):
+        # A little past the top, where a quintic is steep and would blow up a rounding error.
+        quintic, error = _minimax(low, high + 0.003 * (high - low))
+        fitted.append(quintic)
+        low, high = 1 - error, 1 + error
+    return tuple(fitted)
+
+
+def _multiplier(gram: Array, polynomials: Sequence[Quintic]) -> Array:
+    """``M`` such that ``X @ M`` is ``X`` after the polynomials, given ``X.T @ X``."""
+    # Polynomials in one symmetric matrix commute, so their products are symmetric too.
+    times = functools.partial(_kernels.matmul, symmetric=True)
+    (a, b, c), *later = polynomials
+    step = _kernels.combine(a, b, gram, c, times(gram, gram))
+    if not later:
+        return step
+    factor = _kernels.factor(step)
+    return times(_multiplier(times(times(gram, factor), factor), later), factor)
 
 
 def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
@@ -50,14 +94,14 @@ def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:
     scale = 1 / (xp.linalg.trace(gram) + tiny)[..., None, None]
     # Steps on the small Gram matrix are cheap, but they amplify its rounding errors, most of all
     # at the start. So it is rebuilt after two steps, and then after every three.
-    multiplier = composed_multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
+    multiplier = _multiplier(gram * scale, polynomials[:2]) * xp.sqrt(scale)
     matrix = times_on_short_side(matrix, multiplier)
     cuts = {*range(2, len(polynomials), 3), max(len(polynomials), 2)}
     if len(polynomials) > 5:
         # Near convergence, a last step of its own removes the rounding that the others left.
         cuts.add(len(polynomials) - 1)
     for first, last in itertools.pairwise(sorted(cuts)):
-        multiplier = composed_multiplier(_kernels.gram(tall(matrix)), polynomials[first:last])
+        multiplier = _multiplier(_kernels.gram(tall(matrix)), polynomials[first:last])
         matrix = times_on_short_side(matrix, multiplier)
     return matrix
 
@@ -86,6 +130,5 @@ def newton_schulz(x: Any, steps: int = 5, *, polynomial: str = "minimax") -> Arr
     if 0 in x.shape:
         return namespace(x).zeros_like(x)
     if _kernels.has_small_kernel(x):
-        _checks.require_finite("x", _kernels.largest_magnitude(x))
-        return _kernels.small_newton_schulz(x, polynomials)
+        return representable(_kernels.small_newton_schulz(x, polynomials), x)
     return each_matrix(lambda matrix: (iterate(normalized(matrix)[0], polynomials),), x)[0]

@@ -6,26 +6,26 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, namespace
+from .._backend import Array, cast, namespace
 from .._foreign import any_library
 from .._kernels import Direction, matmul
 from ._common import (
-    SURELY_FINITE,
     checked_matrices,
     each_matrix,
+    finite,
     normalized,
     representable,
     rescaled,
     tall,
 )
-from ._exact import is_stack_of_small, sharp, truncated_sharp
+from ._exact import is_stack_of_small, levelled, sharp, truncated_sharp
 from ._lanczos import random_columns, random_vector
 
 # Passes for the residual's norm, from a random sketch and from a warm one.
 _COLD_NORM_STEPS, _WARM_NORM_STEPS = 5, 2
 _MAX_REFINEMENTS = 6
 # An exact SVD beats the sketch up to this many entries, if a side is this close to the rank.
-_EXACT_ENTRIES, _EXACT_MARGIN = 2**14, 48
+_EXACT_ENTRIES, _EXACT_MARGIN = 2**14, 72
 # The same for `randomized_svd`: by the library, and by a thin SVD of a side near the sketch's.
 _TINY_ENTRIES, _THIN_SIDE = 400, 128
 # The estimated share of the decrease that an inexact SVD may cost.
@@ -129,6 +129,16 @@ def _is_faster_exactly(shape: tuple[int, ...], rank: int) -> bool:
     return min(shape) <= rank + _EXACT_MARGIN and math.prod(shape) <= _EXACT_ENTRIES
 
 
+def _is_thin(matrix: Array, width: int) -> bool:
+    """Whether a sketch of this width would save too little."""
+    return min(matrix.shape) <= min(1.5 * width, _THIN_SIDE)
+
+
+def _thin_svd(matrix: Array) -> tuple[Array, ...]:
+    factors = _kernels.thin_svd(tall(matrix))
+    return factors if matrix.shape[0] >= matrix.shape[1] else factors[::-1]
+
+
 @any_library
 def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
     """The approximate sharp operator: Algorithm 5 of Carlson et al. (2015).
@@ -161,8 +171,12 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
 
     def approximate(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(_kernels.contiguous(matrix))
-        sketch = random_columns(matrix, sketch_width(matrix.shape, rank), key)
-        sketch = _first_power_step(matrix, sketch)
+        width = sketch_width(matrix.shape, rank)
+        if _is_thin(matrix, width):
+            left, values, right = _thin_svd(matrix)
+            values = levelled(values * cast(_kernels.above_noise(values, matrix), x.dtype), rank)
+            return (rescaled(matmul(left * values, right.T), unit),)
+        sketch = _first_power_step(matrix, random_columns(matrix, width, key))
         direction, _ = algorithm_5(matrix, sketch, rank, is_cold=True, refinements=_MAX_REFINEMENTS)
         return (rescaled(_kernels.form(direction), unit),)
 
@@ -178,9 +192,8 @@ def _completed(columns: Array) -> Array:
 
 def _leading_svd(matrix: Array, width: int, power_steps: int, key: int) -> tuple[Array, ...]:
     """``U, s, V`` with at least ``width`` columns."""
-    if min(matrix.shape) <= min(1.5 * width, _THIN_SIDE):
-        factors = _kernels.thin_svd(tall(matrix))
-        return factors if matrix.shape[0] >= matrix.shape[1] else factors[::-1]
+    if _is_thin(matrix, width):
+        return _thin_svd(matrix)
     sketch = random_columns(matrix, width, key)
     for _ in range(power_steps):
         sketch = _kernels.orthonormalize(power_step(matrix, sketch))
@@ -188,21 +201,19 @@ def _leading_svd(matrix: Array, width: int, power_steps: int, key: int) -> tuple
 
 
 def _truncated_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
-    peak = _checks.require_finite("x", _kernels.largest_magnitude(stack))
     rank = min(rank, *stack.shape[-2:])
-    is_single = _kernels.has_small_kernel(stack) and stack.itemsize == 4
-    if is_single and peak * stack.size < SURELY_FINITE:
-        left, values, right = _kernels.small_svd(stack, rank)
-        # The Gram matrix gives orthonormal vectors only for values that are not too far apart.
-        if np.count_nonzero(is_hard := (values.T[-1] <= values.T[0] / 1e4).T):
-            left[is_hard], values[is_hard], right[is_hard] = _library_svd(stack[is_hard], rank)
-        return left, values, right
-    return _library_svd(stack, rank)
+    if not _kernels.has_small_kernel(stack) or stack.itemsize == 8:
+        return _library_svd(stack, rank)
+    left, values, right = _kernels.small_svd(stack, rank)
+    if not math.isfinite(_kernels.largest_magnitude(values)):
+        is_hard = ~np.isfinite(values).all(axis=-1)
+        left[is_hard], values[is_hard], right[is_hard] = _library_svd(stack[is_hard], rank)
+    return left, values, right
 
 
 def _library_svd(stack: Array, rank: int) -> tuple[Array, Array, Array]:
     with np.errstate(over="ignore"):
-        left, values, right = _kernels.svd(stack)
+        left, values, right = _kernels.svd(finite(stack))
     return left[..., :rank], representable(values[..., :rank]), right[..., :rank, :]
 
 

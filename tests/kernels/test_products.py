@@ -88,8 +88,7 @@ def test_gram(xp, dtype, rng, shape, transposed):
 @pytest.mark.parametrize("shape", [(3, 5), (257, 257), (1, 70001), (70001, 1), (2051, 33)], ids=str)
 def test_lanczos_finds_the_norm_of_a_positive_matrix(xp, dtype, rng, shape):
     matrix, start = rng.random(shape).astype(dtype), rng.random(shape[1]).astype(dtype)
-    *_, (least, greatest) = _kernels.ritz_values(*to_xp(xp, (matrix, start)), True, 8, 4)
-    assert least <= greatest
+    *_, greatest = _kernels.ritz_values(*to_xp(xp, (matrix, start)), 8, 4)
     assert_close(greatest, np.linalg.norm(matrix.astype(float), 2) ** 2, 4 * tolerance(dtype))
 
 

@@ -22,7 +22,7 @@ KERNELS = {
     "sparse_left": lambda x: _kernels.matmul(x * (x > 0.3), x.T, "left"),
     "sparse_right": lambda x: _kernels.matmul(x.T, x * (x > 1), "right"),
     "gram": _kernels.gram,
-    "lanczos": lambda x: np.array([*_kernels.ritz_values(x, x[0], True, 4, 2)]),
+    "lanczos": lambda x: np.array([*_kernels.ritz_values(x, x[0], 4, 2)]),
     "thin_svd": lambda x: _kernels.thin_svd(x[:, :31]),
     "diagonal_step": lambda x: diagonal_step(x, x, Moments(x, x * x), HISTORY, 0.9, 0.1),
     "precondition": lambda x: _kernels.precondition(x, Moments(x, x * x), HISTORY),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import psd
-from psd.linalg import _lanczos, _polar
+from psd.linalg import _polar
 from tests.helpers import assert_close, relative_error, svd_sharp, to_numpy, to_xp, with_spectrum
 
 TOLERANCE = {np.float32: 1e-4, np.float64: 1e-9}
@@ -54,10 +54,8 @@ def test_sharp_matches_a_float64_svd(xp, dtype, shape, spectrum):
 
 @pytest.mark.parametrize("shape", [(200, 130), (67, 300)], ids=str)
 @pytest.mark.parametrize(
-    ("method", "condition"),
-    [("_by_iteration", 1.1), ("_by_iteration", 8), ("_by_float64_gram", 50),
-     ("_by_float64_gram", 900), ("by_svd", 1e4)],
-)  # fmt: skip
+    ("method", "condition"), [*(("_by_gram", c) for c in (1.1, 8, 50, 900)), ("by_svd", 1e4)]
+)
 def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
     x = with_spectrum(shape, np.geomspace(1, 1 / condition, min(shape))).astype(dtype)
     factor, norm = getattr(_polar, method)(to_xp(xp, x))
@@ -65,7 +63,7 @@ def test_each_method_serves_its_range(xp, dtype, shape, method, condition):
 
 
 def by_inverse_root(x):
-    return _polar._by_inverse_root(x, _polar._float64_gram(x))
+    return _polar._by_inverse_root(x, _polar._float64_gram(x.T if len(x) < x.shape[1] else x))
 
 
 @pytest.mark.parametrize("shape", [(96, 96), (67, 400), (99, 61), (43, 80)], ids=str)
@@ -115,13 +113,8 @@ def test_large_matrices_of_any_rank(dtype, rank, least):
 
 
 @pytest.mark.parametrize("outlier", [0, 1e-4, 1e-2, 0.2, 0.45, 1.1, 1.5, 3, 30, 1e3])
-def test_a_value_hidden_from_the_iterations_estimate(xp, dtype, rng, outlier, monkeypatch):
-    monkeypatch.setattr(_polar, "_may_iterate", lambda _: True)
-    # Its singular vector is orthogonal to the vector from which the range is estimated.
-    start = _lanczos.random_vector(np.zeros((80, 80)), key=0)
-    right = np.linalg.qr(np.c_[start, rng.standard_normal((80, 79))])[0]
-    left = np.linalg.qr(rng.standard_normal((100, 80)))[0]
-    x = (left * np.r_[np.linspace(1, 0.5, 79), outlier] @ right.T).astype(dtype)
+def test_one_value_apart_in_a_long_matrix_that_looks_flat(xp, dtype, outlier):
+    x = with_spectrum((400, 80), np.r_[np.linspace(1, 0.5, 79), outlier]).astype(dtype)
     expected = svd_sharp(x, 80 if outlier else 79)
     assert relative_error(psd.sharp(to_xp(xp, x)), expected) < TOLERANCE[dtype]
 
@@ -183,7 +176,25 @@ def test_a_result_that_overflows_is_an_error(xp, side):
         psd.sharp(to_xp(xp, 3e38 * np.eye(side), np.float32))
 
 
-@pytest.mark.parametrize("rank", [256, 40])
-def test_a_side_that_is_padded_for_the_cache(rank):
-    x = with_spectrum((300, 256), np.geomspace(1, 1e-3, rank)).astype(np.float32)
-    assert relative_error(psd.sharp(x), svd_sharp(x, rank)) < 1e-4
+@pytest.mark.parametrize("shape", [(300, 256), (90, 400)], ids=str)
+@pytest.mark.parametrize("batch", [1, 20, 59, 61, 89])
+def test_the_gradient_of_a_small_batch(rng, shape, batch):
+    errors, inputs = (rng.standard_normal((batch, side), np.float32) for side in shape)
+    x = errors.T @ np.maximum(inputs, 0)
+    assert relative_error(psd.sharp(x), svd_sharp(x, batch)) < 1e-5
+
+
+@pytest.mark.parametrize("count", [40, 100, 200])
+def test_a_spectrum_that_sinks_into_the_noise(count):
+    values = np.geomspace(1, 1e-10, count)
+    x = with_spectrum((250, 200), values).astype(np.float32)
+    found, noise = np.linalg.svdvals(psd.polar(x).astype(float)), 2.4e-7 * np.linalg.norm(x)
+    assert np.minimum(found, abs(found - 1)).max() < 0.01
+    assert sum(values > 3 * noise) <= sum(found > 0.5) <= sum(values > noise / 2)
+
+
+@pytest.mark.parametrize("rows", [100, 400])
+def test_dead_units_cost_the_inverse_root_nothing(dtype, rng, rows):
+    x = (rng.standard_normal((rows, 70)) * (np.arange(70) % 5 > 0)).astype(dtype)
+    factor, norm = by_inverse_root(x)
+    assert relative_error(float(norm) * factor, svd_sharp(x, 56)) < TOLERANCE[dtype]

@@ -11,7 +11,7 @@ import psd
 from psd._kernels import threads
 from tests.helpers import assert_close, assert_identical, svd_sharp, to_xp, with_spectrum
 
-SOLVERS = "svd", "eigh", "eigvalsh"
+SOLVERS = "svd", "eigh"
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_factorisations_get_one_thread_and_the_limit_comes_back(dtype, monkeypat
     for name in SOLVERS:
         monkeypatch.setattr(np.linalg, name, noting(getattr(np.linalg, name)))
     with threadpool_limits(2):
-        psd.sharp(with_spectrum((300, 200), np.ones(50)).astype(dtype))
+        psd.sharp(with_spectrum((300, 200), np.ones(120)).astype(dtype))
         assert threads._requested_threads() == 2
     assert set(limits) == {1}
 

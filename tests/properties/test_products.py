@@ -10,7 +10,6 @@ import psd
 from psd import _kernels
 from psd._kernels.cpu.simd import VECTOR_BYTES
 from psd._kernels.products import _SAMPLED_PRODUCT, _SMALL_PRODUCT, mix
-from psd.linalg import _polar
 from tests.helpers import assert_identical, with_spectrum
 from tests.properties.drawing import IN_PLACE, dtypes, eps, for_all, normal, rngs, sizes
 from tests.properties.twins import assert_twins, layout_lists, portable
@@ -44,13 +43,13 @@ def test_dense(rng, dtype, layouts, inner, columns, more):
 @for_all(inner=sizes(9, 1100), columns=sizes(1, 16), is_packed=st.booleans(), **anything)
 def test_thin(order, rng, dtype, layouts, inner, columns, is_packed):
     arrays = factors(rng, dtype, beyond_blas(inner, columns), inner, columns)
-    assert_twins("thin_product", product(is_packed), arrays, [order, *layouts], 0)
+    assert_twins("multiply", product(is_packed), arrays, [order, "among_nans"], 0)
 
 
 @for_all(rows=sizes(1, 65), columns=sizes(WIDE, 200), more=sizes(600, 1100), **anything)
 def test_long_sums(rng, dtype, layouts, rows, columns, more):
     arrays = factors(rng, dtype, rows, beyond_blas(rows, columns) + more, columns)
-    assert_twins("thin_product", product(False), arrays, ["fortran", *layouts], 0)
+    assert_twins("multiply", product(False), arrays, ["fortran", *layouts], 0)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -84,33 +83,36 @@ def test_two_values(side, rng, dtype, layouts, is_packed, inner, columns, more, 
 @for_all(rng=rngs, dtype=dtypes, layouts=layout_lists(), side=sizes(40, 360), more=sizes(-20, 90))
 def test_inverse_root(rng, dtype, layouts, side, more):
     x = rng.standard_normal((side + 40 + more, side)).astype(dtype)
-    with mock.patch.object(_polar, "_may_iterate", return_value=False):
-        assert_twins("inverse_root_times", psd.polar, [x], layouts, 1e-4)
+    assert_twins("inverse_root_times", psd.polar, [x], layouts, 1e-4)
 
 
 @for_all(side=sizes(41, 300), more=sizes(0, 300), **anything)
 def test_gram(rng, dtype, layouts, side, more):
     tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
-    is_long = side <= 64 and len(tall[0]) > 8 * side
-    assert_twins("thin_product" if is_long else "multiply", _kernels.gram, tall, layouts, 0)
+    assert_twins("multiply", _kernels.gram, tall, layouts, 0)
 
 
 @for_all(rng=rngs, dtype=dtypes, side=sizes(9, 40), more=sizes(0, 9000))
 def test_gram_of_few_columns(rng, dtype, side, more):
     tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
-    assert_twins("row_gram", _kernels.gram, tall, ["fortran"], 0)
-    assert_twins("thin_product", _kernels.gram, tall, ["among_nans"], 0)
+    assert_twins("row_products", _kernels.gram, tall, ["fortran"], 0)
+    assert_twins("multiply", _kernels.gram, tall, ["among_nans"], 0)
 
 
-@pytest.mark.parametrize("of_gram", [False, True])
+@for_all(rng=rngs, dtype=dtypes, rows=sizes(2, 70), columns=sizes(2, 12), more=sizes(600, 9000))
+def test_a_few_long_rows(rng, dtype, rows, columns, more):
+    arrays = factors(rng, dtype, rows, beyond_blas(rows, columns) + more, columns)
+    assert_twins("row_products", product(False), arrays, ["among_nans", "fortran"], 0)
+
+
 @for_all(columns=sizes(20, 300), more=sizes(300, 600), **anything)
-def test_ritz_values(of_gram, rng, dtype, layouts, columns, more):
+def test_ritz_values(rng, dtype, layouts, columns, more):
     x, start = (rng.standard_normal(s).astype(dtype) for s in ((columns + more, columns), columns))
 
     def bounds(matrix, start):
-        return np.array([*_kernels.ritz_values(matrix, start, of_gram, 6, 3)])
+        return np.array([*_kernels.ritz_values(matrix, start, 6, 3)])
 
-    assert_twins("ritz_values", bounds, [x if of_gram else x.T @ x, start], layouts, 1e-3)
+    assert_twins("ritz_values", bounds, [x, start], layouts, 1e-3)
 
 
 @for_all(rows=sizes(1, 130), columns=sizes(1, 130), **anything)

@@ -8,17 +8,24 @@ from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatt
 from .convolution import convolve
 from .convolution_backward import dense_backward, sparse_backward
 from .descent import descend
-from .factorizations import cholesky_qr, gram_svd
+from .factorizations import cholesky_qr, gram_range, gram_svd
 from .gibbs import small_layer, sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .layers import channel_pass, cross_entropy, standardize, standardize_backward
 from .lists import are_plain
 from .margins import equilibrate, margins
-from .matvec import residual_norm, ritz_values, row_gram
+from .matvec import residual_norm, ritz_values, row_products
 from .neighbours import count_neighbours
-from .products import contiguous, is_thin, multiply, pack, thin_product
+from .products import contiguous, multiply, pack
 from .sparse import sparse_cost, sparse_product
-from .stacks import newton_schulz, spectral_norm, svd, truncated_sharp, weighted_signs
+from .stacks import (
+    fits_workspace,
+    newton_schulz,
+    spectral_norm,
+    svd,
+    truncated_sharp,
+    weighted_signs,
+)
 from .steps import diagonal_step, largest_magnitude, precondition
 from .units import activate, add_noise, add_normal, softplus_sums
 from .windows import im2col, pool, unpool

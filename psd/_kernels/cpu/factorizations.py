@@ -6,7 +6,7 @@ from ..._backend import Array
 from ..allocation import aligned_empty
 from . import small
 from .memory import lanes, load, store
-from .products import ceil_div
+from .products import ceil_div, contiguous
 from .simd import convert
 from .team import parallel
 from .tiles import TILE_ROWS, dense_tile, put_tile, row_starts, zero_tile
@@ -53,7 +53,7 @@ def _widened_and_gram(tall: Array) -> tuple[Array, Array]:
     tasks = min(2 * ceil_div(rows, 2 * _BLOCKS_PER_TASK * _BLOCK_ROWS), 16)
     wide = aligned_empty((rows, side), np.dtype(float))
     parts = np.zeros((tasks, side, side))
-    _gram(tasks, tall.size * side // 8, np.ascontiguousarray(tall), wide, parts)
+    _gram(tasks, tall.size * side // 8, contiguous(tall), wide, parts)
     gram = np.zeros((side, side))
     small.sum_symmetric(parts, gram)
     return wide, gram
@@ -71,6 +71,14 @@ def cholesky_qr(tall: Array, shift: float) -> Array:
     inverse = np.zeros(gram.shape)
     small.inverse_cholesky(gram, tall.shape[1], shift, inverse)
     return _transformed(tall, wide, inverse.T.copy(), is_upper=True)
+
+
+def gram_range(gram: Array, floor: float) -> Array | None:
+    """Orthonormal columns outside which ``gram`` is noise, or None if they would be many."""
+    rows = np.zeros((2 * len(gram) // 3, small.padded(len(gram))))
+    rank = small.pivoted_cholesky(gram, floor, gram.diagonal().copy(), rows)
+    # Pivoting leaves rows that differ in scale, but are far from dependent.
+    return cholesky_qr(rows[:rank, : len(gram)].T, 0.0) if rank else None
 
 
 def gram_svd(tall: Array, resolution: float) -> tuple[Array, Array, Array]:

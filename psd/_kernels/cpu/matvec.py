@@ -1,4 +1,4 @@
-"""Products that read rows where they lie: the power method, and the Gram matrix of a few rows."""
+"""Products that read rows where they lie: the power method, and products of a few long rows."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from . import simd, small
 from .compiler import compiled
 from .memory import full, lanes, load, prefetch, store
 from .products import ceil_div, copy_transposed, share
-from .small import dot_rows, mix_rows
+from .small import COUPLINGS, DIAGONAL, dot_rows, mix_rows
 from .team import parallel
 from .tiles import clear
 
@@ -20,34 +20,34 @@ _PIECE = 1024
 
 
 @parallel
-def _row_gram(task: int, matrix: Array, parts: Array) -> None:
-    (rows, columns), width = matrix.shape, lanes(matrix)
-    first, last = share(task, len(parts), columns, width)
+def _row_products(task: int, left: Array, right: Array, symmetric: bool, parts: Array) -> None:
+    (rows, inner), columns, width = left.shape, len(right), lanes(left)
+    first, last = share(task, len(parts), inner, width)
     for start in range(first, last, _PIECE):
         stop = min(start + _PIECE, last)
         for i in range(0, rows, 2):
-            for k in range(i, rows, 2):
+            for k in range(i if symmetric else 0, columns, 2):
                 # Two rows meet two rows. Past the edge the last one repeats.
-                i1, k1 = min(i + 1, rows - 1), min(k + 1, rows - 1)
-                a, b, c, d = i * columns, i1 * columns, k * columns, k1 * columns
-                s0 = s1 = s2 = s3 = full(matrix, 0)
+                a, b = i * inner, min(i + 1, rows - 1) * inner
+                c, d = k * inner, min(k + 1, columns - 1) * inner
+                s0 = s1 = s2 = s3 = full(left, 0)
                 for j in range(start, stop, width):
-                    x0, x1 = load(matrix, a + j, stop - j), load(matrix, b + j, stop - j)
-                    y0, y1 = load(matrix, c + j, stop - j), load(matrix, d + j, stop - j)
+                    x0, x1 = load(left, a + j, stop - j), load(left, b + j, stop - j)
+                    y0, y1 = load(right, c + j, stop - j), load(right, d + j, stop - j)
                     s0, s1, s2, s3 = s0 + x0 * y0, s1 + x0 * y1, s2 + x1 * y0, s3 + x1 * y1
                 for corner, sums in enumerate((s0, s1, s2, s3)):
                     row, column = i + corner // 2, k + corner % 2
-                    if row <= column < rows:
+                    if row < rows and column < columns:
                         parts[task, row, column] += simd.sum(sums)
-                        parts[task, column, row] = parts[task, row, column]
+                        if symmetric and k > i:
+                            parts[task, column, row] = parts[task, row, column]
 
 
-def row_gram(matrix: Array) -> Array:
-    """``matrix @ matrix.T``. A tile would first have to transpose the long rows."""
-    rows, columns = matrix.shape
-    tasks = min(2 * ceil_div(columns, 8 * _PIECE), _MAX_ROW_BLOCKS)
-    parts = np.zeros((tasks, rows, rows), matrix.dtype)
-    _row_gram(tasks, matrix.size * rows // 32, matrix, parts)
+def row_products(left: Array, right: Array, symmetric: bool) -> Array:
+    """``left @ right.T``, both row-major. A tile would first have to transpose the long rows."""
+    tasks = min(2 * ceil_div(left.shape[1], 8 * _PIECE), _MAX_ROW_BLOCKS)
+    parts = np.zeros((tasks, len(left), len(right)), left.dtype)
+    _row_products(tasks, left.size * len(right) // 16, left, right, symmetric, parts)
     return np.add.reduce(parts)
 
 
@@ -79,75 +79,59 @@ def _gram_matvec(
             store(parts, at, width, part + lower_weight * load(matrix, lower + j, columns - j))
 
 
-def _room(matrix: Array) -> tuple[Array, Array]:
-    """Room for the product, and for each task's part of the product with the transpose."""
-    rows, columns = matrix.shape
-    shape = min(_MAX_ROW_BLOCKS, 2 * ceil_div(rows, 256)), small.padded(columns, matrix.itemsize)
-    return np.empty(rows, matrix.dtype), np.empty(shape, matrix.dtype)
+@compiled
+def _copy_columns(matrix: Array, count: int, rows: Array, pitch: int) -> None:
+    copy_transposed(matrix, 0, matrix.shape[1], len(matrix), count, rows, 0, pitch)
 
 
 @compiled
-def _extend_bands(parts: Array, vectors: Array, bands: Array, step: int, eps: float) -> bool:
-    """Lanczos's recurrence, on three vectors in turn. True if no new direction is left."""
-    previous, current, fresh = (step + 2) % 3, step % 3, (step + 1) % 3
-    mix_rows(vectors, fresh, 0.0, vectors, previous, -bands[small.COUPLINGS, max(step - 1, 0)])
+def _extend_bands(
+    parts: Array, scale: float, vectors: Array, bands: Array, step: int, exhausted: float
+) -> bool:
+    """Lanczos's recurrence, on the last three vectors in turn and orthogonal to the others."""
+    known = len(vectors) - 3
+    previous, current, fresh = known + (step + 2) % 3, known + step % 3, known + (step + 1) % 3
+    mix_rows(vectors, fresh, 0.0, vectors, previous, -bands[COUPLINGS, max(step - 1, 0)])
     for part in range(len(parts)):
-        mix_rows(vectors, fresh, 1.0, parts, part, 1.0)
-    bands[small.DIAGONAL, step] = overlap = dot_rows(vectors, fresh, vectors, current)
+        mix_rows(vectors, fresh, 1.0, parts, part, scale)
+    for k in range(known):
+        mix_rows(vectors, fresh, 1.0, vectors, k, -dot_rows(vectors, fresh, vectors, k))
+    bands[DIAGONAL, step] = overlap = dot_rows(vectors, fresh, vectors, current)
     mix_rows(vectors, fresh, 1.0, vectors, current, -overlap)
-    bands[small.COUPLINGS, step] = length = math.sqrt(dot_rows(vectors, fresh, vectors, fresh))
+    bands[COUPLINGS, step] = length = math.sqrt(dot_rows(vectors, fresh, vectors, fresh))
     mix_rows(vectors, fresh, 1 / length if length else 0.0, vectors, fresh, 0.0)
-    return length <= eps * max(overlap, bands[small.DIAGONAL, 0])
+    return length <= exhausted * max(overlap, bands[DIAGONAL, 0])
 
 
-def ritz_values(
-    matrix: Array, start: Array, of_gram: bool, steps: int, every: int
-) -> Iterator[tuple[float, float]]:
-    """The least and the greatest eigenvalue of Lanczos's bands, after each ``every`` steps."""
-    (product, parts), bands, eps = _room(matrix), np.zeros((2, steps)), np.finfo(matrix.dtype).eps
-    vectors = np.zeros((4, parts.shape[1]), matrix.dtype)
-    vectors[0, : len(start)] = start / np.linalg.norm(start)
-    product, image = (product, parts) if of_gram else (vectors[3], vectors[3:])
-    for size in range(1, steps + 1):
-        _gram_matvec(len(parts), matrix.size, matrix, vectors[(size - 1) % 3], 1.0, product, parts)
-        is_exhausted = _extend_bands(image, vectors, bands, size - 1, eps)
-        if is_exhausted or size % every == 0:
-            least = small.outer_eigenvalue(bands, 0, size, bands[0, 0], 1e-9 * bands[0, 0], 1e-3)
-            yield least, small.greatest_of_bands(bands, size, 1e-15)
+def _lanczos(
+    matrix: Array, scale: float, columns: Array, known: int, bands: Array, exhausted: float
+) -> Iterator[int]:
+    """Fill ``bands`` for the Gram matrix of ``scale * matrix``, and yield each step's number.
+
+    It starts from ``columns[:, known]``, stays clear of the columns before it, and ends early if
+    a new direction is ``exhausted``.
+    """
+    rows, pitch = len(matrix), small.padded(matrix.shape[1], matrix.itemsize)
+    tasks = min(_MAX_ROW_BLOCKS, 2 * ceil_div(rows, 256))
+    product, parts = np.empty(rows, matrix.dtype), np.empty((tasks, pitch), matrix.dtype)
+    vectors = np.zeros((known + 3, pitch), matrix.dtype)
+    _copy_columns(np.ascontiguousarray(columns), known + 1, vectors.ravel(), pitch)
+    for step in range(bands.shape[1]):
+        _gram_matvec(tasks, matrix.size, matrix, vectors[known + step % 3], scale, product, parts)
+        is_exhausted = _extend_bands(parts, scale, vectors, bands, step, exhausted)
+        yield step + 1
         if is_exhausted:
             return
 
 
-@compiled
-def _lanczos_step(
-    parts: Array,
-    scale: float,
-    basis: Array,
-    rank: int,
-    step: int,
-    images: Array,
-    gram: Array,
-    exhausted: float,
-) -> None:
-    """Finish an image, enter it into their Gram matrix, and put the next vector in ``basis``."""
-    for part in range(len(parts)):
-        mix_rows(images, step, 1.0, parts, part, scale)
-    for known in range(rank):
-        mix_rows(images, step, 1.0, basis, known, -dot_rows(images, step, basis, known))
-    fresh = rank + step + 1
-    mix_rows(basis, fresh, 0.0, images, step, 1.0)
-    for earlier in range(step + 1):
-        gram[step, earlier] = gram[earlier, step] = dot_rows(images, step, images, earlier)
-        if earlier + 1 >= step:
-            overlap = dot_rows(images, step, basis, rank + earlier)
-            mix_rows(basis, fresh, 1.0, basis, rank + earlier, -overlap)
-    length = math.sqrt(dot_rows(basis, fresh, basis, fresh))
-    mix_rows(basis, fresh, 1 / length if length > exhausted else 0.0, basis, fresh, 0.0)
-
-
-@compiled
-def _copy_columns(matrix: Array, count: int, rows: Array, pitch: int) -> None:
-    copy_transposed(matrix, 0, matrix.shape[1], len(matrix), count, rows, 0, pitch)
+def ritz_values(matrix: Array, start: Array, steps: int, every: int) -> Iterator[float]:
+    """The greatest eigenvalue of Lanczos's bands, after each ``every`` steps and at the end."""
+    bands, eps = np.zeros((2, steps)), float(np.finfo(matrix.dtype).eps)
+    for size in _lanczos(matrix, 1.0, start[:, None] / np.linalg.norm(start), 0, bands, eps):
+        if size % every == 0:
+            yield small.greatest_of_bands(bands, size, 1e-15)
+    if size % every:
+        yield small.greatest_of_bands(bands, size, 1e-15)
 
 
 def residual_norm(
@@ -157,13 +141,11 @@ def residual_norm(
     guess = float(values[rank])
     if not guess > 0:
         return matrix.dtype.type(1)
-    product, parts = _room(matrix)
-    basis = np.zeros((rank + 1 + 2 * steps, parts.shape[1]), matrix.dtype)
-    _copy_columns(np.ascontiguousarray(right), rank + 1, basis.ravel(), basis.shape[1])
-    side = small.square_side(steps)
-    images, gram, estimates = basis[-steps:], np.zeros((side, side)), np.empty(steps)
-    for step in range(steps):
-        _gram_matvec(len(parts), matrix.size, matrix, basis[rank + step], 1 / guess, product, parts)
-        _lanczos_step(parts, 1 / guess, basis, rank, step, images, gram, exhausted)
-    small.gram_factors(gram, steps, 0.0, np.zeros((2, side, side)), estimates)
+    bands, side = np.zeros((2, steps)), small.square_side(steps + 1)
+    *_, size = _lanczos(matrix, 1 / guess, right, rank, bands, exhausted)
+    # Each row holds a step's image, in the basis of Lanczos's vectors.
+    images, estimates = np.zeros((side, side)), np.empty(size)
+    for k, (overlap, length) in enumerate(bands.T[:size].tolist()):
+        images[k, k], images[k, k + 1], images[k + 1, k] = overlap, length, length * (k + 1 < size)
+    small.gram_factors(images.dot(images.T), size, 0.0, np.zeros((2, side, side)), estimates)
     return matrix.dtype.type(guess * math.sqrt(estimates[0]))

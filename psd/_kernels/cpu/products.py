@@ -11,38 +11,23 @@ import numpy as np
 from ..._backend import Array
 from ..allocation import aligned_empty
 from .compiler import inline, subroutine
-from .memory import (
-    SQUARE,
-    in_workspace,
-    item,
-    lanes,
-    load,
-    never_inline,
-    store,
-    transpose_square,
-)
+from .memory import SQUARE, in_workspace, item, lanes, load, never_inline, store, transpose_square
 from .simd import VECTOR_BYTES
 from .team import parallel, thread_count
-from .tiles import (
-    BLOCK_SIZE,
-    DEPTH,
-    MAX_COLUMNS,
-    MAX_ROWS,
-    TILE_ROWS,
-    Block,
-    Panels,
-    clear,
-    dense_tile,
-    multiply_block,
-    put_tile,
-    row_starts,
-    zero_tile,
-)
+from .tiles import TILE_ROWS, Panels, clear, copy_run, dense_tile, put_tile, row_starts, zero_tile
 
 _STRIP, _PACKED_ROWS = 64, 1024
-_MIN_ROWS = 48
-# Not a power of two, which would crowd the cache.
-_HELD_PITCH = MAX_COLUMNS + 16
+# A task's block of the result. Its slice of the right factor should stay in the second-level cache.
+_MIN_ROWS, _MAX_ROWS, _MAX_COLUMNS = 48, 120, 256
+# Inner indices per pass. A thin product waits for memory: it reads long pieces of rows, and few
+# streams down columns.
+_DEPTH, _THIN_DEPTH_ALONG, _THIN_DEPTH_DOWN = 256, 1024, 64
+# A thin factor has at most this many bytes in a row, and a long sum's result this many in all.
+_THIN_ROW, _SMALL_RESULT = 4 * VECTOR_BYTES, 2**17
+_MAX_PARTS = 8
+# Columns that are copied at once: whole tiles, and whole vectors.
+_BAND = 3 * max(VECTOR_BYTES // 4, 16)
+_BAND_SIZE = _BAND * _DEPTH
 # A multiply-add in a tile costs about this fraction of an entry of an elementwise pass.
 MULTIPLY_ADDS_PER_ENTRY = 16
 
@@ -109,13 +94,8 @@ def pack(right: Array, depth: int | None = None) -> Panels:
     inner, columns = depth or len(right), right.shape[1]
     width = VECTOR_BYTES // right.itemsize
     flat = aligned_empty((ceil_div(columns, width) * width * inner,), right.dtype)
-    _pack(
-        ceil_div(columns, _STRIP) * ceil_div(inner, _PACKED_ROWS),
-        right.size,
-        *row_major(right),
-        inner,
-        flat,
-    )
+    tasks = ceil_div(columns, _STRIP) * ceil_div(inner, _PACKED_ROWS)
+    _pack(tasks, right.size, *row_major(right), inner, flat)
     return Panels(flat, inner, width, inner, columns)
 
 
@@ -155,144 +135,97 @@ def share(number: int, pieces: int, total: int, unit: int) -> tuple[int, int]:
 
 @parallel
 def _multiply(
-    task: int,
-    workspace: int,
-    left: Array,
-    shape: tuple[int, int, int],
-    options: tuple[bool, bool],
-    right: Panels,
-    out: Array,
+    task: int, workspace: int, left: Array, plan: tuple[int, ...], right: Panels, parts: Array
 ) -> None:
-    (rows, down, across), (transposed, upper) = shape, options
-    columns = right.columns
+    """Fill one block of one of the ``parts``, which divide the inner indices among them."""
+    (down, across, depth, transposed, upper), (_, rows, columns) = plan, parts.shape
+    part, width = task // (down * across), lanes(left)
     top, bottom = share(task % down, down, rows, TILE_ROWS)
-    first, last = share(task // down, across, columns, 4 * lanes(out))
+    first, last = share(task // down % across, across, columns, 4 * width)
+    begin, end = share(part, len(parts), right.inner, 1)
+    band = in_workspace(workspace, 0, left, _BAND_SIZE)
     if upper:
-        first = max(first, top - top % lanes(out))
-    if first >= last or top >= bottom:
-        return
-    # Partial sums stay private: cache lines on a block's edge would bounce between cores.
-    held, holds = in_workspace(workspace, 1, out, BLOCK_SIZE), right.inner > DEPTH
-    target, origin, pitch = (
-        (held, -top * _HELD_PITCH - first, _HELD_PITCH) if holds else (out, 0, columns)
-    )
-    block = Block(top, bottom, first, last, target, origin, pitch)
-    multiply_block(workspace, left, transposed, right, block)
-    if holds:
-        for i in range(top, bottom):
-            for j in range(first, last, lanes(out)):
-                entries = load(held, (i - top) * _HELD_PITCH + j - first, lanes(out))
-                store(out, i * columns + j, last - j, entries)
+        bottom = min(bottom, last)
+    for k in range(begin, end, depth):
+        inner = range(min(depth, end - k))
+        for i in range(top, bottom, TILE_ROWS):
+            source, start, stride, step = left, i * right.inner + k, right.inner, 1
+            if transposed:
+                # In place, a tile's rows would often compete for the same few cache sets.
+                source, start, stride, step = band, (i - top) % _BAND, 1, _BAND
+                for index in range(0 if start else len(inner)):
+                    for j in range(0, _BAND, width):
+                        entries = load(left, (k + index) * rows + i + j, bottom - i - j)
+                        store(band, index * _BAND + j, width, entries)
+            starts = row_starts(start, stride, bottom - i)
+            for j in range(max(first, i - i % width) if upper else first, last, width):
+                at, to = j * right.across + k * right.down, (part * rows + i) * columns + j
+                sums = dense_tile(
+                    zero_tile(left), source, starts, step, right.entries, at, right.down, inner
+                )
+                put_tile(parts, to, columns, bottom - i, last - j, sums, k > begin)
 
 
 @parallel
-def _mirror(task: int, square: Array, flat: Array) -> None:
-    """Copy the upper triangle over the lower."""
-    side = len(square)
-    first, last = task * _STRIP, min(task * _STRIP + _STRIP, side)
-    for top in range(0, first, _STRIP):
-        to = first * side + top
-        copy_transposed(square, top * side + first, side, _STRIP, last - first, flat, to, side)
-    for i in range(first, last):
-        for j in range(first, i):
-            square[i, j] = square[j, i]
+def _finish(task: int, symmetric: bool, parts: Array, flat: Array) -> None:
+    """Add some rows of the other parts to the first, and mirror them if it is ``symmetric``."""
+    (count, rows, columns), top = parts.shape, task * _STRIP
+    bottom = min(top + _STRIP, rows)
+    for part in range(1, count):
+        for i in range(top, bottom):
+            first = i if symmetric else 0
+            at = i * columns + first
+            copy_run(flat, part * rows * columns + at, flat, at, columns - first, True)
+    if symmetric:
+        for i in range(top, bottom):
+            for j in range(top, i):
+                flat[i * rows + j] = item(flat, j * rows + i)
+        for j in range(bottom, rows, _STRIP):
+            width = min(_STRIP, rows - j)
+            copy_transposed(flat, top * rows + j, rows, _STRIP, width, flat, j * rows + top, rows)
 
 
 @functools.lru_cache(maxsize=1024)
-def _grid(rows: int, columns: int, max_rows: int, threads: int) -> tuple[int, int]:
-    """Blocks down and across: large ones, but enough that a slow thread can pass some on."""
-    down, across = ceil_div(rows, max_rows), ceil_div(columns, MAX_COLUMNS)
+def _plan(
+    rows: int, inner: int, columns: int, itemsize: int, transposed: bool, upper: bool, threads: int
+) -> tuple[int, int, int, int]:
+    """The number of parts, their blocks down and across, and the depth of a pass.
+
+    Parts and depth depend on the shape alone, so sums do not depend on the number of threads.
+    """
+    is_long_sum = transposed and inner > 8 * rows and rows * columns * itemsize <= _SMALL_RESULT
+    if is_long_sum or (columns * itemsize <= _THIN_ROW and not upper):
+        # Threads split the rows of the stored matrix, so that each finds its own in its cache.
+        if not transposed:
+            return 1, min(4 * threads, ceil_div(rows, 4 * TILE_ROWS)), 1, _THIN_DEPTH_ALONG
+        parts = min(2 * ceil_div(inner, 4 * rows), _MAX_PARTS) if inner > _DEPTH else 1
+        down = min(ceil_div(2 * threads, parts), ceil_div(rows, 32 * TILE_ROWS))
+        return parts, down, 1, _THIN_DEPTH_DOWN
+    # Large blocks, but enough that a slow thread can pass some on.
+    down, across = (
+        ceil_div(rows, _MIN_ROWS if upper else _MAX_ROWS),
+        ceil_div(columns, _MAX_COLUMNS),
+    )
     while threads > 1 and down * across < 4 * threads and rows > down * _MIN_ROWS:
         down += 1
-    return down + (down * across < 8 * threads and down * across % 2 and threads > 1), across
+    down += threads > 1 and down * across < 8 * threads and down * across % 2
+    return 1, down, across, _DEPTH
 
 
-def multiply(left: Array, right: Panels, symmetric: bool) -> Array:
+def multiply(left: Array, right: Array, packed: Panels | None, symmetric: bool = False) -> Array:
     """``left @ right``, row-major."""
-    rows, columns = len(left), right.columns
-    out = aligned_empty((rows * columns,), left.dtype)
-    stored, transposed = row_major(left)
-    down, across = _grid(rows, columns, _MIN_ROWS if symmetric else MAX_ROWS, thread_count())
-    shape, options = (rows, down, across), (transposed, symmetric)
-    work = out.size * right.inner // MULTIPLY_ADDS_PER_ENTRY
-    _multiply(down * across, work, stored.ravel(), shape, options, right, out)
-    if symmetric:
-        _mirror(ceil_div(rows, _STRIP), out.size, out.reshape(rows, rows), out)
-    return out.reshape(rows, columns)
-
-
-_THIN_VECTORS = 4
-# In bytes. It stays in the second-level cache.
-_SMALL_RESULT = 2**17
-# Inner indices per pass. Down columns each is a stream of its own, and few can be followed.
-_DEPTH_ALONG, _DEPTH_DOWN = 1024, 64
-# Columns that are copied at once: whole tiles, and whole vectors.
-_GATHERED = 3 * max(VECTOR_BYTES // 4, 16)
-_GATHERED_SIZE = _GATHERED * _DEPTH_DOWN
-_MAX_BLOCKS = 8
-
-
-@parallel
-def _multiply_thin(
-    task: int,
-    workspace: int,
-    left: Array,
-    transposed: bool,
-    strips: int,
-    thin: Panels,
-    parts: Array,
-) -> None:
-    (blocks, rows, columns), block, width = parts.shape, task // strips, lanes(left)
-    first, last = share(block, blocks, thin.inner, 1)
-    top, bottom = share(task % strips, strips, rows, TILE_ROWS)
-    depth = _DEPTH_DOWN if transposed else _DEPTH_ALONG
-    gathered = in_workspace(workspace, 0, left, _GATHERED_SIZE)
-    for k in range(first, last, depth):
-        inner = range(min(depth, last - k))
-        for i in range(top, bottom, TILE_ROWS):
-            source, start, stride, step = left, i * thin.inner + k, thin.inner, 1
-            if transposed:
-                # In place, a tile's rows would often compete for the same few cache sets.
-                source, start, stride, step = gathered, (i - top) % _GATHERED, 1, _GATHERED
-                for index in range(0 if start else len(inner)):
-                    for j in range(0, _GATHERED, width):
-                        entries = load(left, (k + index) * rows + i + j, bottom - i - j)
-                        store(gathered, index * _GATHERED + j, width, entries)
-            starts = row_starts(start, stride, bottom - i)
-            for j in range(0, columns, width):
-                at, to = j * thin.across + k * thin.down, (block * rows + i) * columns + j
-                sums = dense_tile(
-                    zero_tile(left), source, starts, step, thin.entries, at, thin.down, inner
-                )
-                put_tile(parts, to, columns, bottom - i, columns - j, sums, k > first)
-
-
-def is_thin(left: Array, right: Array) -> bool:
-    """Whether the right factor is a few vectors wide, or the result a small sum over many rows."""
-    (rows, inner), row_bytes = left.shape, right.shape[1] * right.itemsize
-    is_long_sum = left.flags.f_contiguous and inner > 8 * rows and rows * row_bytes <= _SMALL_RESULT
-    return is_long_sum or row_bytes <= _THIN_VECTORS * VECTOR_BYTES
-
-
-def thin_product(left: Array, thin: Array, packed: Panels | None) -> Array:
-    """``left @ thin``, for a large matrix or its transpose and a thin one such as a sketch.
-
-    Either way threads split the rows of the stored matrix, so each finds its own in its cache.
-    For the transpose, the price is a partial sum for each block of those rows.
-    """
-    (rows, inner), columns, (stored, transposed) = left.shape, thin.shape[1], row_major(left)
+    (rows, inner), columns, (stored, transposed) = left.shape, right.shape[1], row_major(left)
     if packed is None:
-        fits = thin.flags.c_contiguous and not columns * thin.itemsize % VECTOR_BYTES
-        packed = in_place(thin)[0] if fits else pack(thin)
-    # Blocks depend on the shape alone, so sums do not depend on the number of threads.
-    has_blocks = transposed and inner > 4 * _DEPTH_DOWN
-    blocks = min(2 * ceil_div(inner, 4 * rows), _MAX_BLOCKS) if has_blocks else 1
-    tasks, least = (2, 32) if transposed else (4, 4)
-    strips = min(ceil_div(tasks * thread_count(), blocks), ceil_div(rows, least * TILE_ROWS))
-    parts = aligned_empty((blocks, rows, columns), left.dtype)
+        row = columns * right.itemsize
+        fits = row <= _THIN_ROW and not row % VECTOR_BYTES and right.flags.c_contiguous
+        packed = in_place(right)[0] if fits else pack(right)
+    count, down, across, depth = _plan(
+        rows, inner, columns, left.itemsize, transposed, symmetric, thread_count()
+    )
+    parts = aligned_empty((count, rows, columns), left.dtype)
+    plan = down, across, depth, int(transposed), int(symmetric)
     work = left.size * columns // MULTIPLY_ADDS_PER_ENTRY
-    _multiply_thin(blocks * strips, work, stored.ravel(), transposed, strips, packed, parts)
-    total = parts[0]
-    for block in range(1, blocks):
-        np.add(total, parts[block], out=total)
-    return total
+    _multiply(count * down * across, work, stored.ravel(), plan, packed, parts)
+    if count > 1 or symmetric:
+        _finish(ceil_div(rows, _STRIP), rows * columns, symmetric, parts, parts.ravel())
+    return parts[0]

@@ -10,17 +10,20 @@ from ..._backend import Array
 from . import simd
 from .compiler import compiled, inline, subroutine
 from .memory import full, item, lanes, load, never_inline, store
+from .tiles import copy_run
 
 _MAX_SWEEPS = 40
 # The rows of `work` in a reduction. Partial products with the normal fill those from PARTS on.
 DIAGONAL, COUPLINGS, _PIVOTS, _LAST_NORMAL, _IMAGE, _NORMAL, PARTS = range(7)
 
 
+@inline
 def padded(size: int, itemsize: int = 8) -> int:
     """The least length of whole vectors that holds ``size`` entries."""
     return size + -size % (simd.VECTOR_BYTES // itemsize)
 
 
+@inline
 def square_side(size: int, itemsize: int = 8) -> int:
     """As `padded`, for squares that must also have the rows of a reduction's `work`."""
     return padded(max(size, PARTS + 1), itemsize)
@@ -31,10 +34,21 @@ def mix_rows(target: Array, i: int, keep: float, source: Array, k: int, weight: 
     """``target[i] = keep * target[i] + weight * source[k]``."""
     side, width = target.shape[1], lanes(target)
     for j in range(0, side, width):
-        mixed = keep * load(target, i * side + j, width) + weight * load(
-            source, k * side + j, width
-        )
-        store(target, i * side + j, width, mixed)
+        kept = keep * load(target, i * side + j, width)
+        store(target, i * side + j, width, kept + weight * load(source, k * side + j, width))
+
+
+@subroutine
+def subtract_rows(
+    target: Array, i: int, source: Array, first: int, stop: int, weights: Array, at: int, step: int
+) -> None:
+    """Take from ``target[i]`` each ``source[k]`` in a range, times ``weights[at + k * step]``."""
+    side, width = target.shape[1], lanes(target)
+    for j in range(0, side, width):
+        total = load(target, i * side + j, width)
+        for k in range(first, stop):
+            total -= item(weights, at + k * step) * load(source, k * side + j, width)
+        store(target, i * side + j, width, total)
 
 
 @inline
@@ -68,14 +82,34 @@ def inverse_cholesky(gram: Array, size: int, shift: float, inverse: Array) -> No
         least = shift * item(gram, i * side + i)
         gram[i, i] += least
         inverse[i, i] = 1.0
-        for k in range(i):
-            weight = -item(gram, k * side + i)
-            mix_rows(gram, i, 1.0, gram, k, weight)
-            mix_rows(inverse, i, 1.0, inverse, k, weight)
+        subtract_rows(gram, i, gram, 0, i, gram, i, side)
+        subtract_rows(inverse, i, inverse, 0, i, gram, i, side)
         pivot = item(gram, i * side + i)
         scale = 0.0 if pivot <= 0.5 * least else 1 / math.sqrt(pivot)
         mix_rows(gram, i, scale, gram, i, 0.0)
         mix_rows(inverse, i, scale, inverse, i, 0.0)
+
+
+@compiled
+def pivoted_cholesky(gram: Array, floor: float, rest: Array, rows: Array) -> int:
+    """Fill ``rows`` with ``R`` until the diagonal of ``gram - R.T R`` is no more than ``floor``.
+
+    ``rest`` starts as that of ``gram``. Returns the number of rows, or 0 if they did not suffice.
+    """
+    size, side = len(gram), rows.shape[1]
+    for i in range(len(rows)):
+        pivot = 0
+        for j in range(size):
+            if item(rest, j) > item(rest, pivot):
+                pivot = j
+        if rest[pivot] <= floor:
+            return i
+        copy_run(gram, pivot * size, rows, i * side, size, False)
+        subtract_rows(rows, i, rows, 0, i, rows, pivot, side)
+        mix_rows(rows, i, 1 / math.sqrt(rest[pivot]), rows, i, 0.0)
+        for j in range(size):
+            rest[j] -= item(rows, i * side + j) * item(rows, i * side + j)
+    return 0
 
 
 @inline
@@ -227,17 +261,19 @@ def _diagonalize(diagonal: Array, couplings: Array, size: int, basis: Array) -> 
             x = diagonal[first] - diagonal[last] + tail * tail / (gap + root)
             bulge = item(couplings, first)
             for i in range(first, last):
-                length = math.sqrt(x * x + bulge * bulge)
-                if length == 0:
+                square, coupling = x * x + bulge * bulge, item(couplings, i)
+                if square < 1e-290:
                     break
-                cosine, sine = x / length, bulge / length
+                # Each rotation waits for the last, so the root and the division run side by side.
+                length, inverse = math.sqrt(square), 1 / square
+                cosine, sine = x * inverse * length, bulge * inverse * length
                 if i > first:
                     couplings[i - 1] = length
-                coupling = item(couplings, i)
-                turn = (item(diagonal, i + 1) - item(diagonal, i)) * sine + 2 * cosine * coupling
-                diagonal[i] += sine * turn
-                diagonal[i + 1] -= sine * turn
-                couplings[i] = x = cosine * turn - coupling
+                rise = item(diagonal, i + 1) - item(diagonal, i)
+                turn = (rise * bulge + 2 * x * coupling) * inverse
+                diagonal[i] += bulge * turn
+                diagonal[i + 1] -= bulge * turn
+                couplings[i] = x = x * turn - coupling
                 if i + 1 < last:
                     bulge = sine * item(couplings, i + 1)
                     couplings[i + 1] *= cosine
@@ -268,10 +304,9 @@ def gram_factors(gram: Array, size: int, resolution: float, work: Array, values:
     tridiagonalize(gram, 0, size, rows, 1, -math.inf)
     for k in range(size - 1):
         mix_rows(rows, _IMAGE, 0.0, rows, _IMAGE, 0.0)
+        subtract_rows(rows, _IMAGE, basis, k + 1, size, gram, k * side, 1)
         for i in range(k + 1, size):
-            mix_rows(rows, _IMAGE, 1.0, basis, i, item(gram, k * side + i))
-        for i in range(k + 1, size):
-            mix_rows(basis, i, 1.0, rows, _IMAGE, -item(gram, k * side + i))
+            mix_rows(basis, i, 1.0, rows, _IMAGE, item(gram, k * side + i))
     squares, couplings = rows[DIAGONAL], rows[COUPLINGS]
     _diagonalize(squares, couplings, size, basis)
     for place in range(size):

@@ -1,26 +1,54 @@
 """Whole operators on small matrices, where NumPy's calls would cost more than the arithmetic.
 
-A task takes some matrices of a stack in turn. It copies each, tall and scaled to a peak of 1,
-into rows of whole vectors.
+A task takes one matrix of a flat stack. It copies it to its thread's workspace, tall and scaled
+to a peak of 1, in rows of whole vectors. A result holds NaN if the matrix was not finite, or was
+too ill-conditioned for its Gram matrix.
 """
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from ..._backend import Array
-from ..allocation import aligned_empty
 from . import simd, small
 from .compiler import compiled, inline, subroutine
-from .memory import full, item, lanes, load, never_inline, store
-from .products import MULTIPLY_ADDS_PER_ENTRY, share
+from .memory import SLOT_BYTES, full, in_workspace, item, lanes, load, never_inline, store
+from .products import share
+from .small import square_side
 from .team import parallel, thread_count
-from .tiles import TILE_ROWS, clear, dense_tile, put_tile, row_starts, zero_tile
+from .tiles import TILE_ROWS, clear, copy_run, dense_tile, put_tile, row_starts, zero_tile
 
-_FLOAT64 = np.dtype(float)
 _FEW_COLUMNS, _SERIAL_ENTRIES = 8, 2**15
+_SLOT_SIZE = SLOT_BYTES // 8
+# Tells `_rooms` the dtype.
+_FLOAT64 = np.empty(0)
+# The Gram matrix squares the condition number. Up to these, it resolves a float64 matrix's
+# singular values, and gives a float32 matrix orthonormal vectors.
+_VALUES_CONDITION, _VECTORS_CONDITION = 1e3, 1e4
+
+Shape = tuple[int, int]
+
+
+def fits_workspace(shape: Shape, itemsize: int) -> bool:
+    """Whether `_rooms` has room for such a matrix."""
+    pitch = square_side(min(shape), itemsize)
+    return (max(*shape, pitch) + pitch + 1) * pitch <= _SLOT_SIZE
+
+
+@subroutine
+def _rooms(workspace: int, like: Array, shape: Shape) -> tuple[Array, ...]:
+    """A tall matrix, a square and a row in one slot, and the other slot cut up in two ways.
+
+    Those are a pair of squares, and rows for another tall matrix and a square.
+    """
+    long, pitch = max(shape), square_side(min(shape), like.itemsize)
+    size, pair = (long + pitch + 1) * pitch, (2, pitch, pitch)
+    one = in_workspace(workspace, 0, like, _SLOT_SIZE)
+    other = in_workspace(workspace, 1, like, _SLOT_SIZE)
+    first, second = one[:size].reshape(-1, pitch), other[:size].reshape(-1, pitch)
+    work = other[: 2 * pitch * pitch].reshape(pair)
+    return first[:long], first[long:-1], first[-1, : min(shape)], work, second
 
 
 @subroutine
@@ -36,169 +64,127 @@ def _multiply(left: Array, stride: int, step: int, right: Array, rows: int, out:
 
 
 @inline
-def _strides(matrix: Array) -> tuple[int, int]:
+def _strides(shape: Shape) -> tuple[int, int]:
     """Down and across the matrix or its transpose, whichever is tall."""
-    return (1, matrix.shape[1]) if len(matrix) < matrix.shape[1] else (matrix.shape[1], 1)
+    return (1, shape[1]) if shape[0] < shape[1] else (shape[1], 1)
 
 
 @subroutine
-def _copy_in(matrix: Array, tall: Array) -> float:
-    """Return the peak that was divided out."""
-    (down, across), peak = _strides(matrix), 1e-300
-    for at in range(matrix.size):
-        peak = max(peak, abs(item(matrix, at)))
+def _copy_in(stack: Array, number: int, shape: Shape, tall: Array, gram: Array) -> float:
+    """Also fill ``gram``. Returns the peak that was divided out."""
+    never_inline()
+    size, side, peaks = shape[0] * shape[1], min(shape), full(stack, 0)
+    for at in range(0, size, lanes(stack)):
+        peaks = simd.larger_magnitude(peaks, load(stack, number * size + at, size - at))
+    (down, across), peak = _strides(shape), simd.max(peaks) + 1e-300
     clear(tall, 0, tall.size)
+    clear(gram, 0, gram.size)
     factor = 1 / peak
     for i in range(len(tall)):
-        for j in range(matrix.size // len(tall)):
-            tall[i, j] = item(matrix, i * down + j * across) * factor
-    return peak
-
-
-@subroutine
-def _copy_out(tall: Array, factor: float, out: Array, start: int, strides: Any, side: int) -> None:
-    for i in range(len(tall)):
         for j in range(side):
-            out[start + i * strides[0] + j * strides[1]] = factor * item(
-                tall, i * tall.shape[1] + j
-            )
-
-
-@subroutine
-def _decompose(matrix: Array, tall: Array, squares: Array, values: Array) -> float:
-    """As `_copy_in`. Then ``V`` is in ``squares[0]``, and ``V / values`` in ``squares[2]``."""
-    never_inline()
-    peak = _copy_in(matrix, tall)
-    clear(squares, 0, squares.size)
-    _multiply(tall, 1, tall.shape[1], tall, len(values), squares[0])
-    small.gram_factors(squares[0], len(values), 1e-8, squares[1:], values)
+            tall[i, j] = item(stack, number * size + i * down + j * across) * factor
+    _multiply(tall, 1, len(gram), tall, side, gram)
     return peak
 
 
-@parallel
-def _svd(
-    task: int, stack: Array, talls: Array, squares: Array, left: Array, values: Array, right: Array
+@subroutine
+def _copy_out(
+    tall: Array, factor: float, out: Array, number: int, shape: Shape, steps: Any
 ) -> None:
-    side, pitch = min(stack[0].shape), talls.shape[3]
-    tall, result, rank = talls[task, 0], talls[task, 1], values.shape[1]
-    first, last = share(task, len(talls), len(stack), 1)
-    for number in range(first, last):
-        own = result[0, :side]
-        peak = _decompose(stack[number], tall, squares[task], own)
-        for k in range(rank):
-            values[number, k] = peak * own[k]
-        _multiply(tall, pitch, 1, squares[task, 2, :side], len(tall), result)
-        _copy_out(result, 1.0, left, number * len(tall) * rank, (rank, 1), rank)
-        _copy_out(squares[task, 0, :side], 1.0, right, number * side * rank, (rank, 1), rank)
+    """To one matrix of a flat stack, whose entries lie ``steps`` apart down and across ``tall``."""
+    start, pitch = number * shape[0] * shape[1], tall.shape[1]
+    for i in range(len(tall)):
+        for j in range(min(shape)):
+            out[start + i * steps[0] + j * steps[1]] = factor * item(tall, i * pitch + j)
 
 
 @parallel
-def _truncated_sharp(
-    task: int, stack: Array, talls: Array, squares: Array, rule: Any, values: Array, out: Array
+def svd(
+    number: int,
+    workspace: int,
+    stack: Array,
+    shape: Shape,
+    left: Array,
+    values: Array,
+    right: Array,
 ) -> None:
-    (rank, scales, of_entries), side, pitch = rule, values.shape[1], talls.shape[3]
-    tall, result, gram, factor = talls[task, 0], talls[task, 1], squares[task, 0], squares[task, 1]
-    first, last = share(task, len(talls), len(stack), 1)
-    for number in range(first, last):
-        matrix, own = stack[number], values[number]
-        peak = _decompose(matrix, tall, squares[task], own)
-        frobenius, total = 0.0, 0.0
-        for k in range(side):
-            frobenius += own[k] * own[k]
-        for k in range(side):
-            if own[k] <= of_entries * np.sqrt(frobenius):
-                own[k] = 0.0
-            total += own[k] if k < rank else 0.0
-        floor = own[rank] if rank < side else 0.0
-        for k in range(side):
-            gain = 1 / max(own[k], floor) if own[k] > 0 else 0.0
-            for j in range(side):
-                factor[k, j] = gain * item(gram, j * pitch + k)
-        _multiply(gram, pitch, 1, factor[:side], side, squares[task, 2])
-        _multiply(tall, pitch, 1, squares[task, 2, :side], len(tall), result)
-        scale = total * peak if scales else 1.0
-        _copy_out(result, scale, out, number * matrix.size, _strides(matrix), side)
-        for k in range(side):
-            own[k] *= peak
+    """The leading ``U, s, V`` of each matrix or its transpose, whichever is tall."""
+    tall, gram, own, work, result = _rooms(workspace, _FLOAT64, shape)
+    side, rank, peak = len(own), values.shape[1], _copy_in(stack, number, shape, tall, gram)
+    clear(work, 0, work.size)
+    small.gram_factors(gram, side, 1e-8, work, own)
+    for k in range(rank):
+        values[number, k] = peak * own[k] if own[k] * _VECTORS_CONDITION > own[0] else math.nan
+    _copy_out(gram[:side], 1.0, right, number, (side, rank), (rank, 1))
+    copy_run(work, gram.size, gram, 0, gram.size, False)
+    _multiply(tall, len(gram), 1, gram[:side], len(tall), result)
+    _copy_out(result[: len(tall)], 1.0, left, number, (len(tall), rank), (rank, 1))
 
 
 @parallel
-def _spectral_norm(task: int, stack: Array, talls: Array, squares: Array, out: Array) -> None:
-    tall, gram, side, pitch = talls[task, 0], squares[task, 0], min(stack[0].shape), talls.shape[3]
-    first, last = share(task, len(talls), len(stack), 1)
-    for number in range(first, last):
-        peak = _copy_in(stack[number], tall)
-        clear(squares[task], 0, 2 * pitch * pitch)
-        _multiply(tall, 1, pitch, tall, side, gram)
-        small.tridiagonalize(gram, 0, side, squares[task, 1], 1, -math.inf)
-        error = 1e-15 if out.itemsize == 8 else 1e-8
-        out[number] = peak * np.sqrt(small.greatest_of_bands(squares[task, 1], side, error))
-
-
-@parallel
-def _newton_schulz(
-    task: int, stack: Array, talls: Array, squares: Array, quintics: Array, out: Array
+def truncated_sharp(
+    number: int, workspace: int, stack: Array, shape: Shape, rank: int, scales: bool, out: Array
 ) -> None:
-    side, pitch, width = min(stack[0].shape), squares.shape[3], lanes(out)
-    gram, factor = squares[task, 0, :side], squares[task, 1, :side]
-    first, last = share(task, len(talls), len(stack), 1)
-    for number in range(first, last):
-        matrix, tall, result = stack[number], talls[task, 0], talls[task, 1]
-        _copy_in(matrix, tall)
-        for step in range(len(quintics)):
+    """Algorithm 5 with an exact SVD."""
+    tall, gram, values, work, result = _rooms(workspace, _FLOAT64, shape)
+    side, pitch, peak = len(values), len(gram), _copy_in(stack, number, shape, tall, gram)
+    # Float32's rounding, or the Gram matrix's, which can grow as fast as its sums.
+    noise, total = 0.0, 0.0
+    for k in range(side):
+        noise += gram[k, k] * max(2.0**-44, 2.0**-53 * len(tall))
+    clear(work, 0, work.size)
+    small.gram_factors(gram, side, 1e-8, work, values)
+    for k in range(side):
+        value = values[min(k, rank)]
+        is_real = value * value > noise
+        total += value if is_real and k < rank else 0.0
+        gain = 1 / math.sqrt(value) if is_real else 0.0
+        for j in range(side):
+            work[0, k, j] = gain * item(gram, j * pitch + k)
+    _multiply(work[0], 1, pitch, work[0, :side], side, gram)
+    _multiply(tall, pitch, 1, gram[:side], len(tall), result)
+    is_hard = out.itemsize == 8 and values[min(rank, side - 1)] * _VALUES_CONDITION < values[0]
+    scale = math.nan if is_hard else total * peak if scales else peak / peak
+    _copy_out(result[: len(tall)], scale, out, number, shape, _strides(shape))
+
+
+@parallel
+def spectral_norm(number: int, workspace: int, stack: Array, shape: Shape, out: Array) -> None:
+    """Each matrix's largest singular value."""
+    tall, gram, row, work, _ = _rooms(workspace, _FLOAT64, shape)
+    peak, bands = _copy_in(stack, number, shape, tall, gram), work[0]
+    clear(bands, 0, bands.size)
+    small.tridiagonalize(gram, 0, len(row), bands, 1, -math.inf)
+    error = 1e-15 if out.itemsize == 8 else 1e-8
+    out[number] = peak * math.sqrt(small.greatest_of_bands(bands, len(row), error))
+
+
+@parallel
+def newton_schulz(
+    number: int, workspace: int, stack: Array, shape: Shape, quintics: Array, out: Array
+) -> None:
+    """Apply odd quintics in turn to the singular values of ``x / ‖x‖_F``."""
+    tall, gram, row, _, spare = _rooms(workspace, out, shape)
+    side, pitch, width = len(row), len(gram), lanes(out)
+    result, factor, trace = spare[: len(tall)], spare[len(tall) : len(tall) + side], 0.0
+    _copy_in(stack, number, shape, tall, gram)
+    for i in range(side):
+        trace += gram[i, i]
+    for step in range(len(quintics)):
+        # The first step also divides by the Frobenius norm.
+        scale = 1 / math.sqrt(trace) if trace and not step else 1.0
+        if step:
             _multiply(tall, 1, pitch, tall, side, gram)
-            _multiply(gram, pitch, 1, gram, side, factor)
-            # The first step also divides by the Frobenius norm.
-            squared_norm = 1.0 if step else 0.0
-            for i in range(0 if step else side):
-                squared_norm += gram[i, i]
-            scale = 1 / np.sqrt(squared_norm) if squared_norm else 1.0
-            b, c = quintics[step, 1] * scale, quintics[step, 2] * scale
-            for at in range(0, gram.size, width):
-                inner = c * (scale * scale * load(factor, at, width)) + b * load(gram, at, width)
-                store(factor, at, width, scale * scale * inner)
-            for i in range(side):
-                factor[i, i] += quintics[step, 0] * scale
-            _multiply(tall, pitch, 1, factor, len(tall), result)
-            tall, result = result, tall
-        _copy_out(tall, 1.0, out, number * matrix.size, _strides(matrix), side)
-
-
-@functools.lru_cache(maxsize=256)
-def _plan(shape: tuple[int, ...], itemsize: int, threads: int) -> tuple[int, int, Any, Any]:
-    """The number of tasks, their work, and the shapes of their tall and square matrices."""
-    count, long, side = shape[0], max(shape[1:]), min(shape[1:])
-    pitch, tasks = small.square_side(side, itemsize), min(count, 4 * threads)
-    work = 8 * count * long * pitch * pitch // MULTIPLY_ADDS_PER_ENTRY
-    return tasks, work, (tasks, 2, long, pitch), (tasks, 3, pitch, pitch)
-
-
-def _launch(kernel: Any, dtype: np.dtype, stack: Array, *args: Any) -> None:
-    threads = thread_count() if len(stack) > 1 else 1
-    tasks, work, talls, squares = _plan(stack.shape, dtype.itemsize, threads)
-    kernel(tasks, work, stack, aligned_empty(talls, dtype), aligned_empty(squares, dtype), *args)
-
-
-def svd(stack: Array, left: Array, values: Array, right: Array) -> None:
-    """Fill in the leading ``U, s, V`` of each matrix or its transpose, whichever is tall."""
-    _launch(_svd, _FLOAT64, stack, left, values, right)
-
-
-def truncated_sharp(stack: Array, rank: int, scales: bool, of_entries: float, out: Array) -> Array:
-    """Fill the flat ``out``, and return the singular values in float64."""
-    values = np.empty((len(stack), min(stack.shape[1:])))
-    _launch(_truncated_sharp, _FLOAT64, stack, (rank, scales, of_entries), values, out)
-    return values
-
-
-def spectral_norm(stack: Array, out: Array) -> None:
-    """Fill ``out`` with each matrix's largest singular value."""
-    _launch(_spectral_norm, _FLOAT64, stack, out)
-
-
-def newton_schulz(stack: Array, quintics: Array, out: Array) -> None:
-    """Fill the flat ``out`` with each matrix after the polynomials."""
-    _launch(_newton_schulz, stack.dtype, stack, quintics, out)
+        _multiply(gram, pitch, 1, gram[:side], side, factor)
+        b, c = quintics[step, 1] * scale, quintics[step, 2] * scale
+        for at in range(0, factor.size, width):
+            inner = c * (scale * scale * load(factor, at, width)) + b * load(gram, at, width)
+            store(factor, at, width, scale * scale * inner)
+        for i in range(side):
+            factor[i, i] += quintics[step, 0] * scale
+        _multiply(tall, pitch, 1, factor, len(tall), result)
+        tall, result = result, tall
+    _copy_out(tall, 1.0, out, number, shape, _strides(shape))
 
 
 @compiled
