@@ -18,23 +18,14 @@ from .dispatch import cpu_kernels
 _as_array = functools.lru_cache(maxsize=64)(np.array)
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(cpu: Any, shape: tuple[int, ...], itemsize: int) -> tuple[int, int] | None:
-    """The number of matrices, and their work; None if they are too large."""
-    work = math.prod(shape) * max(min(shape[-2:]), 64) // 2
-    return (math.prod(shape[:-2]), work) if cpu.fits_workspace(shape[-2:], itemsize) else None
-
-
 def has_small_kernel(x: Array) -> bool:
     """Whether the functions here serve this matrix or stack."""
-    return (cpu := cpu_kernels(x)) is not None and _plan(cpu, x.shape, x.itemsize) is not None
+    return (cpu := cpu_kernels(x)) is not None and cpu.plan_stack(x.shape, x.itemsize) is not None
 
 
 def _launch(name: str, x: Array, *arguments: Any) -> None:
     cpu, shape = cpu_kernels(x), x.shape
-    # A matrix that is too large fails here, before it can overrun the workspace.
-    count, work = _plan(cpu, shape, x.itemsize)  # type: ignore[misc]
-    getattr(cpu, name)(count, work, x.ravel(), shape[-2:], *arguments)
+    getattr(cpu, name)(*cpu.plan_stack(shape, x.itemsize), x.ravel(), shape[-2:], *arguments)
 
 
 def small_truncated_sharp(x: Array, rank: int, scales: bool) -> Array:

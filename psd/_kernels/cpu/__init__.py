@@ -19,8 +19,8 @@ from .neighbours import count_neighbours
 from .products import contiguous, multiply, pack
 from .sparse import sparse_cost, sparse_product
 from .stacks import (
-    fits_workspace,
     newton_schulz,
+    plan_stack,
     spectral_norm,
     svd,
     truncated_sharp,

@@ -18,16 +18,16 @@ from .tiles import TILE_ROWS, Panels, clear, copy_run, dense_tile, put_tile, row
 
 _STRIP, _PACKED_ROWS = 64, 1024
 # A task's block of the result. Its slice of the right factor should stay in the second-level cache.
-_MIN_ROWS, _MAX_ROWS, _MAX_COLUMNS = 48, 120, 256
-# Inner indices per pass. A thin product waits for memory: it reads long pieces of rows, and few
-# streams down columns.
-_DEPTH, _THIN_DEPTH_ALONG, _THIN_DEPTH_DOWN = 256, 1024, 64
+_MIN_ROWS, _MAX_ROWS, _MAX_COLUMNS, _SLICE_BYTES = 48, 120, 256, 2**19
+# Inner indices per pass, along the left factor's rows and down its columns. A thin product waits
+# for memory, where each index down a column is a stream of its own, and few can be followed.
+_DEPTH_ALONG, _DEPTH_DOWN, _THIN_DEPTH_DOWN = 1024, 384, 64
 # A thin factor has at most this many bytes in a row, and a long sum's result this many in all.
 _THIN_ROW, _SMALL_RESULT = 4 * VECTOR_BYTES, 2**17
 _MAX_PARTS = 8
 # Columns that are copied at once: whole tiles, and whole vectors.
 _BAND = 3 * max(VECTOR_BYTES // 4, 16)
-_BAND_SIZE = _BAND * _DEPTH
+_BAND_SIZE = _BAND * _DEPTH_DOWN
 # A multiply-add in a tile costs about this fraction of an entry of an elementwise pass.
 MULTIPLY_ADDS_PER_ENTRY = 16
 
@@ -197,19 +197,20 @@ def _plan(
     if is_long_sum or (columns * itemsize <= _THIN_ROW and not upper):
         # Threads split the rows of the stored matrix, so that each finds its own in its cache.
         if not transposed:
-            return 1, min(4 * threads, ceil_div(rows, 4 * TILE_ROWS)), 1, _THIN_DEPTH_ALONG
-        parts = min(2 * ceil_div(inner, 4 * rows), _MAX_PARTS) if inner > _DEPTH else 1
+            return 1, min(4 * threads, ceil_div(rows, 4 * TILE_ROWS)), 1, _DEPTH_ALONG
+        parts = (
+            min(2 * ceil_div(inner, 4 * rows), _MAX_PARTS) if inner > 4 * _THIN_DEPTH_DOWN else 1
+        )
         down = min(ceil_div(2 * threads, parts), ceil_div(rows, 32 * TILE_ROWS))
         return parts, down, 1, _THIN_DEPTH_DOWN
+    depth = min(inner, _DEPTH_DOWN if transposed else _DEPTH_ALONG)
+    across = ceil_div(columns, min(_MAX_COLUMNS, _SLICE_BYTES // (depth * itemsize)))
     # Large blocks, but enough that a slow thread can pass some on.
-    down, across = (
-        ceil_div(rows, _MIN_ROWS if upper else _MAX_ROWS),
-        ceil_div(columns, _MAX_COLUMNS),
-    )
+    down = ceil_div(rows, _MIN_ROWS if upper else _MAX_ROWS)
     while threads > 1 and down * across < 4 * threads and rows > down * _MIN_ROWS:
         down += 1
     down += threads > 1 and down * across < 8 * threads and down * across % 2
-    return 1, down, across, _DEPTH
+    return 1, down, across, depth
 
 
 def multiply(left: Array, right: Array, packed: Panels | None, symmetric: bool = False) -> Array:

@@ -1,10 +1,10 @@
 """Whole operators on small matrices, where NumPy's calls would cost more than the arithmetic.
 
-A task takes one matrix of a flat stack. It copies it to its thread's workspace, tall and scaled
-to a peak of 1, in rows of whole vectors. A result holds NaN if the matrix was not finite, or was
-too ill-conditioned for its Gram matrix.
+A task takes some matrices of a flat stack in turn. It copies each to its thread's workspace, tall
+and scaled to a peak of 1, in rows of whole vectors.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -14,13 +14,13 @@ from ..._backend import Array
 from . import simd, small
 from .compiler import compiled, inline, subroutine
 from .memory import SLOT_BYTES, full, in_workspace, item, lanes, load, never_inline, store
-from .products import share
+from .products import MULTIPLY_ADDS_PER_ENTRY, share
 from .small import square_side
 from .team import parallel, thread_count
 from .tiles import TILE_ROWS, clear, copy_run, dense_tile, put_tile, row_starts, zero_tile
 
 _FEW_COLUMNS, _SERIAL_ENTRIES = 8, 2**15
-_SLOT_SIZE = SLOT_BYTES // 8
+_SLOT_SIZE, _MAX_TASKS = SLOT_BYTES // 8, 64
 # Tells `_rooms` the dtype.
 _FLOAT64 = np.empty(0)
 # The Gram matrix squares the condition number. Up to these, it resolves a float64 matrix's
@@ -30,10 +30,21 @@ _VALUES_CONDITION, _VECTORS_CONDITION = 1e3, 1e4
 Shape = tuple[int, int]
 
 
-def fits_workspace(shape: Shape, itemsize: int) -> bool:
-    """Whether `_rooms` has room for such a matrix."""
-    pitch = square_side(min(shape), itemsize)
-    return (max(*shape, pitch) + pitch + 1) * pitch <= _SLOT_SIZE
+@functools.lru_cache(maxsize=256)
+def plan_stack(shape: tuple[int, ...], itemsize: int) -> tuple[int, int] | None:
+    """The number of tasks and their work, or None if a matrix would not fit `_rooms`."""
+    long, pitch = max(shape[-2:]), square_side(min(shape[-2:]), itemsize)
+    if (max(long, pitch) + pitch + 1) * pitch > _SLOT_SIZE:
+        return None
+    count = math.prod(shape[:-2])
+    return min(count, _MAX_TASKS), 8 * count * long * pitch * pitch // MULTIPLY_ADDS_PER_ENTRY
+
+
+@inline
+def _numbers(task: int, stack: Array, shape: Shape) -> range:
+    count = stack.size // (shape[0] * shape[1])
+    first, last = share(task, min(count, _MAX_TASKS), count, 1)
+    return range(first, last)
 
 
 @subroutine
@@ -100,7 +111,7 @@ def _copy_out(
 
 @parallel
 def svd(
-    number: int,
+    task: int,
     workspace: int,
     stack: Array,
     shape: Shape,
@@ -110,81 +121,88 @@ def svd(
 ) -> None:
     """The leading ``U, s, V`` of each matrix or its transpose, whichever is tall."""
     tall, gram, own, work, result = _rooms(workspace, _FLOAT64, shape)
-    side, rank, peak = len(own), values.shape[1], _copy_in(stack, number, shape, tall, gram)
-    clear(work, 0, work.size)
-    small.gram_factors(gram, side, 1e-8, work, own)
-    for k in range(rank):
-        values[number, k] = peak * own[k] if own[k] * _VECTORS_CONDITION > own[0] else math.nan
-    _copy_out(gram[:side], 1.0, right, number, (side, rank), (rank, 1))
-    copy_run(work, gram.size, gram, 0, gram.size, False)
-    _multiply(tall, len(gram), 1, gram[:side], len(tall), result)
-    _copy_out(result[: len(tall)], 1.0, left, number, (len(tall), rank), (rank, 1))
+    side, rank = len(own), values.shape[1]
+    for number in _numbers(task, stack, shape):
+        peak = _copy_in(stack, number, shape, tall, gram)
+        clear(work, 0, work.size)
+        small.gram_factors(gram, side, 1e-8, work, own)
+        for k in range(rank):
+            values[number, k] = peak * own[k] if own[k] * _VECTORS_CONDITION > own[0] else math.nan
+        _copy_out(gram[:side], 1.0, right, number, (side, rank), (rank, 1))
+        copy_run(work, gram.size, gram, 0, gram.size, False)
+        _multiply(tall, len(gram), 1, gram[:side], len(tall), result)
+        _copy_out(result[: len(tall)], 1.0, left, number, (len(tall), rank), (rank, 1))
 
 
 @parallel
 def truncated_sharp(
-    number: int, workspace: int, stack: Array, shape: Shape, rank: int, scales: bool, out: Array
+    task: int, workspace: int, stack: Array, shape: Shape, rank: int, scales: bool, out: Array
 ) -> None:
     """Algorithm 5 with an exact SVD."""
     tall, gram, values, work, result = _rooms(workspace, _FLOAT64, shape)
-    side, pitch, peak = len(values), len(gram), _copy_in(stack, number, shape, tall, gram)
-    # Float32's rounding, or the Gram matrix's, which can grow as fast as its sums.
-    noise, total = 0.0, 0.0
-    for k in range(side):
-        noise += gram[k, k] * max(2.0**-44, 2.0**-53 * len(tall))
-    clear(work, 0, work.size)
-    small.gram_factors(gram, side, 1e-8, work, values)
-    for k in range(side):
-        value = values[min(k, rank)]
-        is_real = value * value > noise
-        total += value if is_real and k < rank else 0.0
-        gain = 1 / math.sqrt(value) if is_real else 0.0
-        for j in range(side):
-            work[0, k, j] = gain * item(gram, j * pitch + k)
-    _multiply(work[0], 1, pitch, work[0, :side], side, gram)
-    _multiply(tall, pitch, 1, gram[:side], len(tall), result)
-    is_hard = out.itemsize == 8 and values[min(rank, side - 1)] * _VALUES_CONDITION < values[0]
-    scale = math.nan if is_hard else total * peak if scales else peak / peak
-    _copy_out(result[: len(tall)], scale, out, number, shape, _strides(shape))
+    side, pitch = len(values), len(gram)
+    for number in _numbers(task, stack, shape):
+        peak = _copy_in(stack, number, shape, tall, gram)
+        # Float32's rounding, or the Gram matrix's, which can grow as fast as its sums.
+        noise, total = 0.0, 0.0
+        for k in range(side):
+            noise += gram[k, k] * max(2.0**-44, 2.0**-53 * len(tall))
+        clear(work, 0, work.size)
+        small.gram_factors(gram, side, 1e-8, work, values)
+        for k in range(side):
+            value = values[min(k, rank)]
+            is_real = value * value > noise
+            total += value if is_real and k < rank else 0.0
+            gain = 1 / math.sqrt(value) if is_real else 0.0
+            for j in range(side):
+                work[0, k, j] = gain * item(gram, j * pitch + k)
+        _multiply(work[0], 1, pitch, work[0, :side], side, gram)
+        _multiply(tall, pitch, 1, gram[:side], len(tall), result)
+        is_hard = out.itemsize == 8 and values[min(rank, side - 1)] * _VALUES_CONDITION < values[0]
+        scale = math.nan if is_hard else total * peak if scales else peak / peak
+        _copy_out(result[: len(tall)], scale, out, number, shape, _strides(shape))
 
 
 @parallel
-def spectral_norm(number: int, workspace: int, stack: Array, shape: Shape, out: Array) -> None:
+def spectral_norm(task: int, workspace: int, stack: Array, shape: Shape, out: Array) -> None:
     """Each matrix's largest singular value."""
     tall, gram, row, work, _ = _rooms(workspace, _FLOAT64, shape)
-    peak, bands = _copy_in(stack, number, shape, tall, gram), work[0]
-    clear(bands, 0, bands.size)
-    small.tridiagonalize(gram, 0, len(row), bands, 1, -math.inf)
-    error = 1e-15 if out.itemsize == 8 else 1e-8
-    out[number] = peak * math.sqrt(small.greatest_of_bands(bands, len(row), error))
+    for number in _numbers(task, stack, shape):
+        peak, bands = _copy_in(stack, number, shape, tall, gram), work[0]
+        clear(bands, 0, bands.size)
+        small.tridiagonalize(gram, 0, len(row), bands, 1, -math.inf)
+        error = 1e-15 if out.itemsize == 8 else 1e-8
+        out[number] = peak * math.sqrt(small.greatest_of_bands(bands, len(row), error))
 
 
 @parallel
 def newton_schulz(
-    number: int, workspace: int, stack: Array, shape: Shape, quintics: Array, out: Array
+    task: int, workspace: int, stack: Array, shape: Shape, quintics: Array, out: Array
 ) -> None:
     """Apply odd quintics in turn to the singular values of ``x / ‖x‖_F``."""
     tall, gram, row, _, spare = _rooms(workspace, out, shape)
     side, pitch, width = len(row), len(gram), lanes(out)
-    result, factor, trace = spare[: len(tall)], spare[len(tall) : len(tall) + side], 0.0
-    _copy_in(stack, number, shape, tall, gram)
-    for i in range(side):
-        trace += gram[i, i]
-    for step in range(len(quintics)):
-        # The first step also divides by the Frobenius norm.
-        scale = 1 / math.sqrt(trace) if trace and not step else 1.0
-        if step:
-            _multiply(tall, 1, pitch, tall, side, gram)
-        _multiply(gram, pitch, 1, gram[:side], side, factor)
-        b, c = quintics[step, 1] * scale, quintics[step, 2] * scale
-        for at in range(0, factor.size, width):
-            inner = c * (scale * scale * load(factor, at, width)) + b * load(gram, at, width)
-            store(factor, at, width, scale * scale * inner)
+    result, factor = spare[: len(tall)], spare[len(tall) : len(tall) + side]
+    for number in _numbers(task, stack, shape):
+        _copy_in(stack, number, shape, tall, gram)
+        trace = 0.0
         for i in range(side):
-            factor[i, i] += quintics[step, 0] * scale
-        _multiply(tall, pitch, 1, factor, len(tall), result)
-        tall, result = result, tall
-    _copy_out(tall, 1.0, out, number, shape, _strides(shape))
+            trace += gram[i, i]
+        for step in range(len(quintics)):
+            # The first step also divides by the Frobenius norm.
+            scale = 1 / math.sqrt(trace) if trace and not step else 1.0
+            if step:
+                _multiply(tall, 1, pitch, tall, side, gram)
+            _multiply(gram, pitch, 1, gram[:side], side, factor)
+            b, c = quintics[step, 1] * scale, quintics[step, 2] * scale
+            for at in range(0, factor.size, width):
+                inner = c * (scale * scale * load(factor, at, width)) + b * load(gram, at, width)
+                store(factor, at, width, scale * scale * inner)
+            for i in range(side):
+                factor[i, i] += quintics[step, 0] * scale
+            _multiply(tall, pitch, 1, factor, len(tall), result)
+            tall, result = result, tall
+        _copy_out(tall, 1.0, out, number, shape, _strides(shape))
 
 
 @compiled
