@@ -15,7 +15,6 @@ _FEW_ROWS = 8
 _FEW_FOR_DOTS = 12, 40
 # A smaller product would not repay a look at its entries.
 _SAMPLED_PRODUCT, _SAMPLES = 2**20, 400
-_FEW_ENTRIES = 2**12
 
 
 class Factor(NamedTuple):
@@ -27,8 +26,6 @@ class Factor(NamedTuple):
 
 def contiguous(matrix: Array) -> Array:
     """The matrix in row-major order, where that matters, for several passes over it."""
-    if type(matrix) is np.ndarray and (matrix.size < _FEW_ENTRIES or matrix.flags.c_contiguous):
-        return np.ascontiguousarray(matrix)
     return cpu.contiguous(matrix) if (cpu := cpu_kernels(matrix)) else matrix
 
 

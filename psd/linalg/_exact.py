@@ -61,7 +61,7 @@ def _exact(x: Array, scales: bool) -> Array:
         return namespace(x).zeros_like(x)
     is_small = (x.ndim > 2 or min(shape) < _MIN_INVERSE_ROOT_SIDE) and _kernels.has_small_kernel(x)
     if is_small or is_stack_of_small(x):
-        return truncated_sharp(x, shape[-1], scales)
+        return truncated_sharp(x, min(shape[-2:]), scales)
 
     def solve(matrix: Array) -> tuple[Array]:
         matrix, unit = normalized(matrix)

@@ -118,11 +118,10 @@ def _transpose(task: int, matrix: Array, flat: Array) -> None:
 
 def contiguous(matrix: Array) -> Array:
     """``np.ascontiguousarray`` for a matrix, several times faster on a transposed one."""
-    stored, transposed = row_major(matrix)
-    if not transposed:
-        return stored
+    if matrix.size <= _STRIP**2 or matrix.flags.c_contiguous or not matrix.flags.f_contiguous:
+        return np.ascontiguousarray(matrix)
     flat = np.empty(matrix.size, matrix.dtype)
-    _transpose(ceil_div(matrix.shape[0], _STRIP), matrix.size, stored, flat)
+    _transpose(ceil_div(matrix.shape[0], _STRIP), matrix.size, matrix.T, flat)
     return flat.reshape(matrix.shape)
 
 
