@@ -1,6 +1,5 @@
 """The optimizer that finds its own step sizes: the default for functions and users' models."""
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks, _kernels, _tree
-from .._backend import Array, asarray_like, cast, detached, namespace, to_numpy
+from .._backend import Array, asarray_like, detached, namespace, to_numpy
 from .._kinds import storable
-from .._tree import Leaves, Tree
+from .._tree import Tree
 from . import _lbfgs
 from ._adaptive import Clock, Matrix, Vector
 from ._lbfgs import Memory, Objective, Point
 from ._optimizer import NotFiniteError
+from ._packing import Packing
 
 # Up to this many entries, an eigendecomposition and a second gradient at each step are affordable.
 _FEW = 64
@@ -40,12 +40,12 @@ class AutomaticState(NamedTuple):
     matrices: dict[str, Matrix] | None = None
 
 
-class Layout:
+class Layout(Packing):
     """The parameters as one vector, which ends with the matrices that take spectral steps."""
 
     def __init__(self, params: Tree, is_diagonal: bool) -> None:
         self.tree, self.is_diagonal = params, is_diagonal
-        self.leaves = leaves = _tree.flatten("params", params)
+        leaves = _tree.flatten("params", params)
         sizes = {name: math.prod(x.shape) for name, x in leaves.items()}
         self.is_small = sum(sizes.values()) <= _FEW and not is_diagonal
         self.matrices = {
@@ -58,27 +58,12 @@ class Layout:
             self.matrices = {}
         # The order of a dict may differ between processes, and after a checkpoint.
         names = sorted(leaves, key=lambda name: (name in self.matrices, name))
-        ends = itertools.accumulate(sizes[name] for name in names)
-        self.spans = {n: slice(end - sizes[n], end) for n, end in zip(names, ends, strict=True)}
+        super().__init__({name: leaves[name] for name in names})
         self.vector = slice(0, sum(sizes[name] for name in names if name not in self.matrices))
-        self.xp = xp = namespace(leaves[names[0]])
-        self.dtype = xp.result_type(xp.float32, *(x.dtype for x in leaves.values()))
 
-    def pack(self, arrays: Leaves) -> Array:
-        """One vector, with zeros for the arrays that are absent."""
-        parts = [
-            detached(arrays[name]) if name in arrays else self.xp.zeros_like(self.leaves[name])
-            for name in self.spans
-        ]
-        return self.xp.concat([self.xp.reshape(cast(x, self.dtype), (-1,)) for x in parts])
-
-    def unpack(self, x: Array) -> Tree:
-        """A vector in the structure, shapes and dtypes of the parameters."""
-        leaves = {
-            name: cast(self.xp.reshape(x[self.spans[name]], like.shape), like.dtype)
-            for name, like in self.leaves.items()
-        }
-        return _tree.unflatten(self.tree, leaves)
+    def as_params(self, x: Array) -> Tree:
+        """A vector in the structure of the parameters."""
+        return _tree.unflatten(self.tree, self.unpack(x))
 
     def matrix(self, x: Array, name: str) -> Array:
         """One of the matrices in a vector."""
@@ -89,7 +74,7 @@ class Layout:
 
         def evaluate(x: Array) -> tuple[float, Array]:
             try:
-                loss, grads = objective(self.unpack(x))
+                loss, grads = objective(self.as_params(x))
             # A trial may leave the function's domain. The next step meets any other fault again.
             except Exception:
                 return math.inf, x
@@ -216,9 +201,8 @@ class Automatic:
             error = NotFiniteError(f"grads[{name!r}] must be finite, but holds NaN or infinity")
             error.name = name
             raise error
-        x, evaluate, is_free = here.x, layout.on_vectors(objective), 1.0
-        if len(given) < len(layout.leaves):
-            is_free = layout.pack({name: layout.xp.ones_like(g) for name, g in given.items()})
+        x, evaluate, is_free = here.x, layout.on_vectors(objective), layout.free_entries(given)
+        is_free = 1.0 if is_free is None else is_free
         with np.errstate(all="ignore"):
             if not state.vector:
                 is_exact = not state.memory or _agree(here.gradient, state.memory.gradient)
@@ -235,7 +219,7 @@ class Automatic:
                 move, state = _noisy_move(layout, here, state, clock)
                 move *= is_free
                 x, state = _checked(layout, evaluate, here, move, state, clock)
-        return layout.unpack(x), state._replace(step=state.step + 1)
+        return layout.as_params(x), state._replace(step=state.step + 1)
 
     def _has_stopped(self, step: int) -> bool:
         return step >= self.steps

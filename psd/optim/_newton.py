@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels
-from .._backend import Array, cast, identity_like, namespace, require_same_place, zeros_like
+from .._backend import Array, cast, identity_like, namespace, require_same_place
 from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
 from ._optimizer import Group, Optimizer, Request, Rule
+from ._packing import Packing
 from ._schedules import LearningRate
 from ._state import Shapes
 from ._steepest import Steepest
@@ -23,30 +24,11 @@ MAX_NEWTON_SIZE = 4096
 _TREATMENTS = ("error", "absolute")
 
 
-def _joined(leaves: Leaves) -> Array:
-    xp = namespace(next(iter(leaves.values())))
-    return xp.concat([xp.reshape(leaf, (-1,)) for leaf in leaves.values()])
-
-
-def _joined_with_zeros(some: Leaves, like: Leaves) -> Array:
-    return _joined(
-        {name: some[name] if name in some else zeros_like(x, x.shape) for name, x in like.items()}
-    )
-
-
 def _restricted(hessian: Array, free: Array) -> Array:
     """The free entries' Hessian. The others get a curvature of its size, and are decoupled."""
     xp, inner = namespace(hessian), hessian * free * free[:, None]
     size = _kernels.largest_magnitude(inner)
     return inner + identity_like(inner) * (1 - free) * xp.where(size > 0, size, 1.0)
-
-
-def _split(vector: Array, like: Leaves) -> Leaves:
-    xp, parts, start = namespace(vector), {}, 0
-    for name, leaf in like.items():
-        stop = start + math.prod(leaf.shape)
-        parts[name], start = cast(xp.reshape(vector[start:stop], leaf.shape), leaf.dtype), stop
-    return parts
 
 
 def _checked_operator(name: str, value: Any, gradient: Array, ndims: tuple[int, ...]) -> Array:
@@ -103,14 +85,12 @@ class _Joint(Group):
         params = {name: request.params[name] for name in self.names}
         if not (grads := {name: grads[name] for name in params if name in grads}):
             return
-        x, gradient, free = _joined(params), _joined_with_zeros(grads, params), None
-        if len(grads) < len(params):
-            ones = {name: namespace(x).ones_like(params[name]) for name in grads}
-            free = _joined_with_zeros(ones, params)
+        packing = Packing(params)
+        x, gradient, free = packing.pack(params), packing.pack(grads), packing.free_entries(grads)
         # Mixing would spread a fault, and the wrong parameter would get the blame.
         if all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
             with np.errstate(all="ignore"):
-                directions = _split(self.rule._direction(x, gradient, free, request), params)
+                directions = packing.unpack(self.rule._direction(x, gradient, free, request))
             grads = {name: directions[name] for name in grads}
         for group in self.descents:
             group.advance(grads, request)
