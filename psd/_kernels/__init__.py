@@ -33,7 +33,6 @@ from .layers import (
     standardize,
     standardize_backward,
 )
-from .margins import equilibrate, margins, outer
 from .neighbours import count_neighbours
 from .products import (
     Factor,
@@ -62,6 +61,7 @@ from .steps import (
     fading,
     form,
     largest_magnitude,
+    largest_magnitudes,
     precondition,
     smallest_normal,
     zero_if_negligible,

@@ -54,6 +54,13 @@ def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
 
+def largest_magnitudes(arrays: list[Array]) -> list[Array]:
+    """The peak of each of some arrays of one dtype and device."""
+    if (cpu := cpu_kernels(arrays[0])) and cpu.are_plain(arrays, len(arrays)):
+        return cpu.largest_magnitudes(arrays)
+    return [*map(largest_magnitude, arrays)]
+
+
 _LIMITS: dict[Any, tuple[float, float]] = {}
 
 

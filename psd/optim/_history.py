@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace, reshaped
+from .._backend import Array, namespace
 from .._kernels import History, formulas
+from .._kernels.kronecker import unit_length
 from .._kernels.steps import Moments
 from .._kinds import storable
 from .._tree import Leaves
@@ -13,16 +14,6 @@ from ._parts import Part, checked
 from ._state import UNIT, Shapes
 
 _MOMENTS = "momentum", "square", UNIT
-
-
-def unit_length(matrix: Array, peak: Array) -> tuple[Array, Array, Array]:
-    """The `margins` of ``matrix / unit``, the unit, and the weight that gives that a norm of 1.
-
-    The norm itself might overflow. A matrix that is zero or subnormal stays shorter.
-    """
-    xp, unit = namespace(matrix), peak + 16 * _kernels.smallest_normal(matrix)
-    margins = _kernels.margins(matrix, unit)
-    return margins, unit, (xp.sum(margins) / 2 + (1 - peak / unit)) ** -0.5
 
 
 @storable("momentum")
@@ -83,9 +74,7 @@ class Momentum(Part):
             What to follow in place of the gradient, and the new slots.
         """
         if self.normalize:
-            matrix = reshaped(x, (1, *x.shape)[-2:])
-            _, unit, weight = unit_length(matrix, _kernels.largest_magnitude(x))
-            x = weight * (x / unit)
+            x, _ = unit_length(x, _kernels.largest_magnitude(x))
         history = histories(self, None, x)(step)
         followed, _, moments, _ = _kernels.precondition(x, as_moments(slots), history)
         return followed, as_slots(moments)

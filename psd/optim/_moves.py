@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import _kernels
-from .._backend import Array, namespace, on_host, reshaped, zeros_like
+from .._backend import Array, namespace, on_host, zeros_like
 from .._foreign import Bridge
 from .._kernels import Direction
+from .._kernels.kronecker import outer, whiten
 from .._tree import Leaves, map_arrays
 from ._geometries import (
     Euclidean,
@@ -24,7 +25,6 @@ from ._geometries import (
     from_matrix,
 )
 from ._history import as_moments, as_slots, histories
-from ._kronecker import formed
 from ._optimizer import Cohort, Group, Moved, Request
 from ._stacks import joined, joined_slots
 from ._state import PEAKS
@@ -129,19 +129,38 @@ class Matrices(Group):
         bridge: Bridge | None,
     ) -> tuple[Array, Leaves, Array]:
         """``keep * param - rate * D``, the slots that have changed, and the result's peak."""
-        rule, fade, gradient_peak = self.rule, None, None
-        if rule._is_normalized or self.is_exposed:
+        gradient_peak = None
+        if self.rule._is_normalized or self.is_exposed:
             gradient_peak = _kernels.largest_magnitude(gradient, stack)
         direction, scale, new = self.direction(
             gradient, gradient_peak, slots, step, stack, in_place, bridge
         )
+        moved, peak = self.descend(
+            param, direction, scale, gradient_peak, slots, new, rate, stack, in_place
+        )
+        return moved, new, peak
+
+    def descend(
+        self,
+        param: Array,
+        direction: Direction,
+        scale: Array | None,
+        gradient_peak: Array,
+        slots: Leaves,
+        new: Leaves,
+        rate: float,
+        stack: tuple[int, ...],
+        in_place: bool,
+    ) -> tuple[Array, Array]:
+        """Set the direction's length, and move. The slots that change are put into ``new``."""
+        rule, fade = self.rule, None
         if rule._is_normalized:
             fade, new[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
         keep = 1 - rate * rule.weight_decay
         moved, peak = _kernels.descend(
             param, direction, scale, keep, rate, rule.rms, fade, stack, in_place
         )
-        return moved, new, _kernels.propagate_nan(peak, gradient_peak) if self.is_exposed else peak
+        return moved, _kernels.propagate_nan(peak, gradient_peak) if self.is_exposed else peak
 
     def direction(
         self,
@@ -155,21 +174,12 @@ class Matrices(Group):
     ) -> tuple[Direction, Array | None, Leaves]:
         """``D`` before its length is set, as a direction times ``1 / P``, and the changed slots."""
         rule, geometry, history = self.rule, self.rule._geometry, self.history(step)
-        if rule.preconditioner is rule._diagonal:
-            x, scale, moments, peak = _kernels.precondition(
-                gradient, as_moments(slots), history, peak, stack, in_place
-            )
-            if _has_failed(peak):
-                return Direction(x), None, {}
-            x, new = _kernels.zero_if_negligible(x, peak), as_slots(moments)
-        elif _has_failed(peak):
-            return Direction(gradient), None, {}
-        else:
-            inputs = gradient, peak, history, slots, step, in_place
-            direction, scale, new = rule.preconditioner._entering(*inputs)
-            if type(geometry) is Euclidean:
-                return direction, scale, new
-            x = reshaped(formed(direction), gradient.shape)
+        x, scale, moments, peak = _kernels.precondition(
+            gradient, as_moments(slots), history, peak, stack, in_place
+        )
+        if _has_failed(peak):
+            return Direction(x), None, {}
+        x, new = _kernels.zero_if_negligible(x, peak), as_slots(moments)
         if bridge and self.is_exposed:
             geometry = FromFunction(bridge.take(geometry.function))
         if stack:
@@ -177,6 +187,37 @@ class Matrices(Group):
         else:
             direction, sketch = factored_along(geometry, rule._out_axis, x, slots, step)
         return direction, scale, new | sketch
+
+
+class Whitened(Matrices):
+    """Parameters of one dtype and any shapes, under a `Kronecker` preconditioner."""
+
+    def __init__(self, rule: Any, params: Leaves) -> None:
+        super().__init__(rule, params)
+        # Enough for the threads to take whole matrices, without a copy of the whole model.
+        self.capacity = 64 if on_host(params[self.names[0]]) else 1
+
+    @np.errstate(all="ignore")
+    def move(self, cohort: Cohort, request: Request) -> Moved:
+        (params, grads, slots, step, rate), in_place = cohort, request.in_place
+        part, geometry = self.rule.preconditioner, self.rule._geometry
+        if request.bridge and self.is_exposed:
+            geometry = FromFunction(request.bridge.take(geometry.function))
+        layouts, is_euclidean = [part._layout(x.shape) for x in params], type(geometry) is Euclidean
+        settings = part._averaging(step), self.history(step), is_euclidean, in_place
+        moved, peaks = [], []
+        for i, (x, after, peak) in enumerate(whiten(grads, slots, layouts, *settings)):
+            own, direction, scale = slots[i], Direction(x), None
+            if PEAKS not in own:
+                self._complete(own, x)
+            if not (is_euclidean or _has_failed(peak)):
+                direction, sketch = factored_along(geometry, 0, x, own, step)
+                own |= sketch
+                scale = outer(after, layouts[i].shape[0])
+            x, peak = self.descend(params[i], direction, scale, peak, own, own, rate, (), in_place)
+            moved.append(x)
+            peaks.append(peak)
+        return moved, peaks if on_host(peak) else peak.reshape(1)
 
 
 class _Slots(dict[str, Array]):

@@ -21,7 +21,7 @@ from ._geometries import (
 )
 from ._history import Momentum, Preconditioner
 from ._kronecker import Kronecker
-from ._moves import METHODS, ByParts, Empty, Entries, Matrices
+from ._moves import METHODS, ByParts, Empty, Entries, Matrices, Whitened
 from ._optimizer import Group, Optimizer, Rule
 from ._schedules import LearningRate, checked_learning_rate
 from ._stacks import stacked
@@ -146,10 +146,16 @@ class Steepest(Rule):
         return slots
 
     def _groups(self, params: Leaves) -> list[Group]:
-        kind = Entries if self._is_elementwise else Matrices if self._is_fused else ByParts
+        fused = Matrices if self.preconditioner is self._diagonal else Whitened
+        kind = Entries if self._is_elementwise else fused if self._is_fused else ByParts
         alike: dict[Any, list[str]] = {}
         for name, x in params.items():
-            key = Empty if 0 in x.shape else kind, type(x), x.dtype, kind is Entries or x.shape
+            key = (
+                Empty if 0 in x.shape else kind,
+                type(x),
+                x.dtype,
+                kind in (Entries, Whitened) or x.shape,
+            )
             alike.setdefault(key, []).append(name)
         groups = []
         for (kind, *_), names in alike.items():

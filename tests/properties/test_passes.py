@@ -37,23 +37,6 @@ def test_largest_magnitude(rng, dtype, layouts, shape, special):
     assert_identical(found, np.abs(x).max())
 
 
-@for_all(**anything)
-def test_margins(rng, dtype, layouts, shape):
-    assert_twins(
-        "margins", _kernels.margins, (normal(rng, dtype, *shape), 3.0), layouts, 50 * eps(dtype)
-    )
-
-
-@for_all(history=histories, has_momentum=st.booleans(), **anything)
-def test_equilibrate(rng, dtype, layouts, shape, history, has_momentum):
-    (matrix, momentum), (first, later) = (
-        normal(rng, dtype, 2, *shape),
-        normal(rng, dtype, 2, sum(shape)),
-    )
-    arguments = matrix, 3.0, 0.5, first, *((later, 9 + momentum, history) if has_momentum else ())
-    assert_twins("equilibrate", _kernels.equilibrate, arguments, layouts, 50 * eps(dtype))
-
-
 @for_all(history=histories, kept=st.sampled_from(["", "m", "s", "ms"]), **anything)
 def test_diagonal_step(rng, dtype, layouts, shape, history, kept):
     param, gradient = normal(rng, dtype, 2, *shape)

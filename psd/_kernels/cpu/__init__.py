@@ -11,9 +11,9 @@ from .descent import descend
 from .factorizations import cholesky_qr, gram_range, gram_svd
 from .gibbs import small_layer, sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
+from .kronecker import whiten
 from .layers import channel_pass, cross_entropy, standardize, standardize_backward
 from .lists import are_plain
-from .margins import equilibrate, margins
 from .matvec import residual_norm, ritz_values, row_products
 from .neighbours import count_neighbours
 from .products import contiguous, multiply, pack
@@ -26,7 +26,7 @@ from .stacks import (
     truncated_sharp,
     weighted_signs,
 )
-from .steps import diagonal_step, largest_magnitude, precondition
+from .steps import diagonal_step, largest_magnitude, largest_magnitudes, precondition
 from .units import activate, add_noise, add_normal, softplus_sums
 from .windows import im2col, pool, unpool
 from .winograd import winograd, winograd_backward

@@ -88,6 +88,32 @@ def largest_magnitude(x: Array, stack: tuple[int, ...] = ()) -> Array:
     return peaks if stack else peaks[0]
 
 
+@parallel
+def _largest_magnitudes(task: int, arrays: int, span: int, peaks: Array) -> None:
+    """Tasks share the entries as in `_diagonal_step`, so each finds them in its cache there."""
+    start = task * span
+    for member in range(peaks.size):
+        x = listed(arrays, member, peaks)[max(start, 0) : max(start + span, 0)]
+        for part in range(-(-x.size // CHUNK)):
+            raise_peak(peaks, member, _peak_of_chunk(part, x))
+        start -= size_of(arrays, member) + -size_of(arrays, member) % _GRAIN
+
+
+def _tasks_over(sizes: list[int]) -> tuple[int, int, int]:
+    """For arrays laid end to end: the number of tasks, their work, and the entries of each."""
+    total = sum(sizes) + _GRAIN * len(sizes)
+    span = CHUNK * (1 + total // (CHUNK * _MAX_TASKS))
+    return -(-total // span), total, span
+
+
+def largest_magnitudes(arrays: list[Array]) -> list[float]:
+    """The peak of each."""
+    tasks, total, span = _tasks_over([x.size for x in arrays])
+    peaks = np.zeros(len(arrays), arrays[0].dtype)
+    _largest_magnitudes(tasks, total, id(arrays), span, peaks)
+    return peaks.tolist()
+
+
 @inline
 def _push(at: int, gradient: Array, old: Any, new: Any, history: History, far: bool) -> Any:
     """Update one vector of both moments. Return the blend and the damped root mean square."""
@@ -149,9 +175,8 @@ def diagonal_step(
     rate: float,
 ) -> list[float]:
     """Fill the new arrays, which follow the gradients and the old ones. Return the peaks."""
-    total, peaks = sum(sizes) + _GRAIN * len(sizes), np.zeros(len(sizes), arrays[0].dtype)
-    span, numbers = CHUNK * (1 + total // (CHUNK * _MAX_TASKS)), (*history, keep, rate)
-    _diagonal_step(-(-total // span), total, id(arrays), span, kept, numbers, peaks)
+    (tasks, total, span), peaks = _tasks_over(sizes), np.zeros(len(sizes), arrays[0].dtype)
+    _diagonal_step(tasks, total, id(arrays), span, kept, (*history, keep, rate), peaks)
     return peaks.tolist()
 
 
