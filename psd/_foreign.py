@@ -56,7 +56,8 @@ class Bridge:
     def _gpu_number(self, array: Array) -> int | None:
         raise NotImplementedError
 
-    def _take(self, value: Any) -> Any:
+    def take_one(self, value: Any) -> Any:
+        """For the kernels. A function still sees its own library's arrays."""
         if foreign_library(value):
             return self.cupy.from_dlpack(exportable(value)) if self.cupy else to_numpy(value)
         if callable(value) and not isinstance(value, type):
@@ -64,12 +65,12 @@ class Bridge:
         return value
 
     def take(self, tree: Any) -> Any:
-        """For the kernels. A function among the leaves still sees its own library's arrays."""
-        return map_leaves(self._take, tree)
+        """`take_one` for each leaf."""
+        return map_leaves(self.take_one, tree)
 
-    def take_each(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """`take` for a flat dict, without the walk of a tree."""
-        return {name: self._take(x) for name, x in arrays.items()}
+    def read(self, array: Array) -> Array:
+        """`take_one` for an array that nothing will write to, or be given back."""
+        return self.take_one(array)
 
     def give(self, tree: Any) -> Any:
         """The kernels' results in the caller's library, and on the caller's device."""
@@ -88,6 +89,16 @@ class Bridge:
         return namespace(result).astype(result, like.dtype) if is_narrow(like) else result
 
 
+class _Capsule:
+    """A tensor for NumPy to read, in a third of the time that its own ``__dlpack__`` takes."""
+
+    def __init__(self, tensor: Array) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return sys.modules["torch"].to_dlpack(self.tensor)
+
+
 class _Torch(Bridge):
     def __init__(self, like: Array) -> None:
         super().__init__(like)
@@ -95,6 +106,14 @@ class _Torch(Bridge):
 
     def _gpu_number(self, array: Array) -> int | None:
         return array.device.index if array.is_cuda else None
+
+    def read(self, array: Array) -> Array:
+        if not self._is_cpu or array.is_neg():
+            return self.take_one(array)
+        try:
+            return np.from_dlpack(_Capsule(array))
+        except (BufferError, RuntimeError):
+            return self.take_one(array)
 
     def _give(self, value: Any) -> Any:
         if not _is_array(value):
@@ -111,7 +130,7 @@ class _Torch(Bridge):
 class _OnItsDevice(_Torch):
     """Leaves tensors where they are, for the portable definitions."""
 
-    def _take(self, value: Any) -> Any:
+    def take_one(self, value: Any) -> Any:
         return exportable(value) if foreign_library(value) else value
 
     def _give(self, value: Any) -> Any:

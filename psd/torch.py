@@ -68,6 +68,10 @@ class Spectral(torch.optim.Optimizer):
     )
     """
 
+    # The cohorts serve for as long as the parameters and the state stay where they are in memory.
+    _kept: tuple[list["_Cohort"], list[Any] | None] = [], None
+    _steps = 0
+
     def __init__(
         self,
         params: nn.Module | Iterable[Any],
@@ -102,7 +106,6 @@ class Spectral(torch.optim.Optimizer):
         for name, param in _named(self.param_groups[-1]):
             _require_whole(name, param)
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. A gradient whose square is not finite raises a ValueError, with no change.
 
@@ -111,68 +114,46 @@ class Spectral(torch.optim.Optimizer):
         closure : function or None
             Computes the gradients, and returns the loss, which this method returns too.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        (cohorts, memory), self._kept = self._kept, ([], None)
+        if memory is None or memory != self._memory():
+            cohorts, memory = self._cohorts(), None
         with _kernels.openmp_of(torch._C.__file__, torch.get_num_threads()):
             # Every gradient is checked before any parameter moves.
-            for move in [move for group in self.param_groups for move in self._moves(group)]:
-                move()
+            for cohort, grads in [(cohort, cohort.checked_gradients()) for cohort in cohorts]:
+                has_new_state = cohort.move(grads, self.state)
+                memory = None if has_new_state else memory
+        self._steps += 1
+        if memory or all(cohort.has_views for cohort in cohorts):
+            self._kept = cohorts, memory or self._memory()
         return loss
 
-    def _moves(self, group: Group) -> list[Callable[[], None]]:
-        """Parameters that have had as many gradients share a step count, and so one call."""
-        cohorts: dict[tuple[int, Any], dict[str, torch.Tensor]] = {}
-        for name, param in _named(group):
-            if param.grad is not None:
-                step = self.state.get(param, {}).get("step", 0)
-                cohorts.setdefault((step, param.device), {})[name] = param
-        return [self._prepared(group, step, params) for (step, _), params in cohorts.items()]
+    def _memory(self) -> list[Any]:
+        """All that the cohorts' views depend on. It stays the same while only steps are taken."""
+        marks: list[Any] = []
+        for group in self.param_groups:
+            marks.append(id(group))
+            for param in group["params"]:
+                if param.grad is not None:
+                    marks += id(param), param.data_ptr(), param.shape, param.stride()
+                    marks.append(id(own := self.state.get(param, {})))
+                    for slot, x in own.items():
+                        if slot == "step":
+                            marks.append(x - self._steps)
+                        else:
+                            marks.append(x.data_ptr() if isinstance(x, torch.Tensor) else x)
+        return marks
 
-    def _prepared(
-        self, group: Group, step: int, params: dict[str, torch.Tensor]
-    ) -> Callable[[], None]:
-        """Check a step, and return the function that takes it, on views of the tensors."""
-        (optimizer, extras), values, slots = _pure_optimizer(group), {}, {}
-        for name, param in params.items():
-            if not step:
-                _require_whole(name, param)
-            own, value = dict(self.state.get(param, {})), param.detach()
-            _, remainder = own.pop("step", None), own.pop("remainder", None)
-            values[name] = value.float() if param.itemsize < 4 else value
-            if remainder is not None:
-                values[name] = values[name] + remainder
-            # The model may have been converted since the last step.
-            slots[name] = {slot: _as_dtype(x, values[name].dtype) for slot, x in own.items()}
-        state = optim.State(step, slots) if step else optimizer.init(values)
-        if not isinstance(state, optim.State):
-            raise TypeError("rule must return an optimizer that is built from psd.optim")
-        bridge: Any = bridge_for_steps(values[name])
-        grads = {name: cast(param.grad, values[name].dtype) for name, param in params.items()}
-        views, grads, tensors = bridge.take_each(values), bridge.take_each(grads), state.slots
-        state = optim.State(step, {name: bridge.take_each(own) for name, own in tensors.items()})
-        peaks = {name: _kernels.largest_magnitude(x) for name, x in grads.items()}
-        # A square that overflowed would show only once the state had been written over.
-        shares = {k: x / torch.finfo(values[k].dtype).max ** 0.5 for k, x in peaks.items()}
-        _require_below(1, shares, "grads[{!r}] must be finite, and small enough to square")
-        take_step = stepper(optimizer, views, state, bridge, in_place=True)
-
-        def move() -> None:
-            moved, new, peaks = take_step(views, grads, state, extras)
-            for name, param in params.items():
-                old, own = state.slots[name], {"step": new.step}
-                for slot, x in new.slots[name].items():
-                    own[slot] = tensors[name][slot] if x is old.get(slot) else bridge.give(x)
-                if moved[name] is not views[name] or param.itemsize < 4:
-                    param.copy_(value := bridge.give(moved[name]))
-                if param.itemsize < 4:
-                    # Half precision would round a small step away, so the rest waits for the next.
-                    own["remainder"] = value - param
-                self.state[param] = own
-            # Autograd must know of the writes, to refuse a graph that holds the old values.
-            torch.autograd.graph.increment_version(params.values())
-            _require_below(math.inf, peaks.read(), "the step for {!r} has overflowed")
-
-        return move
+    def _cohorts(self) -> list["_Cohort"]:
+        cohorts = []
+        for group in self.param_groups:
+            alike: dict[Any, dict[str, torch.Tensor]] = {}
+            for name, param in _named(group):
+                if param.grad is not None:
+                    step = self.state.get(param, {}).get("step", 0)
+                    alike.setdefault((step, param.device, param.dtype), {})[name] = param
+            cohorts += [_Cohort(group, params, self.state) for params in alike.values()]
+        return cohorts
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the settings, as plain types that ``torch.load`` admits."""
@@ -213,25 +194,91 @@ class Spectral(torch.optim.Optimizer):
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
 
 
-def _pure_optimizer(group: Group) -> tuple[optim.Optimizer, dict[str, float]]:
+class _Cohort:
+    """Parameters of a group that have had as many gradients, as arrays that the kernels serve."""
+
+    def __init__(self, group: Group, params: dict[str, torch.Tensor], state: Any) -> None:
+        self.group, self.params, like = group, params, next(iter(params.values()))
+        self.dtype, values, slots = torch.promote_types(like.dtype, torch.float32), {}, {}
+        self.has_views = like.itemsize >= 4 and (like.is_cpu or like.is_cuda)
+        for name, param in params.items():
+            _require_whole(name, param)
+            own, value = dict(state.get(param, {})), param.detach().to(self.dtype)
+            step, remainder = own.pop("step", 0), own.pop("remainder", None)
+            values[name] = value if remainder is None else value + remainder
+            self.has_views &= remainder is None
+            # The model may have been converted since the last step.
+            slots[name] = {slot: _as_dtype(x, self.dtype) for slot, x in own.items()}
+        first = optim.State(step, slots) if step else _pure_optimizer(group)[0].init(values)
+        if not isinstance(first, optim.State):
+            raise TypeError("rule must return an optimizer that is built from psd.optim")
+        self.bridge: Any = bridge_for_steps(like)
+        self.values, self.state = self.bridge.take((values, first))
+        self.slots, self.optimizer = {k: dict(own) for k, own in first.slots.items()}, None
+        # A square that overflowed would show only once the state had been written over.
+        self.limit = torch.finfo(self.dtype).max ** 0.5
+
+    def checked_gradients(self) -> Leaves:
+        """The gradients' views. It also takes up the settings, which a scheduler may change."""
+        optimizer, self.extras = _pure_optimizer(self.group)
+        if optimizer is not self.optimizer:
+            self.take_step = stepper(optimizer, self.values, self.state, self.bridge, in_place=True)
+            self.optimizer = optimizer
+        read, dtype = self.bridge.read, self.dtype
+        grads = {name: read(cast(param.grad, dtype)) for name, param in self.params.items()}
+        peaks = _kernels.largest_magnitudes([*grads.values()])
+        _require_below(
+            self.limit, grads, peaks, "grads[{!r}] must be finite, and small enough to square"
+        )
+        return grads
+
+    def move(self, grads: Leaves, state: Any) -> bool:
+        """Step, and enter the slots into ``state``. True if that then holds any new tensor."""
+        old = self.state
+        moved, self.state, peaks = self.take_step(self.values, grads, old, self.extras)
+        is_new = False
+        for name, param in self.params.items():
+            own, views = self.slots[name], old.slots[name]
+            if "step" not in own:
+                is_new, state[param] = True, own
+            own["step"] = self.state.step
+            for slot, x in self.state.slots[name].items():
+                if x is not views.get(slot):
+                    is_new, own[slot] = True, self.bridge.give(x)
+            if moved[name] is not self.values[name] or not self.has_views:
+                param.detach().copy_(value := self.bridge.give(moved[name]))
+                if param.itemsize < 4:
+                    # Half precision would round a small step away, so the rest waits for the next.
+                    own["remainder"] = value - param.detach()
+        # Autograd must know of the writes, to refuse a graph that holds the old values.
+        torch.autograd.graph.increment_version(self.params.values())
+        peaks = peaks.read()
+        _require_below(math.inf, peaks, peaks.values(), "the step for {!r} has overflowed")
+        return is_new
+
+
+def _pure_optimizer(group: Group) -> tuple[Any, dict[str, float]]:
     """The group's rule and its step's extras, at the settings that a scheduler may have changed."""
-    rule, rate, options = group["rule"], _checks.number("lr", group["lr"]), {}
+    rule, rate, momentum = group["rule"], _checks.number("lr", group["lr"]), group["momentum"]
+    decay = _checks.number("weight_decay", group["weight_decay"])
+    momentum = None if momentum is None else _checks.number("momentum", momentum)
+    if getattr(getattr(rule, "func", rule), "__module__", None) == optim.adam.__module__:
+        return _built_once(rule, 1.0, decay, momentum), {"learning_rate": rate}
+    # The user's own function may do anything with its step size.
+    return _built(rule, rate, decay, momentum), {}
+
+
+def _built(rule: Any, rate: float, decay: float, momentum: float | None) -> Any:
     if not callable(rule):
         raise TypeError(f"rule must be a function, such as psd.optim.muon, not {rule!r}")
-    if decay := _checks.number("weight_decay", group["weight_decay"]):
-        options["weight_decay"] = decay
-    if group["momentum"] is not None and "momentum" in inspect.signature(rule).parameters:
-        options["momentum"] = _checks.number("momentum", group["momentum"])
-    if getattr(getattr(rule, "func", rule), "__module__", None) == optim.adam.__module__:
-        return _kept(rule, **options), {"learning_rate": rate}
-    # The user's own function may do anything with its step size.
-    return rule(rate, **options), {}
+    options = {"weight_decay": decay} if decay else {}
+    if momentum is not None and "momentum" in inspect.signature(rule).parameters:
+        options["momentum"] = momentum
+    return rule(rate, **options)
 
 
-@functools.lru_cache(maxsize=16)
-def _kept(rule: Callable[..., optim.Optimizer], **options: float) -> optim.Optimizer:
-    """One of psd's own, which keeps its plan from step to step."""
-    return rule(1.0, **options)
+# One of psd's own keeps its plan from step to step.
+_built_once = functools.lru_cache(maxsize=16)(_built)
 
 
 def _name_of(rule: Any) -> str:
@@ -249,10 +296,10 @@ def _as_dtype(x: Any, dtype: torch.dtype) -> Any:
     return cast(x, dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
-def _require_below(limit: float, peaks: Leaves, message: str) -> None:
+def _require_below(limit: float, names: Iterable[str], peaks: Any, message: str) -> None:
     """A device is waited for once, for the sum."""
-    if not sum(peaks.values()) < limit:
-        for name, peak in peaks.items():
+    if not sum(peaks) < limit:
+        for name, peak in zip(names, peaks, strict=True):
             if not peak < limit:
                 raise ValueError(message.format(name))
 

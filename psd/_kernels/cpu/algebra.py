@@ -200,22 +200,16 @@ def _convert(source: Array, target: Array, size: int) -> None:
         store(target, at, size - at, simd.convert(load(source, at, size - at), target))
 
 
-@inline
-def _side(columns: int) -> int:
-    """As `small.square_side`."""
-    return max(columns, 8) + -max(columns, 8) % (simd.VECTOR_BYTES // 8)
-
-
 def svd_room(rows: int, columns: int) -> int:
     """How many float64 numbers `left_singular` needs."""
-    return 2 * rows * columns + 3 * _side(columns) ** 2 + _side(columns)
+    return 2 * rows * columns + 3 * small.square_side(columns) ** 2 + small.square_side(columns)
 
 
 @subroutine
 def left_singular(team: Team, tall: Matrix, room: Array) -> None:
     """Replace a matrix by its ``U``, from a float64 Gram matrix. Its ``s`` then starts the room."""
     never_inline()
-    rows, columns, side = tall.rows, tall.columns, _side(tall.columns)
+    rows, columns, side = tall.rows, tall.columns, small.square_side(tall.columns)
     size, area = rows * columns, side * side
     values, room = room[:columns], room[side:]
     squares = room[: 3 * area].reshape(3, side, side)
