@@ -29,6 +29,7 @@ from .layers import (
     activation_backward,
     add_affine,
     cross_entropy,
+    dense,
     moments,
     standardize,
     standardize_backward,

@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
-from .._backend import Array, cast, device_of, namespace, reshaped
+from .._backend import Array, cast, device_of, is_sparse, namespace, reshaped
 from . import formulas
 from .dispatch import cpu_kernels, empty_like, kernels_for
-from .products import column_sums
+from .products import column_sums, matmul
 from .windows import contiguous_as
 
 KINDS = {
@@ -93,6 +93,23 @@ def activation_backward(
     if scale is None:
         return inner, for_shift, None
     return inner * scale, for_shift, _channel_sums(inner * (x if center is None else x - center))
+
+
+def dense(x: Array, weight: Array, bias: Array, name: str | None) -> tuple[Array, Array]:
+    """The `activation` of ``x @ weight.T + bias`` and, if it has a name, that without the bias.
+
+    ``x`` may be one of SciPy's sparse matrices.
+    """
+    cpu = cpu_kernels(weight) if type(x) is np.ndarray else None
+    shape = x.shape[0], weight.shape[0]
+    fits = cpu and (x.shape[1], x.dtype, bias.shape) == (weight.shape[1], bias.dtype, shape[1:])
+    if fits and (kernel := cpu.dense_for(shape[0], weight.shape, x.dtype, KINDS[name])):
+        out = np.empty(shape, x.dtype)
+        sums = np.empty(shape, x.dtype) if name else out
+        kernel(np.ascontiguousarray(x), np.ascontiguousarray(weight), bias.ravel(), sums, out)
+        return out, sums
+    sums = x @ weight.T if is_sparse(x) else matmul(x, weight.T, "left")
+    return activation(sums, name, bias), sums
 
 
 def moments(x: Array, weights: Array | None = None) -> tuple[Array, Array]:

@@ -167,9 +167,8 @@ class Dense(Fusing):
     def _pass(
         self, params: Leaves, x: Array, key: int | None, activation: str | None = None
     ) -> tuple[Array, Any]:
-        rows, weight = x if x.ndim == 2 else reshaped(x, (x.shape[0], -1)), params["weight"].T
-        sums = rows @ weight if is_sparse(rows) else _kernels.matmul(rows, weight, "left")
-        output = _kernels.activation(sums, activation, params["bias"])
+        rows = x if x.ndim == 2 else reshaped(x, (x.shape[0], -1))
+        output, sums = _kernels.dense(rows, params["weight"], params["bias"], activation)
         return output, (rows, x.shape, sums, activation)
 
     def backward(

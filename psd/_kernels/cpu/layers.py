@@ -16,15 +16,19 @@ from ..layers import ADD, BACKWARD, FORWARD, tail_series
 from ..products import column_sums
 from . import simd
 from .compiler import inline
-from .memory import full, item, lanes, load, on_stack, store
-from .products import ceil_div
+from .memory import full, item, lanes, load, load_like, on_stack, store
+from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div
 from .team import parallel
-from .tiles import copy_run, put
+from .tiles import clear, copy_run, put, row_starts
 from .units import over_rows, rows_of
 
 _LINE = 256
 # A task sums so few lines that the precision of x is enough.
 _LINES = 48
+_DOUBLES = np.zeros(1)
+# Adding up a vector's lanes takes as long as multiplying so many vectors. A matrix product lays out
+# the weights in the time of so many rows, and its second launch takes that of so many products.
+_SUM_COST, _PACKED_ROWS, _LAUNCH_COST = 100, 32, 400_000
 
 
 @inline
@@ -113,6 +117,68 @@ def channel_pass(
         return None
     sums = sums.reshape(2, -1, channels)
     return column_sums(sums[0]), column_sums(sums[1])
+
+
+@inline
+def _four(array: Array, starts: Any, k: int, count: int) -> Any:
+    """Vectors with float64's number of lanes, so that one register holds each of float32."""
+    like = full(_DOUBLES, 0)
+    return (
+        load_like(array, starts[0] + k, count, like),
+        load_like(array, starts[1] + k, count, like),
+        load_like(array, starts[2] + k, count, like),
+        load_like(array, starts[3] + k, count, like),
+    )
+
+
+@inline
+def _plus(sums: Any, x: Any, w: Any) -> Any:
+    return sums[0] + x * w[0], sums[1] + x * w[1], sums[2] + x * w[2], sums[3] + x * w[3]
+
+
+@inline
+def _dots(sums: Any, x: Array, rows: Any, weight: Array, units: Any, k: int, count: int) -> Any:
+    """Three rows by four units, whose twelve sums fit in AVX2's registers."""
+    w, (a, b, c, _) = _four(weight, units, k, count), _four(x, rows, k, count)
+    return _plus(sums[0], a, w), _plus(sums[1], b, w), _plus(sums[2], c, w)
+
+
+@parallel
+def _dense(
+    task: int, kind: int, series: Any, x: Array, weight: Array, bias: Array, sums: Array, out: Array
+) -> None:
+    """Three rows' dot products with one vector's worth of units, and then their activations."""
+    (height, inner), n, zeros = x.shape, lanes(x), _four(x, (0, 0, 0, 0), 0, 0)
+    top, first = task % ((height + 2) // 3) * 3, task // ((height + 2) // 3) * n
+    rows, count = row_starts(top * inner, inner, height - top), min(n, len(weight) - first)
+    totals, whole = on_stack(x, 96), inner - inner % lanes(_DOUBLES)
+    clear(totals, 0, 3 * n)
+    for j in range(0, count, 4):
+        units, tile = row_starts((first + j) * inner, inner, count - j), (zeros, zeros, zeros)
+        for k in range(0, whole, lanes(_DOUBLES)):
+            tile = _dots(tile, x, rows, weight, units, k, lanes(_DOUBLES))
+        if whole < inner:
+            tile = _dots(tile, x, rows, weight, units, whole, inner % lanes(_DOUBLES))
+        for at, four in (j, tile[0]), (n + j, tile[1]), (2 * n + j, tile[2]):
+            totals[at], totals[at + 1] = simd.sum(four[0]), simd.sum(four[1])
+            totals[at + 2], totals[at + 3] = simd.sum(four[2]), simd.sum(four[3])
+    for i in range(min(3, height - top)):
+        row, to = load(totals, i * n, n), (top + i) * len(weight) + first
+        store(sums, to, count, row)
+        value = formulas.activated(simd, row + load(bias, first, count), kind, series)[0]
+        store(out, to, count, value)
+
+
+@functools.lru_cache(maxsize=256)
+def dense_for(rows: int, shape: tuple[int, int], dtype: np.dtype, kind: int) -> Any:
+    """The kernel for ``(x, weight, bias, sums, out)``, or None if a matrix product is faster."""
+    (units, inner), n = shape, simd.VECTOR_BYTES // dtype.itemsize
+    blocks = ceil_div(units, n)
+    work = rows * ceil_div(units, 4) * 4 * (2 * inner + _SUM_COST)
+    if work > (rows + _PACKED_ROWS) * blocks * n * inner + _LAUNCH_COST:
+        return None
+    options = ceil_div(rows, 3) * blocks, work // MULTIPLY_ADDS_PER_ENTRY
+    return functools.partial(_dense, *options, kind, tail_series(dtype == "f"))
 
 
 @over_rows
