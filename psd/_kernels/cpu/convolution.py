@@ -15,8 +15,8 @@ from ..._backend import Array
 from .. import formulas
 from ..windows import Axis, Window
 from . import simd
-from .compiler import inline, subroutine
-from .memory import lanes, load, load_like, never_inline, prefetch, store
+from .compiler import inline
+from .memory import lanes, load, load_like, prefetch, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, pack
 from .team import parallel
 from .tiles import TILE_ROWS, dense_tile
@@ -90,9 +90,8 @@ def _tables(window: Window, pooling: Window | None, source: Any, target: Any) ->
     return np.array(down, np.int64), firsts, *tiles
 
 
-@subroutine
+@inline
 def _filtered(images: Array, tile: Array, panel: Array, shape: Any, bias: Any) -> Any:
-    never_inline()
     (rows, depth, pitch, patch_pitch), n = shape, lanes(images)
     sums = bias, bias, bias, bias, bias, bias
     starts = tile[4], tile[5], tile[6], tile[7], tile[8], tile[9]
