@@ -14,7 +14,7 @@ import numpy as np
 from .._backend import Array, namespace, on_host
 from .dispatch import cpu_kernels, empty_like, kernels_for
 from .layers import activation
-from .products import column_sums
+from .products import column_sums, matmul
 from .windows import TAPS, Axis, Window, col2im, contiguous_as, im2col, pool, unpool
 
 Gradients: TypeAlias = tuple[Array | None, Array, Array]
@@ -155,7 +155,7 @@ def _by_patches(images: Array, weight: Array, window: Window) -> Iterator[tuple[
     filters = xp.reshape(weight, (channels, -1)).T
     for some in _image_slices(images, window):
         patches = im2col(images[some, ...], window)
-        rows = xp.reshape(patches, (-1, filters.shape[0])) @ filters
+        rows = matmul(xp.reshape(patches, (-1, filters.shape[0])), filters)
         yield some, xp.reshape(rows, (*patches.shape[:3], channels))
 
 
@@ -167,9 +167,9 @@ def _backward_by_patches(
     for some in _image_slices(images, window):
         patches = im2col(images[some, ...], window)
         rows = xp.reshape(gradient[some, ...], (-1, channels))
-        part = rows.T @ xp.reshape(patches, (-1, filters.shape[1]))
+        part = matmul(rows.T, xp.reshape(patches, (-1, filters.shape[1])))
         for_filters = part if for_filters is None else for_filters + part
         if wants_images:
-            parts.append(col2im(xp.reshape(rows @ filters, patches.shape), window))
+            parts.append(col2im(xp.reshape(matmul(rows, filters), patches.shape), window))
     for_bias = column_sums(xp.reshape(gradient, (-1, channels)))
     return _joined(parts) if parts else None, xp.reshape(for_filters, weight.shape), for_bias

@@ -2,29 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import (
-    Array,
-    cast,
-    is_sparse,
-    namespace,
-    on_host,
-    require_same_place,
-    reshaped,
-    zeros_like,
-)
+from .._backend import Array, cast, namespace, require_same_place, reshaped, zeros_like
 from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
 from .._tree import Leaves
 from . import _network_defaults
-from ._layers import Dense, Layer, Shape
+from ._layers import Layer, Shape
 from ._losses import (
     LOSSES,
     Loss,
@@ -36,10 +27,10 @@ from ._losses import (
     weighted,
 )
 from ._model import Model, with_shapes
+from ._network_body import Body
 from ._network_inputs import INPUT_UNITS, checked_rows
-from ._normalization import Batch, BatchNorm, calibration_batches
-from ._rows import as_input, row_slices
-from ._sequential import Sequential, Stage, without_caches
+from ._normalization import Batch, calibration_batches
+from ._sequential import Sequential, without_caches
 from ._shares import Share, key_from_row
 
 
@@ -91,7 +82,7 @@ class Network(Model):
         _checks.store(
             self,
             input_shape=tuple(_checks.count("input_shape", size) for size in shape),
-            layers=self._body.layers,
+            layers=Sequential(self.layers).layers,
             loss=self.loss if callable(self.loss) else _checks.choice("loss", self.loss, LOSSES),
             label_smoothing=_checks.number("label_smoothing", self.label_smoothing, below=1),
             penalty=self.penalty
@@ -100,9 +91,9 @@ class Network(Model):
         )
         if self.label_smoothing and self.loss not in ("cross_entropy", "logistic"):
             raise ValueError('label_smoothing needs loss="cross_entropy" or "logistic"')
-        if not self._body.param_shapes(self.input_shape):
+        if not self._body.trained:
             raise ValueError("layers must include one that has parameters")
-        if self.loss == "cross_entropy" and self._width < 2:
+        if self.loss == "cross_entropy" and self._body.width < 2:
             raise ValueError(
                 'cross_entropy needs two or more outputs; for one, use loss="logistic"'
             )
@@ -151,8 +142,9 @@ class Network(Model):
         data = (x, y) if sample_weight is None else (x, y, sample_weight)
         params, batch = self.check_params(params), self.check_data(data)
         # Fresh entropy takes as long as half of a small network's gradient.
-        key = _keys.key_of(rng) if self._is_random or rng is not None else 0
-        return self.batch_gradient(params, batch, None, key)[:2]
+        key = _keys.key_of(rng) if self._body.is_random or rng is not None else 0
+        self._require_rows(batch[0].shape[0])
+        return self._replayed(batch[0])(params, batch, key, Batch(), False)[:2]
 
     @across_bridge
     def apply(self, params: Leaves, x: Any) -> Array:
@@ -163,8 +155,9 @@ class Network(Model):
         params : dict of arrays
         x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
         """
-        outputs = self._by_chunks(self.check_params(params), checked_rows(x, self.input_shape))
-        return reshaped(outputs, (outputs.shape[0], *self._output_shape))
+        params, x = self.check_params(params), checked_rows(x, self.input_shape)
+        outputs = _joined(self._body.by_chunks(params, x, lambda outputs, *_: outputs))
+        return reshaped(outputs, (x.shape[0], *self._body.output_shape))
 
     @across_bridge
     def predict(self, params: Leaves, x: Any) -> Array:
@@ -190,7 +183,7 @@ class Network(Model):
             return self._loss.predict(outputs)
 
         params, x = self.check_params(params), checked_rows(x, self.input_shape)
-        return self._by_chunks(params, x, predictions)
+        return _joined(self._body.by_chunks(params, x, predictions))
 
     @across_bridge
     def evaluate(
@@ -232,10 +225,10 @@ class Network(Model):
         if output is not None:
             if y is not None:
                 raise TypeError("give y or output, not both")
-            if (output := _checks.count("output", output, minimum=0)) >= self._width:
-                raise ValueError(f"output must be below {self._width}, not {output}")
+            if (output := _checks.count("output", output, minimum=0)) >= self._body.width:
+                raise ValueError(f"output must be below {self._body.width}, not {output}")
 
-        def gradients(outputs: Array, rows: slice, saved: Any) -> Array:
+        def gradients(outputs: Array, saved: Any, rows: slice) -> Array:
             if y is not None:
                 gradient = self._loss.terms_and_gradient(outputs, y[rows, ...])[1]
             elif output is not None:
@@ -243,24 +236,24 @@ class Network(Model):
                 gradient[:, output] = 1
             else:
                 gradient = self._loss.of_interest(outputs)
-            found = self._backward(params, saved, gradient, True)[0]
-            return found / params[INPUT_UNITS[1]] if INPUT_UNITS[1] in params else found
+            return self._body.backward(params, saved, gradient, True)[0]
 
-        return reshaped(self._by_chunks(params, x, gradients), x.shape)
+        return reshaped(_joined(self._body.by_chunks(params, x, gradients)), x.shape)
 
     # The methods that `psd.fit` calls. `Model` describes them.
 
     def param_shapes(self) -> dict[str, Shape]:
-        return dict(self._shapes)
+        return dict(self._body.shapes)
 
     @functools.cached_property
     def state_names(self) -> tuple[str, ...]:
-        return tuple(self._body.initial_state(self.input_shape))
+        return tuple(self._body.state)
 
     def check_params(self, params: Any) -> Leaves:
-        if not (isinstance(params, (dict, Mapping)) and INPUT_UNITS[0] in params):
-            return super().check_params(params)
-        return with_shapes(params, self._shapes | dict.fromkeys(INPUT_UNITS, self.input_shape[-1:]))
+        shapes = self._body.shapes
+        if isinstance(params, (dict, Mapping)) and INPUT_UNITS[0] in params:
+            shapes = shapes | dict.fromkeys(INPUT_UNITS, self.input_shape[-1:])
+        return with_shapes(params, shapes)
 
     def check_data(self, data: tuple[Any, ...]) -> tuple[Array, ...]:
         if len(data) not in (2, 3):
@@ -271,27 +264,27 @@ class Network(Model):
         require_same_place({"x": x, "y": y})
         if y.shape[:1] != x.shape[:1]:
             raise ValueError(f"x has {x.shape[0]} rows, but y has shape {y.shape}")
-        self._loss.check(y, self._width)
+        self._loss.check(y, self._body.width)
         return (x, y) if len(data) == 2 else (x, y, relative_weights(data[2], y))
 
     def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
-        rng, shape = np.random.default_rng(_keys.key_of(key)), self.input_shape
-        arrays = self._body.initial_params(shape, rng) | self._body.initial_state(shape)
-        params = {name: np.array(arrays[name], np.float32) for name in self._shapes}
+        rng = np.random.default_rng(_keys.key_of(key))
+        arrays = self._body.layers.initial_params(self.input_shape, rng) | self._body.state
+        params = {name: np.array(arrays[name], np.float32) for name in self._body.shapes}
         return _network_defaults.scaled_start(self, params, data) if data else params
 
     def batch_gradient(
         self, params: Leaves, batch: tuple[Array, ...], carry: Leaves | None, key: int
     ) -> tuple[Array, Leaves, Leaves | None]:
         self._require_rows(batch[0].shape[0], carry)
-        return self._gradient(params, batch, key, Batch())
+        return self._replayed(batch[0])(params, batch, key, Batch())
 
     def split_gradient(
         self, params: Leaves, share: Share, carry: Leaves | None, key: int
     ) -> tuple[Array | None, Leaves, Leaves | None]:
         if not self.state_names:
             return super().split_gradient(params, share, carry, key)
-        if share.rows < share.parts or not self._can_split:
+        if share.rows < share.parts or not self._body.can_split:
             return self.batch_gradient(params, share.take(range(share.rows)), carry, key)
         self._require_rows(share.rows, carry)
         own = share.of(share.rows)
@@ -302,42 +295,9 @@ class Network(Model):
         batch = Batch(mean_over_ranks=lambda array: means(array)[0])
         own_key = key_from_row(key, own.start)
         loss, grads, carry = self._gradient(params, share.take(own), own_key, batch)
-        names = sorted(self._body.param_shapes(self.input_shape))
+        names = sorted(self._body.trained)
         loss, *sums = means(loss, *map(grads.get, names))
         return loss, grads | dict(zip(names, sums, strict=True)), carry
-
-    def _require_rows(self, rows: int, carry: Leaves | None) -> None:
-        """Refuse one value for each channel. Later in a run, it is only the end of an epoch."""
-        if rows == 1 and carry is None and any(math.prod(s[:-1]) == 1 for s in self._normalized):
-            raise ValueError(
-                "BatchNorm makes a batch of one row all zeros; use a larger batch_size or LayerNorm"
-            )
-
-    def _gradient(
-        self, params: Leaves, data: tuple[Array, ...], key: int, batch: Batch
-    ) -> tuple[Array, Leaves, Leaves | None]:
-        (x, y, *weights), carry, rows = data, None, data[0].shape[0]
-        batch = batch.weighted(weights[0]) if weights and self._normalized else batch
-        outputs, saved = batch.forward(self._body, params, self._as_input(params, x), key)
-        flat = reshaped(outputs, (rows, self._width))
-        if self.label_smoothing:
-            y = self._loss.smoothed(y, flat, self.label_smoothing)
-        terms, gradient = self._loss.terms_and_gradient(flat, y)
-        if weights:
-            terms, gradient = weighted(terms, weights[0]), weighted(gradient, weights[0])
-        # Not over the batch's own total weight: that would bias the mean, and might be 0.
-        loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
-        _, grads = self._backward(params, saved, gradient, False)
-        if self.penalty:
-            value, extra = penalty_of(self.penalty, params, self.state_names)
-            loss += value
-            grads |= {name: grads[name] + extra[name] for name in extra if name in grads}
-        if self.state_names:
-            # Zeros suit any optimizer, and `after_step` overwrites whatever it makes of them.
-            carry = {name: params[name] for name in self.state_names}
-            carry |= self._body.next_state(params, saved)
-            grads |= {name: zeros_like(array, array.shape) for name, array in carry.items()}
-        return loss, {name: grads.get(name) for name in params}, carry
 
     def after_step(self, params: Leaves, carry: Leaves | None) -> Leaves:
         return params | carry if carry else params
@@ -352,25 +312,25 @@ class Network(Model):
         batch_size : int
             That of training.
         """
-        if not self._normalized:
+        if not self._body.normalized:
             return params
         # Each `BatchNorm` writes to its statistics.
         params = params | {name: params[name] + 0.0 for name in self.state_names}
-        for x, batch in calibration_batches(data, batch_size, self._widest):
-            batch.forward(self._body, params, self._as_input(params, x), None)
+        for x, batch in calibration_batches(data, batch_size, self._body.widest):
+            batch.forward(self._body, params, x, None)
         return params
 
     def scores(self, params: Leaves, data: tuple[Array, ...]) -> dict[str, float]:
         (x, y, *weights), xp = data, namespace(data[1])
         sums: dict[str, Any] = {}
 
-        def add(outputs: Array, rows: slice, _: Any) -> None:
+        def add(outputs: Array, _: Any, rows: slice) -> None:
             for name, terms in self._loss.scores(outputs, y[rows, ...]).items():
                 terms = cast(terms, xp.float64)
                 total = xp.sum(weighted(terms, weights[0][rows]) if weights else terms)
                 sums[name] = sums[name] + total if name in sums else total
 
-        self._by_chunks(params, x, add)
+        self._body.by_chunks(params, x, add)
         return {name: float(total) / x.shape[0] for name, total in sums.items()}
 
     def default_batch_size(self, data: tuple[Array, ...]) -> int:
@@ -385,94 +345,51 @@ class Network(Model):
         return _network_defaults.optimizer(self, params, data, steps, batch_size)
 
     @functools.cached_property
-    def _body(self) -> Sequential:
-        return Sequential(self.layers)
+    def _body(self) -> Body:
+        return Body(Sequential(self.layers), self.input_shape)
 
     @functools.cached_property
     def _loss(self) -> Loss:
         loss = self.loss
-        return UsersLoss(loss, self._output_shape) if callable(loss) else LOSSES[loss]
+        return UsersLoss(loss, self._body.output_shape) if callable(loss) else LOSSES[loss]
 
-    @functools.cached_property
-    def _can_split(self) -> bool:
-        """Whether all MPI ranks get the same state from their own rows. A user's might differ."""
-        known = Layer.next_state, BatchNorm.next_state
-        stages = [stage for _, stage in self._stages if type(stage.layer).next_state in known]
-        return sum(len(stage.state) for stage in stages) == len(self.state_names)
+    def _require_rows(self, rows: int, carry: Leaves | None = None) -> None:
+        """Refuse one value for each channel. Later in a run, it is only the end of an epoch."""
+        values = (rows * math.prod(shape[:-1]) for shape in self._body.normalized)
+        if rows == 1 and carry is None and 1 in values:
+            raise ValueError(
+                "BatchNorm makes a batch of one row all zeros; use a larger batch_size or LayerNorm"
+            )
 
-    @functools.cached_property
-    def _stages(self) -> list[tuple[str, Stage]]:
-        """The innermost layers in order, each with the prefix of its parameters' names."""
-        return list(self._body._flat_stages(self.input_shape))
+    def _replayed(self, x: Array) -> Any:
+        """`_gradient`, which a GPU may replay if it runs none of the user's code."""
+        is_ours = self._body.is_built_in and not (callable(self.loss) or callable(self.penalty))
+        return _kernels.replayed(self._gradient, x) if is_ours else self._gradient
 
-    @functools.cached_property
-    def _shapes(self) -> dict[str, Shape]:
-        state = self._body.initial_state(self.input_shape)
-        return self._body.param_shapes(self.input_shape) | {k: x.shape for k, x in state.items()}
+    def _gradient(
+        self, params: Leaves, data: tuple[Array, ...], key: int, batch: Batch, carries: bool = True
+    ) -> tuple[Array, Leaves, Leaves | None]:
+        (x, y, *weights), body, rows = data, self._body, data[0].shape[0]
+        batch = batch.weighted(weights[0]) if weights and body.normalized else batch
+        outputs, saved = batch.forward(body, params, x, key)
+        if self.label_smoothing:
+            y = self._loss.smoothed(y, outputs, self.label_smoothing)
+        terms, gradient = self._loss.terms_and_gradient(outputs, y)
+        if weights:
+            terms, gradient = weighted(terms, weights[0]), weighted(gradient, weights[0])
+        # Not over the batch's own total weight: that would bias the mean, and might be 0.
+        loss, gradient = namespace(terms).sum(terms) / rows, gradient / rows
+        _, grads = body.backward(params, saved, gradient, False)
+        if self.penalty:
+            value, extra = penalty_of(self.penalty, params, self.state_names)
+            loss += value
+            grads |= {name: grads[name] + extra[name] for name in extra if name in grads}
+        # Zeros suit any optimizer, and `after_step` overwrites whatever it makes of them.
+        state = {name: params[name] for name in body.state}
+        grads |= {name: zeros_like(array, array.shape) for name, array in state.items()}
+        carry = state | body.layers.next_state(params, saved) if state and carries else None
+        return loss, {name: grads.get(name) for name in params}, carry
 
-    @functools.cached_property
-    def _output_shape(self) -> Shape:
-        return self._body.output_shape(self.input_shape)
 
-    @functools.cached_property
-    def _width(self) -> int:
-        return math.prod(self._output_shape)
-
-    @functools.cached_property
-    def _widest(self) -> int:
-        """The most entries that a layer makes of one row."""
-        inputs = [stage.input_shape for _, stage in self._stages[1:] if not stage.is_absorbed]
-        return max(map(math.prod, [*inputs, self._output_shape]))
-
-    @functools.cached_property
-    def _normalized(self) -> list[Shape]:
-        """The shape of a row at each `BatchNorm`."""
-        return [s.input_shape for _, s in self._stages if isinstance(s.layer, BatchNorm)]
-
-    @functools.cached_property
-    def _is_random(self) -> bool:
-        return any(stage.is_random for stage in self._body._stages(self.input_shape))
-
-    @functools.cached_property
-    def _takes_sparse(self) -> bool:
-        """Whether the rows go straight to a dense layer. Any other needs them as a dense array."""
-        first: Layer = self._body
-        while type(first) is Sequential and first.layers:
-            first = first.layers[0]
-        return isinstance(first, Dense)
-
-    def _as_input(self, params: Leaves, x: Array) -> Array:
-        like = next(iter(params.values()))
-        if is_sparse(x):
-            if self._takes_sparse:
-                return as_input("x", x, like, x.shape[1:])
-            x = x.toarray()
-        x = as_input("x", x, like, self.input_shape)
-        if INPUT_UNITS[0] in params:
-            mean, spread = (params[name] for name in INPUT_UNITS)
-            return _kernels.activation(x, None, None, 1 / spread, mean)
-        return x
-
-    def _backward(
-        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
-    ) -> tuple[Array, Leaves]:
-        gradient = reshaped(gradient, (gradient.shape[0], *self._output_shape))
-        return self._body.backward(params, saved, gradient, wants_input)
-
-    def _by_chunks(
-        self, params: Leaves, x: Array, use: Callable[..., Array] | None = None
-    ) -> Array:
-        """The flat outputs in prediction, or what ``use(outputs, rows, saved)`` makes of them.
-
-        It takes a few rows at a time, so that memory does not grow with their number.
-        """
-        inputs = 0 if is_sparse(x) and self._takes_sparse else math.prod(self.input_shape)
-        # A convolution lays out its filters for each pass, so the host takes more images at once.
-        widest = self._widest // (4 if len(self.input_shape) == 3 and on_host(x) else 1)
-        parts = []
-        for rows in row_slices(x.shape[0], max(inputs, widest), x):
-            outputs, saved = self._body.forward(params, self._as_input(params, x[rows, ...]), None)
-            outputs = reshaped(outputs, (outputs.shape[0], self._width))
-            parts.append(use(outputs, rows, saved) if use else outputs)
-            del saved
-        return parts[0] if len(parts) == 1 or parts[0] is None else namespace(outputs).concat(parts)
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)

@@ -89,7 +89,7 @@ def _with_images(data: tuple[Array, ...]) -> tuple[Array, ...]:
 
 def _after_fixed_layers(model: Any, data: tuple[Array, ...]) -> np.ndarray:
     """A sample of what the first layer with parameters gets: one before it may change the unit."""
-    fixed = list(itertools.takewhile(lambda pair: not pair[1].shapes, model._stages))
+    fixed = list(itertools.takewhile(lambda pair: not pair[1].shapes, model._body.stages))
     if not fixed or any(stage.state for _, stage in fixed):
         return sample_of(data)
     rows = _checks.floats("x", some_rows(data))
@@ -119,7 +119,7 @@ def optimizer(
 
 def _normalized_filters(model: Any) -> dict[str, Shape]:
     """The names and shapes of the trained filters whose size a `BatchNorm` cancels."""
-    stages = [pair for pair in model._stages if pair[1].full_names]
+    stages = [pair for pair in model._body.stages if pair[1].full_names]
     return {
         prefix + "weight": stage.shapes["weight"]
         for (prefix, stage), (_, after) in itertools.pairwise(stages)
@@ -137,7 +137,7 @@ def _speedrun_groups(model: Any, pace: float, steps: int) -> dict[str, Any]:
         rate = turn / ADAM_RMS / math.sqrt(math.prod(shape[1:]))
         schedule = optim.LinearDecay(rate, steps)
         groups[name] = optim.adamspectral(schedule, _FILTER_MOMENTUM, weight_decay=decay / rate)
-    norms = (prefix for prefix, stage in model._stages if isinstance(stage.layer, BatchNorm))
+    norms = (prefix for prefix, stage in model._body.stages if isinstance(stage.layer, BatchNorm))
     rates = {prefix + "bias": _SHIFT * pace for prefix in norms}
     if head := _head(model):
         # However short the run, it must have time to grow to twice a layer's usual size.
@@ -148,7 +148,7 @@ def _speedrun_groups(model: Any, pace: float, steps: int) -> dict[str, Any]:
 
 def _head(model: Any) -> str | None:
     """The name of the last layer's weight, if that is dense and follows normalised filters."""
-    prefix, stage = model._stages[-1]
+    prefix, stage = model._body.stages[-1]
     is_head = isinstance(stage.layer, Dense) and _normalized_filters(model)
     return prefix + "weight" if is_head else None
 
@@ -159,7 +159,7 @@ def _pace(steps: int, batch_size: int) -> float:
 
 
 def _has(model: Any, kind: type) -> bool:
-    return any(isinstance(stage.layer, kind) for _, stage in model._stages)
+    return any(isinstance(stage.layer, kind) for _, stage in model._body.stages)
 
 
 def _settling_steps(model: Any) -> float:
@@ -206,7 +206,9 @@ class Defaults:
             y = _checks.floats("y", reshaped(y, x.shape)) - _checks.floats("x", x)
         targets = target_columns(y, *weights) if is_regression else None
         skipped = (Dropout, BatchNorm, LayerNorm) if is_standardized else Dropout
-        first = next((s.layer for _, s in model._stages if not isinstance(s.layer, skipped)), None)
+        first = next(
+            (s.layer for _, s in model._body.stages if not isinstance(s.layer, skipped)), None
+        )
         if isinstance(first, Dense) and x.ndim == 2:
             columns = input_columns(x, *weights)
             if not is_standardized:
@@ -241,7 +243,11 @@ class Defaults:
     def _output_scaling(self) -> dict[str, Any]:
         if self.targets is None:
             return {}
-        (last, stage), mean, spread = self.model._stages[-1], self.targets.mean, self.targets.spread
+        (last, stage), mean, spread = (
+            self.model._body.stages[-1],
+            self.targets.mean,
+            self.targets.spread,
+        )
         if not isinstance(stage.layer, Dense):
             # Its parameters serve many outputs each.
             mean, spread = mean.mean(keepdims=True), np.sqrt(np.mean(spread**2, keepdims=True))
@@ -290,7 +296,7 @@ class Defaults:
         if self.is_table:
             # A run that is too short to settle must hurry.
             rate *= min(max(_settling_steps(self.model) / steps, 1) ** 0.25, 2)
-        if len(self.model._stages) == 1:
+        if len(self.model._body.stages) == 1:
             # A linear model has no other layer to share the way with.
             rate *= 4
         # Weights start at one over the root of their inputs, and steps keep in proportion.
@@ -353,5 +359,5 @@ class Defaults:
     @property
     def _layers(self) -> list[tuple[str, Any]]:
         """Those with parameters. Normalisation counts only if there is nothing else."""
-        trained = [pair for pair in self.model._stages if pair[1].shapes]
+        trained = [pair for pair in self.model._body.stages if pair[1].shapes]
         return [p for p in trained if not isinstance(p[1].layer, BatchNorm | LayerNorm)] or trained

@@ -69,7 +69,7 @@ def _is_block(layer: Any) -> bool:
 
 def adds_to_input(model: Any) -> bool:
     """Whether the output is the input plus a correction, as in denoising or stepping in time."""
-    is_regression = model.loss == "squared_error" and model._output_shape == model.input_shape
+    is_regression = model.loss == "squared_error" and model._body.output_shape == model.input_shape
     return is_regression and all(map(_is_block, model.layers))
 
 
@@ -101,7 +101,7 @@ def input_units(model: Any, data: tuple[Array, ...]) -> Leaves:
 
 def whitening(model: Any, data: tuple[Array, ...], units: Leaves) -> Leaves:
     """The first filters, if they are to whiten: the patches' principal axes, largest first."""
-    prefix, stage = next(pair for pair in model._stages if pair[1].full_names)
+    prefix, stage = next(pair for pair in model._body.stages if pair[1].full_names)
     if not (isinstance(conv := stage.layer, Conv) and conv.start == "whitening"):
         return {}
     if stage.input_shape != model.input_shape:

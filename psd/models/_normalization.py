@@ -12,7 +12,7 @@ from .. import _checks, _kernels
 from .._backend import Array, asarray_like, cast, namespace, take_rows, to_numpy
 from .._kinds import storable
 from .._tree import Leaves
-from ._layers import Fusing, Layer, Shape
+from ._layers import Fusing, Shape
 
 # The share of a batch in the running statistics. It is PyTorch's.
 _MOMENTUM = 0.1
@@ -60,7 +60,7 @@ class Batch(NamedTuple):
         mean = self.pooled(share * own_mean)
         return mean, self.pooled(share * (own_variance + (own_mean - mean) ** 2))
 
-    def forward(self, layer: Layer, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+    def forward(self, layer: Any, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         """The layer's forward pass on these rows."""
         token = _BATCH.set(self)
         try:

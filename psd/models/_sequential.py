@@ -177,14 +177,6 @@ class Sequential(Layer):
             stages = self._stages_by_shape[shape] = _placed(self.layers, shape)
         return stages
 
-    def _flat_stages(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, Stage]]:
-        """The innermost stages in order, each with all that comes before its arrays' names."""
-        for stage in self._stages(shape):
-            if isinstance(stage.layer, Sequential):
-                yield from stage.layer._flat_stages(stage.input_shape, prefix + stage.prefix)
-            else:
-                yield prefix + stage.prefix, stage
-
     def output_shape(self, shape: Shape) -> Shape:
         return self._stages(shape)[-1].output_shape if self.layers else shape
 

@@ -77,17 +77,19 @@ def _tiles(spans: list[_Span], images: int, source: Any, target: Any) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _tables(window: Window, pooling: Window | None, source: Any, target: Any) -> tuple[Array, ...]:
-    """The rows' spans, each row's first, and the tiles for six images and for the last few.
-
-    Without a ``pooling``, they are those of the backward pass.
-    """
-    spans = map(_forward_spans, window, pooling) if pooling else map(_backward_spans, window)
-    down, across = spans
+def _tables(
+    window: Window, pooling: Window | None, is_forward: bool, source: Any, target: Any
+) -> tuple[Any, ...]:
+    """The rows' spans, each row's first, tiles for six images and for the last few, and sizes."""
+    pooling = pooling or window.unpooled
+    down, across = (
+        map(_forward_spans, window, pooling) if is_forward else map(_backward_spans, window)
+    )
     firsts = np.flatnonzero([*(span.is_first for span in down), True])
     groups = TILE_ROWS, source[0] % TILE_ROWS
     tiles = (_tiles(across, images, source[1:], target[1:]) for images in groups)
-    return np.array(down, np.int64), firsts, *tiles
+    sizes = *source[1:], window.rows.size, window.columns.size, pooling.columns.size
+    return np.array(down, np.int64), firsts, *tiles, sizes
 
 
 @inline
@@ -115,13 +117,12 @@ def _convolve(
     panels: Array,
     bias: Array,
     tables: Any,
-    sizes: Any,
     rectifies: bool,
     out: Array,
     winners: Array,
 ) -> None:
     """One row of the output for six images, and all the sums that it pools."""
-    (total, height, width, channels), (spans, firsts, whole, rest) = out.shape, tables
+    (total, height, width, channels), (spans, firsts, whole, rest, sizes) = out.shape, tables
     image_height, image_width, depth, filter_height, filter_width, pool_width = sizes
     image, y = task // height * TILE_ROWS, task % height
     tiles, row = whole if image + TILE_ROWS <= total else rest, (image * height + y) * width
@@ -148,11 +149,11 @@ def _convolve(
                     store(out, to, count, best)
 
 
-def _launch(images: Array, filters: Array, bias: Array, tables: Any, *rest: Any) -> None:
-    *_, out, _ = rest
+def _launch(images: Array, filters: Array, *arguments: Any) -> None:
+    out = arguments[-2]
     tasks, work = ceil_div(len(out), TILE_ROWS) * out.shape[1], out.size * len(filters)
-    arrays = images.ravel(), pack(filters).entries, bias
-    _convolve(tasks, work // MULTIPLY_ADDS_PER_ENTRY, *arrays, tables, *rest)
+    arrays = images.ravel(), pack(filters).entries
+    _convolve(tasks, work // MULTIPLY_ADDS_PER_ENTRY, *arrays, *arguments)
 
 
 def convolve(
@@ -166,15 +167,13 @@ def convolve(
     winners: Array | None,
 ) -> None:
     """Fill ``out`` and, with pooling, ``winners``."""
-    pooling, winners = (pooling, winners) if pooling else (window.unpooled, NO_WINNERS)
-    tables = _tables(window, pooling, images.shape, out.shape)
-    sizes = *images.shape[1:], *weight.shape[1:3], pooling.columns.size
-    _launch(images, weight.reshape(len(weight), -1).T, bias, tables, sizes, rectifies, out, winners)
+    tables = _tables(window, pooling, True, images.shape, out.shape)
+    filters, winners = weight.reshape(len(weight), -1).T, winners if pooling else NO_WINNERS
+    _launch(images, filters, bias, tables, rectifies, out, winners)
 
 
 def convolve_transposed(gradient: Array, weight: Array, window: Window, out: Array) -> None:
     """Fill ``out`` with the gradient for the images."""
-    depth, tables = out.shape[3], _tables(window, None, gradient.shape, out.shape)
+    depth, tables = out.shape[3], _tables(window, None, False, gradient.shape, out.shape)
     filters = weight.transpose(1, 2, 0, 3)[np.ix_(*map(_backward_taps, window))].reshape(-1, depth)
-    sizes, bias = (*gradient.shape[1:], *weight.shape[1:3], 1), np.zeros(depth, out.dtype)
-    _launch(gradient, filters, bias, tables, sizes, False, out, NO_WINNERS)
+    _launch(gradient, filters, np.zeros(depth, out.dtype), tables, False, out, NO_WINNERS)

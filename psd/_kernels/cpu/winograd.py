@@ -6,6 +6,7 @@ one matrix product over the channels. The backward pass is the same steps, trans
 along the channels, and hold float32.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class _Tiling(NamedTuple):
     pooled_side: int
     top: int  # the padding
     left: int
-    is_whole: bool  # whether any tile's last row or column is used
+    reach: int  # the most outputs that are used along an axis
 
 
 @inline
@@ -113,11 +114,12 @@ def _buffers(tasks: int, *shapes: tuple[int, int]) -> Array:
     return aligned_empty((tasks, 36 * (room + padded(1, 4))), np.dtype(np.float32))
 
 
+@functools.lru_cache(maxsize=256)
 def _tiling(window: Window, pooling: Window | None) -> _Tiling:
     side, outputs = 7 - window.rows.size, [axis.positions for axis in pooling or window]
     pooled = side // 2 if pooling else side
     counts, paddings = (ceil_div(n, pooled) for n in outputs), (axis.padding for axis in window)
-    return _Tiling(*counts, side, pooled, *paddings, max(outputs) >= pooled)
+    return _Tiling(*counts, side, pooled, *paddings, max(outputs) * side // pooled)
 
 
 @parallel
@@ -167,7 +169,14 @@ def _forward(
             arrays = (images, now + _BLOCK / total), (out, now), (out[:0], now)
             ahead = _BLOCK * size / channels / total, (winners, now), arrays
             right = Matrices(filters[slab * depth :], filters.size // 36, n, depth)
-            _products(pixels, right, outputs, (tiles, depth, size, tiling.is_whole), False, ahead)
+            _products(
+                pixels,
+                right,
+                outputs,
+                (tiles, depth, size, tiling.reach >= tiling.side),
+                False,
+                ahead,
+            )
             for t in range(tiles):
                 for k in range(0, size, n):
                     corner = _corners(tiling, start + t, slab + k)[1]
@@ -253,13 +262,13 @@ def _backward(
         now, span = (start + tiling.across) / total, _BLOCK / total
         wanted = (winners, now + span), ((images, now + span), (gradient, now + span), (out, now))
         shape, ahead = (
-            (size, tiles, channels, tiling.is_whole),
+            (size, tiles, channels, tiling.reach >= tiling.side),
             (0.0 if out.size else span, *wanted),
         )
         _products(transposed, outputs, sums, shape, start > first, ahead)
         if not out.size:
             continue
-        shape = tiles, channels, size, tiling.is_whole
+        shape = tiles, channels, size, tiling.reach >= tiling.side
         _products(outputs, right, pixels, shape, False, (span, *wanted))
         for t in range(tiles):
             for c in range(0, size, n):
