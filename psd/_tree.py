@@ -44,10 +44,9 @@ _SORTS: dict[type, str | None] = {}
 
 
 def _sort(value: Any) -> str | None:
-    try:
-        return _SORTS[type(value)]
-    except KeyError:
-        return _SORTS.setdefault(type(value), _sort_of(value))
+    if (kind := type(value)) not in _SORTS:
+        _SORTS[kind] = _sort_of(value)
+    return _SORTS[kind]
 
 
 def children(branch: Tree) -> Iterable[tuple[Any, Any]]:
@@ -115,21 +114,26 @@ def leaves_of(tree: Tree) -> list[tuple[str, Any]]:
     return found
 
 
-def _is_flat(tree: Tree) -> bool:
-    """Whether it is a dict of NumPy arrays by name already, as a built-in model's are."""
-    if type(tree) is not dict or not tree:
-        return False
-    return {*map(type, tree.values())} == {np.ndarray} and {*map(type, tree)} == {str}
+@functools.lru_cache(maxsize=32)
+def _indices(count: int) -> list[str]:
+    return [*map(str, range(count))]
+
+
+def _flat_names(tree: Tree) -> Iterable[str] | None:
+    """The names in a plain dict or list of NumPy's arrays, the usual tree, which needs no walk."""
+    if type(tree) is dict:
+        is_flat = {*map(type, tree.values())} == {np.ndarray} and {*map(type, tree)} == {str}
+        return tree if is_flat else None
+    is_flat = type(tree) is list and {*map(type, tree)} == {np.ndarray}
+    return _indices(len(tree)) if is_flat else None
 
 
 def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]:
     """The leaves of a user's argument as they are, by name. As in JAX, None is an empty place."""
     if type(tree) is np.ndarray:
         return {_ROOT: tree}
-    if _is_flat(tree):
-        return dict(tree)
-    if type(tree) is list and {*map(type, tree)} == {np.ndarray}:
-        return {f"{index}": leaf for index, leaf in enumerate(tree)}
+    if names := _flat_names(tree):
+        return tree.copy() if names is tree else dict(zip(names, tree, strict=True))
     if hasattr(tree, "__next__") or hasattr(tree, "named_parameters"):
         raise TypeError(
             f"{argument} must be an array, or a dict, list or tuple of them, not a "
@@ -146,13 +150,13 @@ def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]
 
 
 def as_floats(argument: str, leaves: dict[str, Any]) -> Leaves:
-    """Named leaves as float arrays."""
-    return {
-        name: leaf
-        if type(leaf) is np.ndarray and leaf.dtype in _FLOATS
-        else _checks.floats(f"{argument}[{name!r}]", leaf)
-        for name, leaf in leaves.items()
-    }
+    """Named leaves as float arrays. If they all are, it is the same dict."""
+    floats = leaves
+    for name, leaf in leaves.items():
+        if type(leaf) is not np.ndarray or leaf.dtype not in _FLOATS:
+            floats = leaves.copy() if floats is leaves else floats
+            floats[name] = _checks.floats(f"{argument}[{name!r}]", leaf)
+    return floats
 
 
 def flatten(argument: str, tree: Tree) -> Leaves:
@@ -164,6 +168,10 @@ def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
     if type(like) is np.ndarray:
         return leaves[_ROOT]
+    if names := _flat_names(like):
+        return (
+            {name: leaves[name] for name in names} if names is like else [leaves[k] for k in names]
+        )
     return map_named(lambda name, old: leaves.get(name) if old is None else leaves[name], like)
 
 

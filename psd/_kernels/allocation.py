@@ -13,7 +13,7 @@ import numpy as np
 from .._backend import Array
 
 _CACHE_LINE, _PAGE = 64, 4096
-MIN_ALIGNED_BYTES = 2**15
+_MIN_ALIGNED_BYTES = 2**15
 # Blocks of this size or more are reused. The C library would return them to the system after a
 # step that frees many, and from the second size on it always does.
 _MIN_RECYCLED_BYTES, _LARGE_BYTES = 2**21, 31 * 2**20
@@ -83,7 +83,7 @@ if hasattr(os, "register_at_fork"):
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """A NumPy array that starts a cache line, unless it is small: a split load costs double."""
     size = math.prod(shape) * dtype.itemsize
-    if size < MIN_ALIGNED_BYTES:
+    if size < _MIN_ALIGNED_BYTES:
         return np.empty(shape, dtype)
     # NumPy's own large arrays start near the top of a page. Reading one while writing to the same
     # place in another page is several times slower.

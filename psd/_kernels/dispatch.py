@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from .._backend import Array, on_host
-from .allocation import MIN_ALIGNED_BYTES, aligned_empty
+from .allocation import aligned_empty
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+# Below this size, aligning a result costs more than it saves in one pass over it.
+_MIN_ALIGNED_ENTRIES = 2**16
 
 
 class _CompileTime(threading.local):
@@ -105,23 +107,11 @@ def called_afresh(function: Callable[..., Any], *args: Any) -> Any:
     return recording.compute(function, *args) if recording else function(*args)
 
 
-def as_flat(like: Array, *arrays: Array | None) -> list[Array | None]:
-    """Vectors for an elementwise kernel, which itself checks nothing."""
-    shape, dtype, vectors = like.shape, like.dtype, []
-    for array in arrays:
-        if array is not None and (array.shape != shape or array.dtype != dtype):
-            raise ValueError(
-                f"expected shape {shape} and dtype {dtype}, not {array.shape} and {array.dtype}"
-            )
-        vectors.append(None if array is None else array.ravel())
-    return vectors
-
-
 def empties_like(arrays: Sequence[Array | None]) -> list[Any]:
-    """Room for a result like each array, and None for None. Small ones are spared two calls."""
+    """Room for an elementwise result like each array, and None for None."""
     return [
         np.empty(x.shape, x.dtype)
-        if type(x) is np.ndarray and x.nbytes < MIN_ALIGNED_BYTES
+        if type(x) is np.ndarray and x.size < _MIN_ALIGNED_ENTRIES
         else None
         if x is None
         else empty_like(x, x.shape)
@@ -133,8 +123,3 @@ def empty_like(like: Array, shape: tuple[int, ...], dtype: np.dtype | None = Non
     """Room for a kernel's result, by default with the dtype of ``like``."""
     allocate = aligned_empty if isinstance(like, np.ndarray) else _cuda().empty
     return allocate(shape, like.dtype if dtype is None else dtype)
-
-
-def empty_flat(like: Array) -> Array:
-    """Room for a kernel's result, with the size and dtype of ``like``."""
-    return empty_like(like, (like.size,))

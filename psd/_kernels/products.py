@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._backend import Array, identity_like, namespace, on_host
-from .dispatch import as_flat, cpu_kernels, cuda_kernels, empty_flat, kernels_for
+from .dispatch import cpu_kernels, cuda_kernels, kernels_for
+from .steps import Direction, descend
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
@@ -108,10 +109,8 @@ def column_sums(matrix: Array) -> Array:
 
 def mix(a: float, first: Array, b: float, second: Array) -> Array:
     """``a * first + b * second``, in one pass."""
-    if kernels := kernels_for(first):
-        out = empty_flat(first)
-        kernels.descend(*as_flat(first, first, second, None), b, None, None, 0, a, -1.0, out)
-        return out.reshape(first.shape)
+    if kernels_for(first):
+        return descend(first, Direction(second, b), None, a, -1.0)[0]
     return a * first + b * second
 
 

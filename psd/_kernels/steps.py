@@ -102,10 +102,10 @@ def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: 
     return fades, reshaped(asarray_like(new, peaks, peaks.dtype), peaks.shape)
 
 
-def _plain(arrays: list[Any], count: int = 1) -> list[Any]:
+def _plain(kernels: Any, arrays: list[Any], count: int = 1) -> list[Any]:
     """Contiguous arrays for a kernel, of one dtype, and with sizes that repeat every ``count``."""
     first = arrays[0]
-    if (cpu := cpu_kernels(first)) and cpu.are_plain(arrays, count):
+    if type(first) is np.ndarray and kernels.are_plain(arrays, count):
         return arrays
     plain = []
     for i, x in enumerate(arrays):
@@ -139,7 +139,7 @@ def diagonal_step(
     """
     count = len(gradients)
     if kernels := kernels_for(gradients[0]):
-        arrays, sizes = _plain(gradients + old, count), [x.size for x in gradients]
+        arrays, sizes = _plain(kernels, gradients + old, count), [x.size for x in gradients]
         new = arrays[count:] if in_place else empties_like(arrays[count:])
         return new, kernels.diagonal_step(arrays + new, sizes, kept, history, keep, rate)
     xp, new = namespace(old[0]), list(old)
@@ -177,7 +177,7 @@ def precondition(
     if is_plain:
         return gradient, None, moments, gradient_peak
     if kernels := kernels_for(gradient):
-        gradient, momentum, square = _plain([gradient, momentum, square])
+        gradient, momentum, square = _plain(kernels, [gradient, momentum, square])
         kept = (None, None) if in_place else (momentum, square)
         scaled, scale, *new = empties_like((gradient, square, *kept, unit))
         new[:2] = (momentum, square) if in_place else new[:2]
@@ -219,7 +219,7 @@ def _recombine(
     """
     dense, weight, left, right, rank = direction
     if kernels := kernels_for(dense):
-        dense, param, scale, out = _plain([dense, param, scale, out])
+        dense, param, scale, out = _plain(kernels, [dense, param, scale, out])
         if out is None:
             out = empty_like(dense, dense.shape if param is None else param.shape)
         inputs = param, dense, scale, weight, left, right, rank, keep, rate

@@ -18,34 +18,34 @@ _SMALL_ENTRIES = 2**13
 _REFRESH = 0.01
 
 
-def _takes_thin_svd(matrix: Array, cutoff: float) -> bool:
-    shape = matrix.shape[-2:]
-    is_tiny = math.prod(shape) <= _SMALL_ENTRIES or matrix.dtype == namespace(matrix).float64
-    prefers_small = is_tiny and _kernels.has_small_kernel(matrix)
-    return bool(cutoff) or (min(shape) <= _THIN_SIDE and not prefers_small)
+def _is_small(matrix: Array) -> bool:
+    rows, columns = matrix.shape[-2:]
+    if (rows > _THIN_SIDE and columns > _THIN_SIDE) or not _kernels.has_small_kernel(matrix):
+        return False
+    return rows * columns <= _SMALL_ENTRIES or matrix.itemsize == 8
 
 
 def takes_stacks(matrix: Array, is_sketched: bool, cutoff: float) -> bool:
     """Whether the functions below also take a stack of matrices like this one."""
-    if is_sketched or _takes_thin_svd(matrix, cutoff):
-        # A CPU's threads share the rows of a thin factorisation, and a GPU's blocks share a stack.
-        return bool(_kernels.cuda_kernels(matrix))
-    return _kernels.has_small_kernel(matrix)
+    if _kernels.cuda_kernels(matrix):
+        return is_sketched or bool(cutoff) or min(matrix.shape) <= _THIN_SIDE
+    # A CPU's threads share the rows of a larger factorisation.
+    return not (is_sketched or cutoff) and _is_small(matrix)
 
 
 def exact_direction(matrix: Array, cutoff: float = 0.0) -> Direction:
     """`psd.sharp`. A matrix that is not finite gives a direction that is not."""
-    (rows, columns), side = matrix.shape[-2:], min(matrix.shape[-2:])
-    if _takes_thin_svd(matrix, cutoff):
+    rows, columns = matrix.shape[-2:]
+    if not cutoff and _is_small(matrix):
+        return Direction(small_truncated_sharp(matrix, columns))
+    if cutoff or min(rows, columns) <= _THIN_SIDE:
         left, values, right = _kernels.thin_svd(tall(matrix))
         values, right = _kernels.drop_noise(values, right, matrix, cutoff)
         right = right * namespace(matrix).sum(values, axis=-1, keepdims=True)[..., None]
         factors = (left, right) if rows >= columns else (right, left)
-        return Direction(matrix, 0.0, *factors, side)
+        return Direction(matrix, 0.0, *factors, min(rows, columns))
     if not math.isfinite(_kernels.largest_magnitude(matrix)):
         return Direction(matrix)
-    if _kernels.has_small_kernel(matrix):
-        return Direction(small_truncated_sharp(matrix, side))
     matrix, unit = normalized(matrix)
     factor, norm = polar_and_nuclear_norm(matrix)
     return Direction(factor, float(norm) * unit)

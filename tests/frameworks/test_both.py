@@ -41,7 +41,7 @@ def test_the_kernels_read_and_write_the_librarys_own_memory(library, monkeypatch
         return new, peaks
 
     monkeypatch.setattr(_kernels, "diagonal_step", spy)
-    param, gradient = library.put([matrix((128, 128), seed) for seed in range(2)])
+    param, gradient = library.put([matrix((256, 256), seed) for seed in range(2)])
     state = optim.adam().init(param)
     arrays = arrays_in([param, gradient, state, optim.adam().step(param, gradient, state)])
     for theirs, ours in zip(arrays, seen["arrays"], strict=True):

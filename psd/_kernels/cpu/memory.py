@@ -82,23 +82,6 @@ def item(typing: Any, array: Any, offset: Any) -> Any:
     return array.dtype(array, types.int64), emit
 
 
-@intrinsic
-def array_with_id(typing: Any, identity: Any, size: Any, like: Any) -> Any:
-    """The entries of a contiguous NumPy array of the dtype of ``like``, from its ``id``.
-
-    That is its address, and NumPy's C API keeps the pointer to its data right behind the header.
-    """
-    kind = types.Array(like.dtype, 1, "C")
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        field = builder.add(args[0], I64(object.__basicsize__))
-        pointer = context.get_data_type(like.dtype).as_pointer()
-        data = builder.load(builder.inttoptr(field, pointer.as_pointer()))
-        return array_over(context, builder, kind, data, args[1])
-
-    return kind(types.int64, types.int64, like), emit
-
-
 def _reader(vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind, pointer, whole, mask = _partial_access(context, builder, signature, args, vector)
@@ -214,18 +197,27 @@ def append_nonzeros(typing: Any, indices: Any, values: Any, at: Any, x: Any, fir
     return types.int64(indices, values, types.int64, x, types.int64), emit
 
 
+def _prefetcher(writes: bool, level: int) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data, _ = array_memory(context, builder, signature.args[0], args[0])
+        start = builder.bitcast(builder.gep(data, [args[1]]), I8.as_pointer())
+        for line in range(0, VECTOR_BYTES, 64):
+            address, hints = builder.gep(start, [I64(line)]), map(I32, (int(writes), 4 - level, 1))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
+
+    return emit
+
+
 @intrinsic
 def prefetch(typing: Any, array: Any, offset: Any) -> Any:
     """Start to fetch the vector at ``offset`` into the second-level cache. It may lie outside."""
+    return types.void(array, types.int64), _prefetcher(writes=False, level=2)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        entry = builder.gep(array_memory(context, builder, array, args[0])[0], [args[1]])
-        start = builder.bitcast(entry, I8.as_pointer())
-        for line in range(0, VECTOR_BYTES, 64):
-            address = builder.gep(start, [I64(line)])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
-    return types.void(array, types.int64), emit
+@intrinsic
+def prefetch_to_write(typing: Any, array: Any, offset: Any) -> Any:
+    """As `prefetch`, into the first-level cache, so that a store will not wait for its line."""
+    return types.void(array, types.int64), _prefetcher(writes=True, level=1)
 
 
 @intrinsic

@@ -16,7 +16,7 @@ from ..formulas import History
 from . import simd
 from .compiler import array_memory, compiled, inline
 from .lists import is_same, listed, size_of
-from .memory import full, lanes, load, store, stream
+from .memory import full, lanes, load, prefetch_to_write, store, stream
 from .team import parallel
 
 CHUNK = 16384
@@ -26,7 +26,8 @@ _UNCACHED_BYTES = 2**23
 _MAX_TASKS = 512
 # Shares of an array start at multiples of this, so that vectors stay aligned.
 _GRAIN = 32
-_AHEAD_BYTES = 1024
+# How many vectors ahead memory is asked for.
+_AHEAD = 8
 NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
@@ -115,9 +116,10 @@ def largest_magnitudes(arrays: list[Array]) -> list[float]:
 
 
 @inline
-def _push(at: int, gradient: Array, old: Any, new: Any, history: History, far: bool) -> Any:
+def _push(
+    at: int, count: int, gradient: Array, old: Any, new: Any, history: History, far: bool
+) -> Any:
     """Update one vector of both moments. Return the blend and the damped root mean square."""
-    count = gradient.size - at
     blend = divisor = momentum = entries = load(gradient, at, count)
     if old[0].size:
         momentum, blend = formulas.push_momentum(simd, entries, load(old[0], at, count), history)
@@ -130,6 +132,37 @@ def _push(at: int, gradient: Array, old: Any, new: Any, history: History, far: b
     if old[0].size:
         stream(new[0], at, count, momentum, far)
     return blend, divisor
+
+
+@inline
+def _move_vector(at: int, count: int, gradient: Array, old: Any, new: Any, rule: Any) -> Any:
+    """``old`` and ``new`` have the two moments, and then the parameter."""
+    (history, keep, rate, far, _), entries = rule, load(old[2], at, count)
+    blend, divisor = _push(at, count, gradient, old, new, history, far)
+    if old[1].size:
+        blend *= formulas.reciprocal(simd, divisor)
+    entries = formulas.moved(entries, blend, keep, rate)
+    stream(new[2], at, count, entries, far)
+    return entries
+
+
+@inline
+def _move_run(start: int, stop: int, gradient: Array, old: Any, new: Any, rule: Any) -> float:
+    """Return the peak. Whole vectors have a loop of their own, without masks."""
+    width, peak, prefetches = lanes(gradient), full(gradient, 0), rule[4]
+    rest = stop - (stop - start) % width
+    for at in range(start, rest, width):
+        if prefetches:
+            ahead = at + _AHEAD * width
+            prefetch_to_write(new[0], ahead)
+            prefetch_to_write(new[1], ahead)
+            prefetch_to_write(new[2], ahead)
+        peak = simd.larger_magnitude(peak, _move_vector(at, width, gradient, old, new, rule))
+    if rest < stop:
+        peak = simd.larger_magnitude(
+            peak, _move_vector(rest, stop - rest, gradient, old, new, rule)
+        )
+    return simd.max(peak)
 
 
 @parallel
@@ -146,23 +179,21 @@ def _diagonal_step(
         size, was = size_of(arrays, member), count + member
         if start < size and start + span > 0:
             gradient, now = listed(arrays, member, peaks), was + to_new
-            param, out = listed(arrays, was, peaks), listed(arrays, now, peaks)
             old = (
                 listed(arrays, was + momentum, peaks)[: kept[0] * size],
                 listed(arrays, was + square, peaks)[: kept[1] * size],
+                listed(arrays, was, peaks),
             )
-            new = listed(arrays, now + momentum, peaks), listed(arrays, now + square, peaks)
+            new = (
+                listed(arrays, now + momentum, peaks),
+                listed(arrays, now + square, peaks),
+                listed(arrays, now, peaks),
+            )
             is_pure = not is_same(arrays, was, now)
-            peak, far = full(param, 0), is_pure and param.nbytes >= _UNCACHED_BYTES
-            for at in range(max(start, 0), min(start + span, size), lanes(param)):
-                entries = load(param, at, size - at)
-                blend, divisor = _push(at, gradient, old, new, history, far)
-                if old[1].size:
-                    blend *= formulas.reciprocal(simd, divisor)
-                entries = formulas.moved(entries, blend, keep, rate)
-                stream(out, at, size - at, entries, far)
-                peak = simd.larger_magnitude(peak, entries)
-            raise_peak(peaks, member, simd.max(peak))
+            far = is_pure and gradient.nbytes >= _UNCACHED_BYTES
+            rule = history, keep, rate, far, is_pure and not far
+            first, last = max(start, 0), min(start + span, size)
+            raise_peak(peaks, member, _move_run(first, last, gradient, old, new, rule))
         start -= size + -size % _GRAIN
 
 
@@ -238,7 +269,7 @@ def _precondition(
     root_scale = simd.sqrt(full(gradient, 1) * history.gradient_scale)
     unit = 1 / history.gradient_scale if history.relative_damping and not history.damping else 0.0
     for at in chunk(part, gradient):
-        blend, divisor = _push(at, gradient, old, new, history, far and is_pure)
+        blend, divisor = _push(at, size - at, gradient, old, new, history, far and is_pure)
         if old[1].size:
             factor = root_scale * formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
             stream(scale, at, size - at, factor, far)
