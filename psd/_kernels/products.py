@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._backend import Array, identity_like, namespace, on_host
+from .._backend import Array, identity_like, namespace
 from .dispatch import cpu_kernels, cuda_kernels, kernels_for
 from .steps import Direction, descend
 
@@ -101,10 +101,8 @@ def column_sums(matrix: Array) -> Array:
     """The sum of the rows. NumPy's and CuPy's own sums are slow on a few columns."""
     if type(matrix) is np.ndarray and matrix.size <= _SMALL_WITH_VECTOR:
         return _ones(len(matrix), matrix.dtype).dot(matrix)
-    xp = namespace(matrix)
-    if on_host(matrix):
-        return xp.sum(matrix, axis=0)
-    return matmul(xp.ones((1, matrix.shape[0]), dtype=matrix.dtype), matrix)[0]
+    cuda = cuda_kernels(matrix)
+    return cuda.column_sums(matrix) if cuda else namespace(matrix).sum(matrix, axis=0)
 
 
 def mix(a: float, first: Array, b: float, second: Array) -> Array:

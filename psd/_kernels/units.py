@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, asarray_like, cast, namespace, zeros_like
+from .._backend import Array, asarray_like, cast, namespace, on_host, zeros_like
 from . import formulas
 from .dispatch import empty_like, kernels_for
 
@@ -40,8 +40,11 @@ def add_noise(matrix: Array, amplitude: float, key: int, first_row: int = 0) -> 
     """``matrix`` plus noise that is uniform between ``-amplitude`` and ``amplitude``."""
     if kernels := kernels_for(matrix):
         out = empty_like(matrix, matrix.shape)
-        out[...] = matrix
-        kernels.add_noise(out, amplitude, *key_words(key), first_row)
+        if on_host(matrix):
+            out[...] = matrix
+            kernels.add_noise(out, amplitude, *key_words(key), first_row)
+        else:
+            kernels.add_noise(matrix, amplitude, *key_words(key), first_row, out)
         return out
     return matrix + formulas.centred(random_odds(matrix, key, first_row), amplitude)
 

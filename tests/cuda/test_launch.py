@@ -23,24 +23,24 @@ def cuda(cupy):
     [
         (0, lambda x: x.get(), TypeError, "matrix: must be a CuPy array"),
         (0, lambda x: x.astype(np.float64), TypeError, "matrix: must have dtype float32"),
-        (0, lambda x: x.T, ValueError, "matrix: is written to, and must be contiguous"),
+        (5, lambda x: x.T, ValueError, "out: is written to, and must be contiguous"),
         (1, lambda x: "1", TypeError, "amplitude: must be a number on the host"),
         (2, lambda x: 2**32, OverflowError, "key_low"),
-        (5, lambda x: 6.0, TypeError, "size"),
+        (6, lambda x: 6.0, TypeError, "size"),
     ],
 )
 def test_a_wrong_argument_is_named(cupy, cuda, position, spoil, error, message):
-    args = [cupy.zeros((2, 3), np.float32), 1.0, 0, 0, 0, 6, 3]
+    args = [x := cupy.zeros((2, 3), np.float32), 1.0, 0, 0, 0, x, 6, 3]
     args[position] = spoil(args[position])
     with pytest.raises(error, match=message):
         cuda.launch.launch("add_noise", np.dtype("f"), 1, *args)
 
 
 def test_the_count_of_arguments_and_the_dtype_are_checked(cupy, cuda):
-    with pytest.raises(TypeError, match="takes 7 arguments, not 5"):
-        cuda.add_noise(cupy.zeros((2, 3)), 1.0, 0)
+    with pytest.raises(TypeError, match="takes 8 arguments, not 6"):
+        cuda.add_noise(x := cupy.zeros((2, 3)), 1.0, 0, x)
     with pytest.raises(TypeError, match="float32 or float64, not float16"):
-        cuda.add_noise(cupy.zeros((2, 3), np.float16), 1.0, 0, 0, 0)
+        cuda.add_noise(x.astype(np.float16), 1.0, 0, 0, 0, x)
 
 
 def test_an_array_on_another_gpu_is_refused(cupy, cuda, emulated):

@@ -117,6 +117,7 @@ def test_a_replay_frees_large_temporaries_as_it_goes(cupy, emulated, monkeypatch
         (lambda x, outer: float(x[0]), "read an array"),
         (lambda x, outer: x if x[0] > 0 else -x, "read an array"),
         (lambda x, outer: x.get(), "call"),
+        (lambda x, outer: namespace(x).add(x, x, out=x), "give a function its output"),
         (lambda x, outer: x + outer, "not among its arguments"),
         (lambda x, outer: _kernels.mix(1.0, outer, 1.0, outer), "not among its arguments"),
         (lambda x, outer: 2 * outer, "not among its arguments"),

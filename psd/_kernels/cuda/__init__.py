@@ -3,7 +3,7 @@
 They check no shapes: the entry points one level up do. Matrix products are cuBLAS's.
 """
 
-from .launch import by_rows, empty, matmul
+from .launch import by_rows, column_sums, empty, matmul
 from .passes import (
     activate,
     add_noise,

@@ -146,9 +146,7 @@ def empty(shape: Any, dtype: Any) -> Array:
 
 
 def _converted(converters: Iterable[Converter], args: Iterable[Any]) -> Iterator[Any]:
-    recording = active.recording
-    call = functools.partial(recording.call, may_write=False) if recording else operator.call
-    return map(call, converters, args)
+    return map(active.recording.call if active.recording else operator.call, converters, args)
 
 
 def _issue(function: Callable[..., None], *args: Any) -> None:
@@ -238,3 +236,8 @@ def matmul(left: Array, right: Array) -> Array:
     algorithm = cublas.CUBLAS_GEMM_DEFAULT
     _issue(cublas.gemmEx, handle, *flips, columns, rows, inner, *operands, arithmetic, algorithm)
     return out
+
+
+def column_sums(matrix: Array) -> Array:
+    """The sum of the rows."""
+    return matmul(current_queue().ones(len(matrix), matrix.dtype), matrix)[0]

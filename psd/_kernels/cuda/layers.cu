@@ -19,19 +19,18 @@ template <typename T>
 __global__ void __launch_bounds__(THREADS) cross_entropy(
     const T* logits, const Index* classes, T* losses, T* out, Index rows, Index columns
 ) {
-    const int lane = threadIdx.x % WARP;
-    for (Index row = grid_thread() / WARP; row < rows; row += grid_threads() / WARP) {
+    WARP_FOR(row, rows) {
         const T* own = logits + row * columns;
         T peak = own[0];
-        for (Index j = lane; j < columns; j += WARP) peak = Peak()(peak, own[j]);
+        LANE_FOR(j, columns) peak = Peak()(peak, own[j]);
         peak = T(over_lanes<WARP>(Peak(), peak));
         double total = 0, others = 0;
-        for (Index j = lane; j < columns; j += WARP) {
+        LANE_FOR(j, columns) {
             const T weight = exp(own[j] - peak);
             total += weight, others += j == classes[row] ? 0 : weight;
         }
         total = over_lanes<WARP>(Sum(), total), others = over_lanes<WARP>(Sum(), others);
-        for (Index j = lane; j < columns; j += WARP) {
+        LANE_FOR(j, columns) {
             out[row * columns + j] = (j == classes[row] ? T(-others) : exp(own[j] - peak)) / T(total);
             if (j == classes[row]) losses[row] = T(log1p(total - 1)) + (peak - own[j]);
         }

@@ -1,6 +1,7 @@
-"""Launches of the passes that fill their outputs entry by entry: units, windows and spectra."""
+"""Launches of the passes that fill their outputs entry by entry, or with a warp for each row."""
 
 import math
+from functools import partial
 from typing import Any
 
 from ..._backend import Array
@@ -8,61 +9,40 @@ from ..windows import Window
 from .launch import blocks_for, blocks_for_packs, blocks_for_warps, launch
 
 
-def _over_matrix(name: str, matrix: Array, *args: Any) -> None:
-    sizes = matrix.size, matrix.shape[1]
-    launch(name, matrix.dtype, blocks_for_packs(matrix), matrix, *args, *sizes)
-
-
-def channel_pass(mode: int, x: Array, *args: Any) -> None:
-    """Fill the last argument with the activations or, given a gradient, that times their slopes."""
-    _over_images("activation", x, x, *args)
-
-
-def cross_entropy(logits: Array, classes: Array, losses: Array, out: Array) -> None:
-    """Fill in the rows' losses, and ``out`` with the gradient."""
-    blocks = blocks_for_warps(len(out))
-    launch("cross_entropy", out.dtype, blocks, logits, classes, losses, out, *out.shape)
-
-
-def add_noise(matrix: Array, *args: Any) -> None:
-    """Add uniform noise in place."""
-    _over_matrix("add_noise", matrix, *args)
-
-
-def add_normal(field: Array, *args: Any) -> None:
-    """Fill the last argument with draws."""
-    _over_matrix("add_normal", field, *args)
-
-
-def activate(field: Array, *args: Any) -> None:
-    """Fill the last argument with draws or means."""
-    _over_matrix("activate", field, *args)
-
-
-def draw_classes(field: Array, *args: Any) -> None:
-    """Fill the last argument with class numbers."""
+def _fill(name: str, *args: Any, by_packs: bool = False, is_stack: bool = False) -> None:
+    """Launch a kernel that fills its last argument, and then takes that one's size and width."""
     out: Array = args[-1]
-    launch("draw_classes", field.dtype, blocks_for(out.size), field, *args, out.size, out.shape[1])
+    stack = out.shape[:-2] if is_stack else ()
+    size = out.size // math.prod(stack)
+    blocks = blocks_for_packs(out) if by_packs else blocks_for(size)
+    launch(name, args[0].dtype, blocks, *args, size, out.shape[-1], stack=stack)
 
 
-def softplus_sums(field: Array, *args: Any) -> None:
-    """Fill the last argument with each row's sum."""
-    launch("softplus_sums", field.dtype, blocks_for_warps(len(field)), field, *args, *field.shape)
+def _by_rows(name: str, matrix: Array, *args: Any) -> None:
+    launch(name, matrix.dtype, blocks_for_warps(len(matrix)), matrix, *args, *matrix.shape)
 
 
-def _over_images(name: str, out: Array, *args: Any) -> None:
-    launch(name, out.dtype, blocks_for(out.size), *args, out.size, out.shape[-1])
+activate = partial(_fill, "activate", by_packs=True)
+add_noise = partial(_fill, "add_noise", by_packs=True)
+add_normal = partial(_fill, "add_normal")
+draw_classes = partial(_fill, "draw_classes")
+col2im = partial(_fill, "col2im")
+unpool = partial(_fill, "unpool")
+drop_noise = partial(_fill, "drop_noise", is_stack=True)
+low_rank_term = partial(_fill, "low_rank_term", is_stack=True)
+cross_entropy = partial(_by_rows, "cross_entropy")
+softplus_sums = partial(_by_rows, "softplus_sums")
+
+
+def channel_pass(mode: int, *args: Any) -> None:
+    """Fill the last argument with the activations or, given a gradient, that times their slopes."""
+    _fill("activation", *args)
 
 
 def im2col(images: Array, window: Window, out: Array) -> None:
     """Fill ``out`` with the patches."""
     count, channels = math.prod(out.shape[:3]), out.shape[-1]
     launch("im2col", out.dtype, blocks_for_warps(count), images, window, out, count, channels)
-
-
-def col2im(patches: Array, window: Window, out: Array) -> None:
-    """Fill ``out`` with the sums of the patches."""
-    _over_images("col2im", out, patches, window, out)
 
 
 def pool(
@@ -74,27 +54,4 @@ def pool(
     rectifies: bool = False,
 ) -> None:
     """Fill ``out`` with maxima, and ``winners`` with their taps; without those, with means."""
-    _over_images("pool", out, images, window, out, winners, bias, rectifies)
-
-
-def unpool(gradient: Array, window: Window, winners: Array | None, out: Array) -> None:
-    """Fill ``out`` with the gradient for the input of `pool`."""
-    _over_images("unpool", out, gradient, window, winners, out)
-
-
-def _over_factors(name: str, *args: Any) -> None:
-    out: Array = args[-1]
-    rows, width = out.shape[-2:]
-    launch(
-        name, out.dtype, blocks_for(rows * width), *args, rows * width, width, stack=out.shape[:-2]
-    )
-
-
-def drop_noise(*args: Any) -> None:
-    """Fill the last two arguments with the values and vectors that are kept."""
-    _over_factors("drop_noise", *args)
-
-
-def low_rank_term(*args: Any) -> None:
-    """Fill the last two arguments with the weight and the factor."""
-    _over_factors("low_rank_term", *args)
+    _fill("pool", images, window, bias, rectifies, winners, out)

@@ -20,14 +20,29 @@ _MAX_LAYOUTS = 1024
 _NUMBERS = int, float, np.float32, np.float64, np.int64
 
 
+def _shared(array: Array) -> Array:
+    return active.recording.constant(array) if active.recording else array
+
+
 class Queue:
     """What one thread keeps for one stream. Work that could overlap must not share its memory."""
 
     def __init__(self) -> None:
-        # For reductions: enough for two results from each member of a stack.
-        self.partials = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
+        self._partials = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
+        self._ones: dict[np.dtype, Array] = {}
         # By layout: the replays, and the objects whose ids are part of the layout.
         self.replays: dict[tuple[Any, ...], tuple[list[Callable[..., Any]], list[Any]]] = {}
+
+    @property
+    def partials(self) -> Array:
+        """For reductions: enough for two results from each member of a stack."""
+        return _shared(self._partials)
+
+    def ones(self, count: int, dtype: np.dtype) -> Array:
+        """A row of ones, which must not be written to."""
+        if len(self._ones.get(dtype, ())) < count:
+            self._ones[dtype] = cupy.ones(2 * count, dtype)
+        return _shared(self._ones[dtype][None, :count])
 
     @functools.cached_property
     def workspace(self) -> Array:
@@ -96,7 +111,7 @@ def replay(function: Callable[..., Any], *args: Any) -> Any:
             return result
     if len(ways) >= _MAX_WAYS:
         return function(*args)
-    recording = active.recording = Recording(queue.partials)
+    recording = active.recording = Recording()
     try:
         result = recording.variable(function(*_stand_ins(recording, args)))
     finally:

@@ -6,6 +6,7 @@ missed, because CuPy refuses a stand-in, and a recording refuses an array that i
 
 import enum
 import functools
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable
@@ -66,6 +67,10 @@ def split(container: Any) -> tuple[Callable[..., Any], Iterable[Any]]:
     return kind if hasattr(kind, "_fields") else lambda *items: kind(items), container
 
 
+def _place(array: Array) -> tuple[Any, ...]:
+    return array.data.ptr, array.shape, array.strides, array.dtype
+
+
 def _refuse(action: str) -> NoReturn:
     raise TypeError(f"a function that is replayed must not {action}")
 
@@ -74,7 +79,7 @@ class Value:
     """What one variable of a recording holds this time."""
 
     def __init__(self, recording: "Recording", value: Any) -> None:
-        self.recording, self.value, self.name = recording, value, recording.new_name()
+        self.recording, self.value, self.name = recording, value, next(recording.names)
 
     def __del__(self) -> None:
         # So a replay frees its memory just where the function did.
@@ -173,6 +178,8 @@ def _with_keywords(function: Callable[..., Any], keywords: dict[str, Any], *args
 def _array_function(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """Record one of CuPy's functions or methods. An integer may decide the shape of its result."""
     recording = active.recording or _refuse("keep an array")
+    if "out" in keywords or len(args) > getattr(function, "nin", len(args)):
+        _refuse("give a function its output")
     args = _with_fixed_integers((function, keywords, *args) if keywords else args)
     result = recording.call(_with_keywords if keywords else function, *args)
     return result if type(result) is DeviceArray else _refuse(f"call {function.__name__}")
@@ -190,19 +197,15 @@ _NAMESPACE = _Namespace()
 
 
 class Recording:
-    """The calls of one run of a function. ``scratch`` is the one array that is no argument."""
+    """The calls of one run of a function."""
 
-    def __init__(self, scratch: Array) -> None:
-        self.scratch, self.names = scratch, 0
+    def __init__(self) -> None:
+        self.names = (f"v{number}" for number in itertools.count())
         self.constants: dict[str, Any] = {}
         self.parameters: list[str] = []
         # The work on numbers alone comes first, so a condition fails before the GPU gets any work.
         self.preamble: list[str] = []
         self.calls: list[_Call] = []
-
-    def new_name(self) -> str:
-        self.names += 1
-        return f"v{self.names}"
 
     def parameter(self, value: Any) -> Value:
         """The stand-in for the next array or number among the function's arguments."""
@@ -218,18 +221,25 @@ class Recording:
             join, items = split(x)
             kind = _Kind.CONTAINER if isinstance(x, list | dict) else _Kind.PURE
             return self._noted(*self._run(join, items), kind)
-        if isinstance(x, cupy.ndarray) and x is not self.scratch:
+        if isinstance(x, cupy.ndarray):
             _refuse("use an array that is not among its arguments")
-        constant = Value(self, x)
-        self.constants[constant.name] = x
+        return self.constant(x)
+
+    def constant(self, value: Any) -> Value:
+        """The variable for something that every replay shares."""
+        constant = self._holding(value)
+        self.constants[constant.name] = value
         return constant
+
+    def _holding(self, value: Any) -> Value:
+        return (DeviceArray if isinstance(value, cupy.ndarray) else Value)(self, value)
 
     def _run(self, function: Callable[..., Any], args: Iterable[Any]) -> tuple[Any, list[Value]]:
         variables = [*map(self.variable, (function, *args))]
         return function(*[x.value for x in variables[1:]]), variables
 
     def _noted(self, result: Any, variables: list[Value], kind: _Kind) -> Value:
-        output = (DeviceArray if isinstance(result, cupy.ndarray) else Value)(self, result)
+        output = self._holding(result)
         function, *inputs = (x.name for x in variables)
         self.calls.append(_Call(kind, output.name, function, tuple(inputs)))
         return output
@@ -256,19 +266,16 @@ class Recording:
         """Record a call that writes to its arguments."""
         self._noted(*self._run(function, args), _Kind.WORK)
 
-    def call(self, function: Callable[..., Any], *args: Any, may_write: bool = True) -> Any:
-        """Record a call for its result. If that is an argument, the call ``may_write`` to it."""
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Record a call that writes to none of its arguments, and return its result."""
         result, variables = self._run(function, args)
         if not isinstance(result, cupy.ndarray):
             return self._noted(result, variables, _Kind.PURE)
-        arrays = [x for x in variables if isinstance(x.value, cupy.ndarray)]
-        for x in arrays:
-            if x.value is result:
-                if may_write:
-                    self._noted(None, variables, _Kind.WORK)
-                return x
-        is_view = any(x.value.data.mem is result.data.mem for x in arrays)
-        return self._noted(result, variables, _Kind.PURE if is_view else _Kind.WORK)
+        for x in variables:
+            if type(x) is DeviceArray and x.value.data.mem is result.data.mem:
+                is_same = _place(x.value) == _place(result)
+                return x if is_same else self._noted(result, variables, _Kind.PURE)
+        return self._noted(result, variables, _Kind.WORK)
 
     def compiled(self, output: Value, workspace: Array) -> Callable[..., Any]:
         """A function of the parameters that gives the output again, or else NotImplemented.

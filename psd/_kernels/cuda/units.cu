@@ -20,11 +20,11 @@ __device__ void map_with_odds(
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS) add_noise(
-    T* matrix, T amplitude, unsigned key_low, unsigned key_high, Index first_row, Index size,
-    Index columns
+    const T* matrix, T amplitude, unsigned key_low, unsigned key_high, Index first_row, T* out,
+    Index size, Index columns
 ) {
     const auto change = [=](T entry, Index, T odd) { return entry + centred(odd, amplitude); };
-    map_with_odds(matrix, size, columns, key_low, key_high, first_row, matrix, change);
+    map_with_odds(matrix, size, columns, key_low, key_high, first_row, out, change);
 }
 
 template <typename T>
@@ -82,13 +82,11 @@ template <typename T>
 __global__ void __launch_bounds__(THREADS) softplus_sums(
     const T* field, const T* bias, T gain, double* out, Index rows, Index columns
 ) {
-    const int lane = threadIdx.x % WARP;
-    for (Index row = grid_thread() / WARP; row < rows; row += grid_threads() / WARP) {
+    WARP_FOR(row, rows) {
+        const T* entries = field + row * columns;
         double total = 0;
-        for (Index column = lane; column < columns; column += WARP) {
-            total += softplus(gain * (field[row * columns + column] + bias[column]));
-        }
+        LANE_FOR(j, columns) total += softplus(gain * (entries[j] + bias[j]));
         total = over_lanes<WARP>(Sum(), total);
-        if (lane == 0) out[row] = total;
+        if (threadIdx.x % WARP == 0) out[row] = total;
     }
 }

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(THREADS)
 im2col(const T* images, Window window, T* out, Index patches, int channels) {
     const Axis rows = window.rows, columns = window.columns;
     const int run = columns.size * channels, line = columns.length * channels;
-    for (Index patch = grid_thread() / WARP; patch < patches; patch += grid_threads() / WARP) {
+    WARP_FOR(patch, patches) {
         const Place place(patch, rows.positions, columns.positions, 1);
         const int top = origin(rows, place.y), left = origin(columns, place.x) * channels;
         for (int row = 0; row < rows.size; ++row) {
@@ -98,7 +98,7 @@ col2im(const T* patches, Window window, T* out, Index size, int channels) {
 // A convolution also leaves its bias and its ReLU to this pass.
 template <typename T>
 __global__ void __launch_bounds__(THREADS) pool(
-    const T* images, Window window, T* out, unsigned* winners, const T* bias, bool rectifies,
+    const T* images, Window window, const T* bias, bool rectifies, unsigned* winners, T* out,
     Index size, int channels
 ) {
     const Axis rows = window.rows, columns = window.columns;

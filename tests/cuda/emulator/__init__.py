@@ -22,7 +22,7 @@ _AS_THEY_ARE = """
 """
 _VIEWS = "broadcast_arrays broadcast_to diagonal flip moveaxis reshape transpose"
 _KERNELS = """
-    abs all any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax
+    abs add all any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax
     ascontiguousarray clip concatenate conj cos count_nonzero exp eye floor full invert isfinite
     isinf isnan left_shift log log1p matmul max maximum mean min minimum ones ones_like power
     right_shift round sign sin sqrt stack sum take tanh trace where zeros zeros_like
