@@ -19,6 +19,7 @@ from .._tree import Leaves, map_arrays
 from ._geometries import (
     Euclidean,
     FromFunction,
+    Spectral,
     as_matrix,
     checked_result,
     factored_along,
@@ -50,6 +51,8 @@ class Empty(Group):
 
 class Entries(Group):
     """Parameters of one dtype, in which each entry's step depends on that entry alone."""
+
+    is_replayable = True
 
     def __init__(self, rule: Any, params: Leaves) -> None:
         super().__init__(rule, params)
@@ -87,6 +90,9 @@ class Matrices(Group):
         self.slot_names = set(rule._slot_shapes(like.shape) or [PEAKS] * rule._is_normalized)
         is_plain = rule._is_fused and rule.preconditioner is rule._diagonal and not rule._out_axis
         is_stacked = is_plain and like.ndim > 1 and rule._geometry._takes_stacks(as_matrix(like))
+        # A large exact SVD waits to choose its method.
+        waits = type(rule._geometry) is Spectral and like.ndim > 1 and not is_stacked
+        self.is_replayable = is_plain and not (self.is_exposed or waits)
         room = (_HOST_STACK if on_host(like) else _DEVICE_STACK) if is_stacked else 0
         self.capacity = max(min(room // math.prod(like.shape), _kernels.MAX_STACK), 1)
 

@@ -227,7 +227,7 @@ class Request:
         in_place: bool = False,
     ) -> None:
         self.params, self.slots, self.peaks = params.copy(), state.slots.copy(), Peaks()
-        self.step, self.extras = int(state.step), extras
+        self.step, self.extras = _kernels.called_afresh(int, state.step), extras
         self.bridge = bridge  # gives users' code its own library's arrays
         self.in_place = in_place  # whether results may be written over the parameters and slots
 
@@ -236,6 +236,7 @@ class Group:
     """Parameters that one rule can move together. It holds no arrays."""
 
     capacity = sys.maxsize  # the most that a cohort may have
+    is_replayable = False  # whether a move runs no user's code, and never waits for a GPU
 
     def __init__(self, rule: Any, params: Leaves) -> None:
         self.rule, self.names = rule, list(params)
@@ -246,16 +247,16 @@ class Group:
 
     def advance(self, grads: Leaves, request: Request) -> None:
         """Move those that have a gradient, in cohorts that share a step size and a count."""
-        params, slots, rates = request.params, request.slots, self.rule.learning_rate
-        if "learning_rate" in request.extras:
-            rates = checked_learning_rate(request.extras["learning_rate"])
+        params, slots = request.params, request.slots
+        rates, kind = request.extras.get("learning_rate", self.rule.learning_rate), None
         cohorts: dict[tuple[int, Any], Any] = {}
         for name in self.names:
             if name in grads:
                 own = slots[name] = slots[name].copy()
-                rate = rate_of(rates, name) if type(rates) is dict else rates
-                # A schedule need not be hashable.
-                key = int(own.get(SKIPPED, 0)), rate if type(rate) is float else id(rate)
+                if type(rate := rates) is dict:
+                    # A schedule need not be hashable.
+                    kind = id(rate) if callable(rate := rate_of(rates, name)) else rate
+                key = int(own.get(SKIPPED, 0)), kind
                 if key not in cohorts:
                     cohorts[key] = [], [], [], [], rate
                 names, values, gradients, dicts, _ = cohorts[key]
@@ -295,6 +296,9 @@ class Plan:
         self.rules: dict[str, Rule] = {name: x.rule for x in groups for name in x.names}
         self.keywords = Rule._keywords.union(*(group.rule._keywords for group in groups))
         self._accepted: Any = None
+        self.is_replayable = all(group.is_replayable for group in self.groups)
+        like = next(iter(params.values()), None) if self.is_replayable else None
+        self._run = _kernels.replayed(self._move, like)
 
     def require_state(self, params: Leaves, state: State) -> None:
         """Refuse a state that belongs to other parameters or another optimizer."""
@@ -329,7 +333,14 @@ class Plan:
         """A step with no check and no wait. A parameter that ``grads`` lacks is left alone."""
         if extras and (unknown := extras.keys() - self.keywords):
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
-        request = Request(params, state, extras, bridge, in_place)
+        if "learning_rate" in extras:
+            extras = {**extras, "learning_rate": checked_learning_rate(extras["learning_rate"])}
+        return self._run(
+            params, grads, state, extras, None if self.is_replayable else bridge, in_place
+        )
+
+    def _move(self, params: Leaves, grads: Leaves, state: State, *options: Any) -> Any:
+        request = Request(params, state, *options)
         for group in self.groups:
             group.advance(grads, request)
         for name in params.keys() - grads.keys() if len(grads) < len(params) else ():

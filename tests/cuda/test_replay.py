@@ -7,7 +7,8 @@ import weakref
 import numpy as np
 import pytest
 
-from psd import _kernels, _keys
+import psd
+from psd import _kernels, _keys, models, optim
 from psd._backend import namespace
 from psd.optim._schedules import rate_at
 from tests.helpers import assert_close, assert_identical, to_numpy
@@ -156,3 +157,51 @@ def test_products_of_any_layout(cupy, rng, dtype, shape):
     for left in layouts(a):
         for right in layouts(b):
             assert_close(_kernels.matmul(left, right), a @ b, 10 * np.finfo(dtype).eps)
+
+
+LAYERS = [
+    *(models.Conv(3, 3), models.BatchNorm(), models.GELU(), models.MaxPool(2)),
+    models.Residual([models.Conv(3, 1), models.SiLU(), models.Dropout(0.2)]),
+    *(models.AveragePool(2, 1), models.Conv(4, 1), models.ReLU(), models.GlobalMaxPool()),
+    *(models.Dense(9), models.LayerNorm(), models.Tanh(), models.Dense(3)),
+]
+RUNS = {
+    "every layer": (models.Network((6, 6, 2), LAYERS, label_smoothing=0.1), None),
+    "regression": (models.MLP([72, 9, 3], loss="squared_error"), None),
+    "poisson": (models.MLP([72, 3], loss="poisson", penalty=0.1), optim.muon()),
+    "logistic": (models.MLP([72, 9, 9, 9, 3], loss="logistic"), optim.adamspectral(rank=2)),
+    "rbm": (models.RBM(72, 9, gibbs_steps=2), None),
+    "gaussian rbm": (models.RBM(72, 5, gibbs_steps=1, units="gaussian"), optim.sgd(1e-3)),
+}
+
+
+@pytest.mark.parametrize(("model", "optimizer"), RUNS.values(), ids=RUNS)
+def test_a_replayed_run_is_the_plain_one(cupy, rng, monkeypatch, model, optimizer):
+    x, y = rng.random((12, 6, 6, 2), np.float32), rng.integers(2, size=(12, 3))
+    data = (x,) if isinstance(model, models.RBM) else (x, y[:, 0] if model.label_smoothing else y)
+    settings = {"steps": 9, "batch_size": 6, "sample_weight": rng.random(12), "device": "cuda"}
+
+    def fit():
+        return psd.fit(model, *data, optimizer=optimizer, **settings).params
+
+    monkeypatch.setattr("psd._kernels.cuda.queues._queues.by_stream", {})
+    replayed = fit()
+    ways = [len(ways) for ways, _ in _kernels.cuda.queues.current_queue().replays.values()]
+    # The gradient and the step, and neither anew at every call.
+    assert sum(map(bool, ways)) >= 2
+    assert max(ways) <= 4
+    monkeypatch.setattr("psd._kernels.cuda.queues._queues.by_stream", {})
+    monkeypatch.setattr("psd._kernels.cuda.queues._MAX_WAYS", 0)
+    assert_identical(replayed, fit())
+
+
+def test_the_users_code_runs_at_every_step(cupy):
+    class Own(models.Sequential):
+        forward = counted(models.Sequential.forward)
+
+    layers = [models.Residual([Own([models.Dense(2)])])]
+    geometry = counted(lambda x: x)
+    settings = {"steps": 5, "optimizer": optim.steepest(0.1, geometry), "device": "cuda"}
+    psd.fit(models.Network(2, layers), np.eye(2), np.arange(2), **settings)
+    assert Own.forward.runs >= 5
+    assert geometry.runs == 2 * 5
