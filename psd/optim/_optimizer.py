@@ -335,9 +335,9 @@ class Plan:
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
         if "learning_rate" in extras:
             extras = {**extras, "learning_rate": checked_learning_rate(extras["learning_rate"])}
-        return self._run(
-            params, grads, state, extras, None if self.is_replayable else bridge, in_place
-        )
+        # Only the user's code needs the bridge, and a new one would count as another layout.
+        bridge = None if self.is_replayable else bridge
+        return self._run(params, grads, state, extras, bridge, in_place)
 
     def _move(self, params: Leaves, grads: Leaves, state: State, *options: Any) -> Any:
         request = Request(params, state, *options)

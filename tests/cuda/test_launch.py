@@ -60,8 +60,6 @@ def test_streams_do_not_share_scratch_space(cupy, cuda, emulated, monkeypatch):
 def test_every_formula_has_one_twin(cuda):
     names = [name for name, value in vars(formulas).items() if inspect.isfunction(value)]
     names = {name.removesuffix("_parts") for name in names if name.islower()}
-    # On a GPU this one is left to CuPy's operators.
-    names.remove("sigmoid_slope")
     text = Path(cuda.__file__).with_name("formulas.cu").read_text()
     assert sorted(re.findall(r"__device__ [\w<> ]+ (\w+)\(", text)) == sorted(names)
 

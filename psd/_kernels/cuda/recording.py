@@ -10,6 +10,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import cupy
@@ -186,14 +187,19 @@ def _array_function(function: Callable[..., Any], *args: Any, **keywords: Any) -
 
 
 class _Namespace:
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
     def __getattr__(self, name: str) -> Any:
-        member = getattr(_cupy.namespace(), name)
+        member = getattr(self._module, name)
+        if isinstance(member, ModuleType):
+            return _Namespace(member)
         if isinstance(member, type) or not callable(member) or name in ("finfo", "isdtype"):
             return member
         return functools.partial(_array_function, member)
 
 
-_NAMESPACE = _Namespace()
+_NAMESPACE = _Namespace(_cupy.namespace())
 
 
 class Recording:
