@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._backend import Array, namespace, on_host
-from .dispatch import cpu_kernels, empty_like, kernels_for
+from .dispatch import cpu_kernels, cuda_kernels, empty_like
 from .layers import activation
 from .products import column_sums, matmul
 from .windows import TAPS, Axis, Window, col2im, contiguous_as, im2col, pool, unpool
@@ -96,26 +96,27 @@ def convolve(
     rectifies: bool = False,
 ) -> tuple[Array, Array | None]:
     """Filter with ``weight`` (out, kh, kw, in) and add the bias; then `pool` and ReLU, if asked."""
-    if (kernels := kernels_for(images)) is None:
+    cpu, cuda = cpu_kernels(images), cuda_kernels(images)
+    if not (cpu or cuda):
         out = _joined([filtered for _, filtered in _by_patches(images, weight, window)])
         out, winners = pool(out, pooling, True) if pooling else (out, None)
         return activation(out, "relu" if rectifies else None, bias), winners
     out = empty_like(images, _output_shape(images, weight, pooling or window))
     winners = empty_like(out, out.shape, TAPS) if pooling else None
     images, weight = _checked(images, weight, window)
-    if not on_host(images):
+    if cuda:
         for some, filtered in _by_patches(images, weight, window):
             results = out[some], None if winners is None else winners[some]
-            kernels.pool(filtered, pooling or window.unpooled, *results, bias, rectifies)
+            cuda.pool(filtered, pooling or window.unpooled, *results, bias, rectifies)
         return out, winners
     bias = np.zeros(len(weight), out.dtype) if bias is None else contiguous_as(bias, (len(weight),))
     cut_images, cut_filters, over_blocks, cost = _in_blocks(window)
     if not _suits_winograd(images, over_blocks, pooling, cost):
-        kernels.convolve(images, weight, bias, window, pooling, rectifies, out, winners)
+        cpu.convolve(images, weight, bias, window, pooling, rectifies, out, winners)
         return out, winners
     if cut_images.taps > 1:
         images, weight = _blocks(images, cut_images), _blocks(weight, cut_filters)
-    kernels.winograd(images, weight, bias, over_blocks, pooling, rectifies, out, winners)
+    cpu.winograd(images, weight, bias, over_blocks, pooling, rectifies, out, winners)
     return out, winners
 
 

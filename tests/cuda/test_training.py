@@ -105,7 +105,7 @@ def test_a_warm_spectral_step_takes_few_launches(emulated, rng):
     _, state = optimizer.step(weight, weight, optimizer.init(weight))
     emulated.arrays.counts.clear()
     optimizer.step(weight, weight, state)
-    assert emulated.arrays.counts == {"launches": 25, "reads": 1}
+    assert emulated.arrays.counts == {"launches": 24, "reads": 1}
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
