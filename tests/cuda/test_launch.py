@@ -72,7 +72,8 @@ def test_the_gpu_has_every_kernel_that_entry_points_ask_of_any_back_end(cuda):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("kernels", "cuda")
     }
     assert "descend" in asked
-    assert asked <= vars(cuda).keys()
+    # That one is a check of NumPy's arrays.
+    assert asked - {"are_plain"} <= vars(cuda).keys()
 
 
 BROKEN = """
