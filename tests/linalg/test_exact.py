@@ -177,7 +177,7 @@ def test_a_result_that_overflows_is_an_error(xp, side):
 
 
 @pytest.mark.parametrize("shape", [(300, 256), (90, 400)], ids=str)
-@pytest.mark.parametrize("batch", [1, 20, 59, 61, 89])
+@pytest.mark.parametrize("batch", [1, 20, 44, 45, 89])
 def test_the_gradient_of_a_small_batch(rng, shape, batch):
     errors, inputs = (rng.standard_normal((batch, side), np.float32) for side in shape)
     x = errors.T @ np.maximum(inputs, 0)

@@ -75,7 +75,8 @@ def cholesky_qr(tall: Array, shift: float) -> Array:
 
 def gram_range(gram: Array, floor: float) -> Array | None:
     """Orthonormal columns outside which ``gram`` is noise, or None if they would be many."""
-    rows = np.zeros((2 * len(gram) // 3, small.padded(len(gram))))
+    # Rows an odd number of vectors apart do not crowd the cache.
+    rows = np.zeros((len(gram) // 2, small.padded(len(gram)) | small.padded(1)))
     rank = small.pivoted_cholesky(gram, floor, gram.diagonal().copy(), rows)
     # Pivoting leaves rows that differ in scale, but are far from dependent.
     return cholesky_qr(rows[:rank, : len(gram)].T, 0.0) if rank else None
