@@ -145,8 +145,8 @@ def approx_sharp(x: Any, rank: int = 30, rng: _keys.Rng = 0) -> Array:
 
     It is ``sum(s) * (U V.T + Y / ‖Y‖₂)``, where ``U, s, V`` is a randomized SVD and ``Y`` is what
     that leaves of ``x``. The sum has only ``rank`` terms, so the result is shorter than `sharp`'s.
-    If ``x`` has no more than ``rank`` singular values, the two agree. Small matrices get an
-    exact SVD, which is faster there.
+    If ``x`` has no more than ``rank`` singular values, the two agree. Small and thin matrices get
+    an exact SVD, which is faster there.
 
     Parameters
     ----------

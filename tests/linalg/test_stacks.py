@@ -1,10 +1,13 @@
 """Small matrices and stacks of them, which kernels take whole, against a float64 SVD."""
 
+from bisect import bisect
+
 import numpy as np
 import pytest
 
 import psd
-from tests.helpers import assert_close, to_numpy, to_xp, with_spectrum
+from psd import _kernels
+from tests.helpers import algorithm_5, assert_close, svd_sharp, to_numpy, to_xp, with_spectrum
 
 SHAPES = [(1, 1), (1, 7), (9, 1), (10, 10), (5, 3, 3), (2, 3, 17, 8), (11, 33, 70), (2, 130, 101)]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -40,6 +43,23 @@ def test_randomized_operators_are_exact_here(xp, dtype, rng, shape):
     left, values, right = to_numpy(psd.linalg.randomized_svd(to_xp(xp, x), 3))
     leading = with_values(x, lambda s: s * (np.arange(s.shape[-1]) < 3))
     assert_close((left * values[..., None, :]) @ right, leading, tolerance(dtype))
+
+
+@pytest.mark.parametrize("shape", [(20, 3000), (3000, 20)], ids=str)
+@pytest.mark.parametrize("count", [4, 20])
+def test_approx_sharp_of_a_long_thin_matrix_is_exact(xp, dtype, shape, count):
+    x = with_spectrum(shape, np.geomspace(1, 0.01, count)).astype(dtype)
+    expected = algorithm_5(x, 10) if count > 10 else svd_sharp(x, count)
+    assert_close(psd.approx_sharp(to_xp(xp, x), 10), expected, tolerance(dtype))
+
+
+@pytest.mark.parametrize("side", [1, 17, 100])
+def test_the_longest_matrix_that_a_kernel_takes_whole(dtype, rng, side):
+    x = rng.standard_normal((2, 6000, side)).astype(dtype)
+    x = x[:, : bisect(range(1, 6000), False, key=lambda n: not _kernels.has_small_kernel(x[:, :n]))]
+    assert _kernels.has_small_kernel(x)
+    for found in psd.polar(x), psd.newton_schulz(x, steps=9):
+        assert_close(found, with_values(x, np.sign), 20 * tolerance(dtype))
 
 
 @pytest.mark.parametrize("shape", [(9, 12), (12, 9)], ids=str)

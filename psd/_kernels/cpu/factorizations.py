@@ -54,9 +54,7 @@ def _widened_and_gram(tall: Array) -> tuple[Array, Array]:
     wide = aligned_empty((rows, side), np.dtype(float))
     parts = np.zeros((tasks, side, side))
     _gram(tasks, tall.size * side // 8, contiguous(tall), wide, parts)
-    gram = np.zeros((side, side))
-    small.sum_symmetric(parts, gram)
-    return wide, gram
+    return wide, np.add.reduce(parts)
 
 
 def _transformed(tall: Array, wide: Array, factor: Array, is_upper: bool = False) -> Array:

@@ -1,6 +1,7 @@
 """Dense algebra on small symmetric float64 matrices, whose side is a whole number of vectors.
 
-LAPACK takes three times as long at these sizes, and wakes BLAS's threads.
+LAPACK takes three times as long at these sizes, and wakes BLAS's threads. Each row need be filled
+in only from the vector that holds its diagonal entry, except for `pivoted_cholesky`.
 """
 
 import math
@@ -58,17 +59,6 @@ def dot_rows(first: Array, i: int, second: Array, k: int) -> float:
     for j in range(0, side, width):
         total += load(first, i * side + j, width) * load(second, k * side + j, width)
     return simd.sum(total)
-
-
-@compiled
-def sum_symmetric(parts: Array, total: Array) -> None:
-    """Add upper triangles to the zeros of ``total``, and mirror the sum."""
-    side = len(total)
-    for row in range(len(parts) * side):
-        mix_rows(total, row % side, 1.0, parts, row, 1.0)
-    for i in range(side):
-        for j in range(i):
-            total[i, j] = item(total, j * side + i)
 
 
 @compiled
@@ -165,8 +155,7 @@ def next_reflection(matrix: Array, k: int, work: Array, parts: int, floor: float
 def reflect_rows(matrix: Array, first: int, stop: int, work: Array, part: int) -> None:
     """Apply the last reflection to some rows, and in the same pass multiply by the next normal.
 
-    A row is kept only from the vector that holds its diagonal entry. Past that vector, it also
-    stands for a column.
+    Past the vector that holds its diagonal entry, a row also stands for a column.
     """
     never_inline()
     side, width, i = matrix.shape[1], lanes(matrix), first

@@ -49,16 +49,13 @@ def _numbers(task: int, stack: Array, shape: Shape) -> range:
 
 @subroutine
 def _rooms(workspace: int, like: Array, shape: Shape) -> tuple[Array, ...]:
-    """A tall matrix, a square and a row in one slot, and the other slot cut up in two ways.
-
-    Those are a pair of squares, and rows for another tall matrix and a square.
-    """
+    """A tall matrix, a square and a row; then the other slot as two squares, and as spare rows."""
     long, pitch = max(shape), square_side(min(shape), like.itemsize)
-    size, pair = (long + pitch + 1) * pitch, (2, pitch, pitch)
+    size = (long + pitch + 1) * pitch
     one = in_workspace(workspace, 0, like, _SLOT_SIZE)
     other = in_workspace(workspace, 1, like, _SLOT_SIZE)
     first, second = one[:size].reshape(-1, pitch), other[:size].reshape(-1, pitch)
-    work = other[: 2 * pitch * pitch].reshape(pair)
+    work = other[: 2 * pitch * pitch].reshape(2, pitch, pitch)
     return first[:long], first[long:-1], first[-1, : min(shape)], work, second
 
 
