@@ -77,6 +77,8 @@ def on_host(array: Array) -> bool:
 
 def asarray_like(values: Any, like: Array, dtype: Any = None) -> Array:
     """Put host values into the library and on the device of ``like``."""
+    if isinstance(like, _NUMPY_TYPES):
+        return np.asarray(values, dtype)
     return namespace(like).asarray(values, dtype=dtype, device=device_of(like))
 
 

@@ -57,7 +57,7 @@ def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
 def largest_magnitudes(arrays: list[Array]) -> list[Array]:
     """The peak of each of some arrays of one dtype and device."""
     if (cpu := cpu_kernels(arrays[0])) and cpu.are_plain(arrays, len(arrays)):
-        return cpu.largest_magnitudes(arrays)
+        return cpu.largest_magnitudes(arrays).tolist()
     return [*map(largest_magnitude, arrays)]
 
 

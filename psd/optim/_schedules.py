@@ -42,12 +42,27 @@ def _scheduled(schedule: Schedule, step: int) -> float:
     return _checks.number(f"learning_rate({step})", schedule(step))
 
 
-def _warmed(step: int, warmup: int) -> float:
-    return min((step + 1) / (warmup + 1), 1.0)
+class _Warmed:
+    """A schedule whose first steps are scaled down."""
+
+    warmup: int
+
+    def _full(self, step: int) -> float:
+        raise NotImplementedError
+
+    def __call__(self, step: int) -> float:
+        """The step size at a step.
+
+        Parameters
+        ----------
+        step : int
+            Counted from 0.
+        """
+        return self._full(step) * min((step + 1) / (self.warmup + 1), 1.0)
 
 
 @dataclass(frozen=True)
-class _Annealing:
+class _Annealing(_Warmed):
     peak: float
     steps: int
     hold: float = 0.0
@@ -67,17 +82,9 @@ class _Annealing:
     def _shape(self, remaining: float) -> float:
         return remaining
 
-    def __call__(self, step: int) -> float:
-        """The step size at a step.
-
-        Parameters
-        ----------
-        step : int
-            Counted from 0.
-        """
+    def _full(self, step: int) -> float:
         remaining = min(max((1 - step / self.steps) / (1 - self.hold), 0.0), 1.0)
-        rate = self.final + (self.peak - self.final) * self._shape(remaining)
-        return rate * _warmed(step, self.warmup)
+        return self.final + (self.peak - self.final) * self._shape(remaining)
 
 
 @storable("linear_decay")
@@ -137,7 +144,7 @@ class CosineDecay(_Annealing):
 
 @storable("exponential_decay")
 @dataclass(frozen=True)
-class ExponentialDecay:
+class ExponentialDecay(_Warmed):
     """Start at ``peak`` and halve every ``half_life`` steps.
 
     Parameters
@@ -167,15 +174,8 @@ class ExponentialDecay:
             warmup=_checks.count("warmup", self.warmup, minimum=0),
         )
 
-    def __call__(self, step: int) -> float:
-        """The step size at a step.
-
-        Parameters
-        ----------
-        step : int
-            Counted from 0.
-        """
-        return self.peak * 0.5 ** (step / self.half_life) * _warmed(step, self.warmup)
+    def _full(self, step: int) -> float:
+        return self.peak * 0.5 ** (step / self.half_life)
 
 
 @storable("inverse_time_decay")
@@ -198,5 +198,5 @@ class InverseTimeDecay(ExponentialDecay):
     0.2
     """
 
-    def __call__(self, step: int) -> float:
-        return self.peak / (1 + step / self.half_life) * _warmed(step, self.warmup)
+    def _full(self, step: int) -> float:
+        return self.peak / (1 + step / self.half_life)

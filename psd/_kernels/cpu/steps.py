@@ -22,19 +22,12 @@ from .team import parallel
 CHUNK = 16384
 # From this size on, a result would leave the cache before the next step reads it.
 _UNCACHED_BYTES = 2**23
-# A task of `diagonal_step` searches the list for its share, so there are not too many.
+# A task over a list of arrays searches it for its share, so there are not too many.
 _MAX_TASKS = 512
 # Shares of an array start at multiples of this, so that vectors stay aligned.
 _GRAIN = 32
 # How many vectors ahead memory is asked for.
 _AHEAD = 8
-NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
-
-
-def flat(like: Array, *arrays: Array | None) -> tuple[Array, ...]:
-    """Vectors, which are empty for None."""
-    nothing = NOTHING[like.itemsize]
-    return tuple([nothing if x is None else x.ravel() for x in arrays])
 
 
 @intrinsic
@@ -63,43 +56,6 @@ def chunk(task: int, array: Array) -> range:
     return range(task * CHUNK, min(task * CHUNK + CHUNK, array.size), lanes(array))
 
 
-@compiled
-def _peak_of_chunk(task: int, x: Array) -> float:
-    peak = full(x, 0)
-    for at in chunk(task, x):
-        peak = simd.larger_magnitude(peak, load(x, at, x.size - at))
-    return simd.max(peak)
-
-
-@parallel
-def _largest_magnitude(task: int, x: Array, parts: int, peaks: Array) -> None:
-    member, part = divmod(task, parts)
-    raise_peak(peaks, member, _peak_of_chunk(part, x[member]))
-
-
-def largest_magnitude(x: Array, stack: tuple[int, ...] = ()) -> Array:
-    """The peak of ``x``."""
-    if x.size <= CHUNK and not stack:
-        # Every argument is checked with this, so for small ones its overhead counts.
-        return x.dtype.type(_peak_of_chunk(0, x.ravel()))
-    peaks = np.zeros(stack or 1, x.dtype)
-    x = x.ravel().reshape(peaks.size, -1)
-    parts = -(-x.shape[1] // CHUNK)
-    _largest_magnitude(peaks.size * parts, x.size, x, parts, peaks)
-    return peaks if stack else peaks[0]
-
-
-@parallel
-def _largest_magnitudes(task: int, arrays: int, span: int, peaks: Array) -> None:
-    """Tasks share the entries as in `_diagonal_step`, so each finds them in its cache there."""
-    start = task * span
-    for member in range(peaks.size):
-        x = listed(arrays, member, peaks)[max(start, 0) : max(start + span, 0)]
-        for part in range(-(-x.size // CHUNK)):
-            raise_peak(peaks, member, _peak_of_chunk(part, x))
-        start -= size_of(arrays, member) + -size_of(arrays, member) % _GRAIN
-
-
 def _tasks_over(sizes: list[int]) -> tuple[int, int, int]:
     """For arrays laid end to end: the number of tasks, their work, and the entries of each."""
     total = sum(sizes) + _GRAIN * len(sizes)
@@ -107,12 +63,40 @@ def _tasks_over(sizes: list[int]) -> tuple[int, int, int]:
     return -(-total // span), total, span
 
 
-def largest_magnitudes(arrays: list[Array]) -> list[float]:
+@compiled
+def _peak_of(x: Array) -> float:
+    peak = full(x, 0)
+    for at in range(0, x.size, lanes(x)):
+        peak = simd.larger_magnitude(peak, load(x, at, x.size - at))
+    return simd.max(peak)
+
+
+@parallel
+def _largest_magnitudes(task: int, arrays: int, span: int, peaks: Array) -> None:
+    """Tasks share the entries as in `_diagonal_step`, so each finds them in its cache there."""
+    start = task * span
+    for member in range(peaks.size):
+        x = listed(arrays, member, peaks)
+        if start < x.size and start + span > 0:
+            raise_peak(peaks, member, _peak_of(x[max(start, 0) : start + span]))
+        start -= x.size + -x.size % _GRAIN
+
+
+def largest_magnitudes(arrays: list[Array]) -> Array:
     """The peak of each."""
     tasks, total, span = _tasks_over([x.size for x in arrays])
     peaks = np.zeros(len(arrays), arrays[0].dtype)
     _largest_magnitudes(tasks, total, id(arrays), span, peaks)
-    return peaks.tolist()
+    return peaks
+
+
+def largest_magnitude(x: Array, stack: tuple[int, ...] = ()) -> Array:
+    """The peak of ``x``."""
+    if stack:
+        return largest_magnitudes([*x.ravel().reshape(*stack, -1)])
+    # Every argument is checked with this, so for small ones its overhead counts.
+    is_small = x.size <= CHUNK
+    return x.dtype.type(_peak_of(x.ravel())) if is_small else largest_magnitudes([x.ravel()])[0]
 
 
 @inline
