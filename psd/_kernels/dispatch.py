@@ -6,7 +6,7 @@ import importlib
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -107,16 +107,11 @@ def called_afresh(function: Callable[..., Any], *args: Any) -> Any:
     return recording.compute(function, *args) if recording else function(*args)
 
 
-def empties_like(arrays: Sequence[Array | None]) -> list[Any]:
-    """Room for an elementwise result like each array, and None for None."""
-    return [
-        np.empty(x.shape, x.dtype)
-        if type(x) is np.ndarray and x.size < _MIN_ALIGNED_ENTRIES
-        else None
-        if x is None
-        else empty_like(x, x.shape)
-        for x in arrays
-    ]
+def allocator(like: Array, size: int) -> Callable[[tuple[int, ...], np.dtype], Array]:
+    """What gives room for elementwise results, of at most this size, beside ``like``."""
+    if type(like) is np.ndarray:
+        return np.empty if size < _MIN_ALIGNED_ENTRIES else aligned_empty
+    return _cuda().empty
 
 
 def empty_like(like: Array, shape: tuple[int, ...], dtype: np.dtype | None = None) -> Array:

@@ -15,13 +15,13 @@ import numpy as np
 
 from .._backend import Array, asarray_like, cast, is_numpy, namespace, on_host, reshaped
 from . import formulas
-from .dispatch import cpu_kernels, cuda_kernels, empties_like, empty_like, kernels_for
+from .dispatch import allocator, cpu_kernels, cuda_kernels, kernels_for
 from .formulas import History
 
 Stack: TypeAlias = tuple[int, ...]
 # What a parameter remembers of its gradients: momentum, square and unit, or None for each that it
 # does not keep. With a unit, an array of one number, the square is that of ``gradient / unit``.
-Moments: TypeAlias = Sequence[Array | None]
+Moments: TypeAlias = tuple[Array | None, Array | None, Array | None]
 # A GPU's reductions have scratch space for this many members.
 MAX_STACK = 64
 
@@ -137,10 +137,11 @@ def diagonal_step(
     ``kept``. It returns the new arrays in the same order, and the parameters' peaks. The history
     must have no relative damping.
     """
-    count = len(gradients)
-    if kernels := kernels_for(gradients[0]):
+    count, like = len(gradients), gradients[0]
+    if kernels := kernels_for(like):
         arrays, sizes = _plain(kernels, gradients + old, count), [x.size for x in gradients]
-        new = arrays[count:] if in_place else empties_like(arrays[count:])
+        empty, dtype = allocator(like, max(sizes)), like.dtype
+        new = arrays[count:] if in_place else [empty(x.shape, dtype) for x in old]
         return new, kernels.diagonal_step(arrays + new, sizes, kept, history, keep, rate)
     xp, new = namespace(old[0]), list(old)
     with np.errstate(all="ignore"):
@@ -178,10 +179,14 @@ def precondition(
         return gradient, None, moments, gradient_peak
     if kernels := kernels_for(gradient):
         gradient, momentum, square = _plain(kernels, [gradient, momentum, square])
-        kept = (None, None) if in_place else (momentum, square)
-        scaled, scale, *new = empties_like((gradient, square, *kept, unit))
-        new[:2] = (momentum, square) if in_place else new[:2]
         inputs = gradient, momentum, square, unit, gradient_peak, history
+        empty, shape, dtype = allocator(gradient, gradient.size), gradient.shape, gradient.dtype
+        scaled, scale = empty(shape, dtype), None if square is None else empty(shape, dtype)
+        new = (
+            momentum if in_place or momentum is None else empty(momentum.shape, dtype),
+            square if in_place or square is None else empty(square.shape, dtype),
+            None if unit is None else empty(unit.shape, dtype),
+        )
         return scaled, scale, new, kernels.precondition(stack, *inputs, scaled, scale, *new)
     xp, scaled, scale = namespace(gradient), gradient, None
     if unit is not None:
@@ -199,7 +204,7 @@ def precondition(
             root = root + formulas.least_root(xp.mean(root), idle, history)
         scale = math.sqrt(history.gradient_scale) * formulas.reciprocal(xp, root)
         scaled = formulas.propagate_nan(scaled, square) * scale
-    return scaled, scale, [momentum, square, unit], largest_magnitude(scaled)
+    return scaled, scale, (momentum, square, unit), largest_magnitude(scaled)
 
 
 def _recombine(
@@ -221,7 +226,9 @@ def _recombine(
     if kernels := kernels_for(dense):
         dense, param, scale, out = _plain(kernels, [dense, param, scale, out])
         if out is None:
-            out = empty_like(dense, dense.shape if param is None else param.shape)
+            out = allocator(dense, dense.size)(
+                (dense if param is None else param).shape, dense.dtype
+            )
         inputs = param, dense, scale, weight, left, right, rank, keep, rate
         return out, kernels.descend(*inputs, out, stack, *factors)
     formed = weight * dense

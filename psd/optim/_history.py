@@ -77,7 +77,7 @@ class Momentum(Part):
             x, _ = unit_length(x, _kernels.largest_magnitude(x))
         history = histories(self, None, x)(step)
         followed, _, moments, _ = _kernels.precondition(x, as_moments(slots), history)
-        return followed, as_slots(moments)
+        return followed, put_moments({}, moments)
 
 
 @storable("preconditioner")
@@ -163,7 +163,7 @@ class Preconditioner(Part):
             xp, (_, square, unit) = namespace(x), moments
             rms = formulas.damped_rms(xp, square, history) * unit
             x = formulas.without_stale(xp, x, gradient, rms)
-        return geometry(x * inverse) * inverse, as_slots(moments)
+        return geometry(x * inverse) * inverse, put_moments({}, moments)
 
 
 def histories(
@@ -192,6 +192,9 @@ def as_moments(slots: Leaves) -> Moments:
     return slots.get("momentum"), slots.get("square"), slots.get(UNIT)
 
 
-def as_slots(moments: Moments) -> Leaves:
-    """The moments that are kept, by name."""
-    return {_MOMENTS[i]: x for i, x in enumerate(moments) if x is not None}
+def put_moments(slots: Leaves, moments: Moments) -> Leaves:
+    """Put the moments that are kept into the slots, and return those."""
+    for i, x in enumerate(moments):
+        if x is not None:
+            slots[_MOMENTS[i]] = x
+    return slots

@@ -25,10 +25,10 @@ from ._geometries import (
     factored_along,
     from_matrix,
 )
-from ._history import as_moments, as_slots, histories
+from ._history import as_moments, histories, put_moments
 from ._optimizer import Cohort, Group, Moved, Request
 from ._stacks import joined, joined_slots
-from ._state import PEAKS
+from ._state import PEAKS, SKIPPED
 
 # The method of each part.
 METHODS = {"momentum": "update", "preconditioner": "wrap", "geometry": "direction"}
@@ -62,15 +62,19 @@ class Entries(Group):
 
     def move(self, cohort: Cohort, request: Request) -> Moved:
         params, grads, slots, step, rate = cohort
-        old = params + [own[slot] for slot in self.moments for own in slots]
+        old = params.copy()
+        for slot in self.moments:
+            for own in slots:
+                old.append(own[slot])
         history, keep = self.history(step), 1 - rate * self.rule.weight_decay
         new, peaks = _kernels.diagonal_step(
             grads, old, self.kept, history, keep, rate, request.in_place
         )
-        for slot in self.moments[::-1]:
-            for own in slots[::-1]:
-                own[slot] = new.pop()
-        return new, peaks
+        moments = iter(new[len(params) :])
+        for slot in self.moments:
+            for own in slots:
+                own[slot] = next(moments)
+        return new[: len(params)], peaks
 
 
 def _has_failed(peak: Array) -> bool:
@@ -87,7 +91,7 @@ class Matrices(Group):
         self.history = histories(rule.momentum, rule._diagonal, like) if rule._is_fused else None
         # The user's code might hide a gradient that is not finite.
         self.is_exposed = not rule._is_fused or isinstance(rule._geometry, FromFunction)
-        self.slot_names = set(rule._slot_shapes(like.shape) or [PEAKS] * rule._is_normalized)
+        self.slot_names = set(self.slot_shapes(like.shape) or [PEAKS] * rule._is_normalized)
         is_plain = rule._is_fused and rule.preconditioner is rule._diagonal and not rule._out_axis
         is_stacked = is_plain and like.ndim > 1 and rule._geometry._takes_stacks(as_matrix(like))
         # A large exact SVD waits to choose its method.
@@ -96,23 +100,29 @@ class Matrices(Group):
         room = (_HOST_STACK if on_host(like) else _DEVICE_STACK) if is_stacked else 0
         self.capacity = max(min(room // math.prod(like.shape), _kernels.MAX_STACK), 1)
 
+    # The peaks report any overflow, and by name.
+    @np.errstate(all="ignore")
     def move(self, cohort: Cohort, request: Request) -> Moved:
-        params, grads, slots, step, rate = cohort
-        for own in slots:
+        params, grads, dicts, step, rate = cohort
+        param, gradient, slots, in_place = params[0], grads[0], dicts[0], request.in_place
+        for own in dicts:
             if not own.keys() >= self.slot_names:
-                self._complete(own, params[0])
-        if len(params) == 1:
-            inputs = params[0], grads[0], slots[0], step, rate
-            moved, new, peak = self.step(*inputs, (), request.in_place, request.bridge)
-            slots[0] |= new
+                self._complete(own, param)
+        stack: tuple[int, ...] = ()
+        if len(params) > 1:
+            # The stacks are copies, so the results may take their place.
+            stack, in_place = (len(params),), True
+            param, gradient, slots = joined(params), joined(grads), joined_slots(dicts)
+        needs_peak = self.rule._is_normalized or self.is_exposed
+        peak = _kernels.largest_magnitude(gradient, stack) if needs_peak else None
+        found = self.direction(gradient, peak, slots, step, stack, in_place, request.bridge)
+        moved, peak = self.descend(param, *found, peak, slots, rate, stack, in_place)
+        if not stack:
             return [moved], [peak] if on_host(peak) else peak.reshape(1)
-        # The stacks are copies, so the results may take their place.
-        inputs = joined(params), joined(grads), joined_slots(slots), step, rate
-        moved, new, peaks = self.step(*inputs, (len(params),), True, None)
-        for slot, stack in new.items():
-            for own, x in zip(slots, stack, strict=True):
+        for slot, members in slots.items():
+            for own, x in zip(dicts, members, strict=True):
                 own[slot] = x
-        return [*moved], peaks
+        return [*moved], peak
 
     def _complete(self, slots: Leaves, param: Array) -> None:
         """Add the small slots that a checkpoint of version 1 lacks."""
@@ -121,31 +131,6 @@ class Matrices(Group):
         if self.rule._is_normalized:
             slots.setdefault(PEAKS, zeros_like(param, (2,)))
 
-    # The peaks report any overflow, and by name.
-    @np.errstate(all="ignore")
-    def step(
-        self,
-        param: Array,
-        gradient: Array,
-        slots: Leaves,
-        step: int,
-        rate: float,
-        stack: tuple[int, ...],
-        in_place: bool,
-        bridge: Bridge | None,
-    ) -> tuple[Array, Leaves, Array]:
-        """``keep * param - rate * D``, the slots that have changed, and the result's peak."""
-        gradient_peak = None
-        if self.rule._is_normalized or self.is_exposed:
-            gradient_peak = _kernels.largest_magnitude(gradient, stack)
-        direction, scale, new = self.direction(
-            gradient, gradient_peak, slots, step, stack, in_place, bridge
-        )
-        moved, peak = self.descend(
-            param, direction, scale, gradient_peak, slots, new, rate, stack, in_place
-        )
-        return moved, new, peak
-
     def descend(
         self,
         param: Array,
@@ -153,15 +138,14 @@ class Matrices(Group):
         scale: Array | None,
         gradient_peak: Array,
         slots: Leaves,
-        new: Leaves,
         rate: float,
         stack: tuple[int, ...],
         in_place: bool,
     ) -> tuple[Array, Array]:
-        """Set the direction's length, and move. The slots that change are put into ``new``."""
+        """``keep * param - rate * D`` and its peak, once the length of ``D`` is set."""
         rule, fade = self.rule, None
         if rule._is_normalized:
-            fade, new[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
+            fade, slots[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
         keep = 1 - rate * rule.weight_decay
         moved, peak = _kernels.descend(
             param, direction, scale, keep, rate, rule.rms, fade, stack, in_place
@@ -177,22 +161,24 @@ class Matrices(Group):
         stack: tuple[int, ...],
         in_place: bool,
         bridge: Bridge | None,
-    ) -> tuple[Direction, Array | None, Leaves]:
-        """``D`` before its length is set, as a direction times ``1 / P``, and the changed slots."""
+    ) -> tuple[Direction, Array | None]:
+        """``D`` before its length is set, as a direction times ``1 / P``. It renews the slots."""
         rule, geometry, history = self.rule, self.rule._geometry, self.history(step)
         x, scale, moments, peak = _kernels.precondition(
             gradient, as_moments(slots), history, peak, stack, in_place
         )
         if _has_failed(peak):
-            return Direction(x), None, {}
-        x, new = _kernels.zero_if_negligible(x, peak), as_slots(moments)
+            return Direction(x), None
+        x = _kernels.zero_if_negligible(x, peak)
+        put_moments(slots, moments)
         if bridge and self.is_exposed:
             geometry = FromFunction(bridge.take(geometry.function))
         if stack:
             direction, sketch = geometry._factored(x.reshape(*x.shape[:2], -1), slots, step)
         else:
             direction, sketch = factored_along(geometry, rule._out_axis, x, slots, step)
-        return direction, scale, new | sketch
+        slots |= sketch
+        return direction, scale
 
 
 class Whitened(Matrices):
@@ -220,7 +206,7 @@ class Whitened(Matrices):
                 direction, sketch = factored_along(geometry, 0, x, own, step)
                 own |= sketch
                 scale = outer(after, layouts[i].shape[0])
-            x, peak = self.descend(params[i], direction, scale, peak, own, own, rate, (), in_place)
+            x, peak = self.descend(params[i], direction, scale, peak, own, rate, (), in_place)
             moved.append(x)
             peaks.append(peak)
         return moved, peaks if on_host(peak) else peak.reshape(1)
@@ -240,9 +226,20 @@ def _unchanged(tree: Any) -> Any:
 class ByParts(Matrices):
     """One parameter, whose direction comes from the parts' public methods."""
 
+    def init_slots(self, param: Array) -> Leaves:
+        slots = {PEAKS: zeros_like(param, (2,))} if self.rule._is_normalized else {}
+        for role, part in self.rule._parts.items():
+            own = part.init(as_matrix(param, self.rule._out_axis))
+            if not isinstance(own, Mapping):
+                raise TypeError(f"{role}.init must return a dict of arrays, not {type(own)}")
+            if taken := own.keys() & {*slots, PEAKS, SKIPPED}:
+                raise ValueError(f"the {role}'s slots {sorted(taken)} need other names")
+            slots |= own
+        return slots
+
     def direction(
         self, gradient: Array, peak: Array | None, slots: Leaves, step: int, *options: Any
-    ) -> tuple[Direction, None, Leaves]:
+    ) -> tuple[Direction, None]:
         rule, bridge = self.rule, options[-1]
         give, take = (bridge.give, bridge.take) if bridge else (_unchanged, _unchanged)
         changed: Leaves = {}
@@ -267,4 +264,5 @@ class ByParts(Matrices):
             x = apply("geometry", x)
         else:
             x = apply("preconditioner", x, give(matrix), lambda y: give(apply("geometry", take(y))))
-        return Direction(from_matrix(x, gradient.shape or (1,), rule._out_axis)), None, changed
+        slots |= changed
+        return Direction(from_matrix(x, gradient.shape or (1,), rule._out_axis)), None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,10 +13,9 @@ from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
-from ._optimizer import Group, Optimizer, Request, Rule
+from ._optimizer import Group, Optimizer, Request
 from ._packing import Packing
 from ._schedules import LearningRate
-from ._state import Shapes
 from ._steepest import Steepest
 
 # A step diagonalises the Hessian: seconds at this size, and eight times more for each doubling.
@@ -43,10 +42,11 @@ def _checked_operator(name: str, value: Any, gradient: Array, ndims: tuple[int, 
 
 
 @dataclass(frozen=True, eq=False)
-class _OnOneVector(Rule):
+class _OnOneVector(Optimizer):
     """Gradient descent along a direction that is computed from all the gradients together."""
 
     descent: Any
+    _keyword: ClassVar[str]  # of the extra that a step takes
 
     def __post_init__(self) -> None:
         if not isinstance(self.descent, Steepest):
@@ -59,17 +59,6 @@ class _OnOneVector(Rule):
         """
         raise NotImplementedError
 
-    @property
-    def learning_rate(self) -> LearningRate:
-        """That of the descent."""
-        return self.descent.learning_rate
-
-    def _init_slots(self, param: Array) -> Leaves:
-        return self.descent._init_slots(param)
-
-    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
-        return self.descent._slot_shapes(shape)
-
     def _groups(self, params: Leaves) -> list[Group]:
         return [_Joint(self, params)]
 
@@ -77,9 +66,10 @@ class _OnOneVector(Rule):
 class _Joint(Group):
     """All the parameters of a rule that sees them as one vector."""
 
-    def __init__(self, rule: _OnOneVector, params: Leaves) -> None:
-        super().__init__(rule, params)
-        self.descents = rule.descent._groups(params)
+    def __init__(self, optimizer: _OnOneVector, params: Leaves) -> None:
+        super().__init__(optimizer.descent, params)
+        self.direction, self.keywords = optimizer._direction, frozenset({optimizer._keyword})
+        self.descents = self.rule._groups(params)
 
     def advance(self, grads: Leaves, request: Request) -> None:
         params = {name: request.params[name] for name in self.names}
@@ -90,7 +80,7 @@ class _Joint(Group):
         # Mixing would spread a fault, and the wrong parameter would get the blame.
         if all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
             with np.errstate(all="ignore"):
-                directions = packing.unpack(self.rule._direction(x, gradient, free, request))
+                directions = packing.unpack(self.direction(x, gradient, free, request))
             grads = {name: directions[name] for name in grads}
         for group in self.descents:
             group.advance(grads, request)
@@ -101,7 +91,7 @@ class _Joint(Group):
 class Newton(_OnOneVector):
     """The optimizer that `newton` builds."""
 
-    _keywords = Rule._keywords | {"hessian"}
+    _keyword = "hessian"
     damping: float
     indefinite: str
 
@@ -143,7 +133,7 @@ class Newton(_OnOneVector):
 class Preconditioned(_OnOneVector):
     """The optimizer that `preconditioned` builds."""
 
-    _keywords = Rule._keywords | {"preconditioner"}
+    _keyword = "preconditioner"
     preconditioner: Array | Callable[[Array], Array] | None
 
     def _direction(self, x: Array, gradient: Array, free: Array | None, request: Request) -> Array:

@@ -4,12 +4,12 @@ import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .. import _kernels, _tree
-from .._backend import Array, is_narrow, namespace, on_host, to_numpy
+from .._backend import Array, is_narrow, namespace, on_host, to_numpy, zeros_like
 from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
 from ._schedules import checked_learning_rate, rate_at, rate_of
@@ -103,8 +103,8 @@ class Optimizer:
         """
         leaves = _tree.flatten("params", params)
         _tree.require_one_place(leaves)
-        rules = self._plan(leaves).rules
-        return State(0, {name: rules[name]._init_slots(x) for name, x in leaves.items()})
+        groups = self._plan(leaves).group_of
+        return State(0, {name: groups[name].init_slots(x) for name, x in leaves.items()})
 
     def step(self, params: Tree, grads: Tree, state: Any, **extras: Any) -> tuple[Tree, Any]:
         """Take one step. No input is written to.
@@ -184,9 +184,7 @@ class Optimizer:
             (plan := self._plan(params)).require_state(params, state)
             slots = {name: dict(state.slots[name]) for name in grads}
             for name, own in slots.items():
-                for slot, shape in (
-                    plan.rules[name]._slot_shapes(params[name].shape) or {}
-                ).items():
+                for slot, shape in (plan.slot_shapes[name] or {}).items():
                     own.setdefault(slot, np.empty(shape, params[name].dtype))
             return grads, slots
 
@@ -197,20 +195,6 @@ class Optimizer:
             for name, own in state.slots.items()
         }
         return moved, State(state.step + 1, slots)
-
-
-class Rule(Optimizer):
-    """An optimizer that moves its parameters itself, and does not divide them among others."""
-
-    learning_rate: Any
-    _keywords: ClassVar[frozenset[str]] = frozenset({"learning_rate"})
-
-    def _init_slots(self, param: Array) -> Leaves:
-        raise NotImplementedError
-
-    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
-        """The shapes that `_init_slots` gives, or None if the user's own parts choose them."""
-        raise NotImplementedError
 
 
 class Request:
@@ -233,13 +217,23 @@ class Request:
 
 
 class Group:
-    """Parameters that one rule can move together. It holds no arrays."""
+    """Parameters that one rule of `steepest` can move together. It holds no arrays."""
 
     capacity = sys.maxsize  # the most that a cohort may have
+    keywords = frozenset({"learning_rate"})  # the extras that its step takes
     is_replayable = False  # whether a move runs no user's code, and never waits for a GPU
 
     def __init__(self, rule: Any, params: Leaves) -> None:
         self.rule, self.names = rule, list(params)
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
+        """The shapes that `init_slots` gives, or None if the user's own parts choose them."""
+        return self.rule._slot_shapes(shape)
+
+    def init_slots(self, param: Array) -> Leaves:
+        """What a parameter remembers before the first step."""
+        shapes = self.slot_shapes(param.shape)
+        return {slot: zeros_like(param, shape) for slot, shape in (shapes or {}).items()}
 
     def move(self, cohort: Cohort, request: Request) -> Moved:
         """Step a cohort. The new slots are put into its dicts."""
@@ -265,8 +259,10 @@ class Group:
                 gradients.append(grads[name])
                 dicts.append(own)
         for (skipped, _), (names, values, gradients, dicts, rate) in cohorts.items():
-            seen, rate = request.step - skipped, rate_at(rate, "", request.step)
-            moved, peaks = self.move((values, gradients, dicts, seen, rate), request)
+            rate = rate if type(rate) is float else rate_at(rate, "", request.step)
+            moved, peaks = self.move(
+                (values, gradients, dicts, request.step - skipped, rate), request
+            )
             for i, name in enumerate(names):
                 params[name] = moved[i]
             request.peaks.append((names, peaks))
@@ -293,8 +289,9 @@ class Plan:
             if isinstance(group.rule.learning_rate, dict):
                 _require_rates(group.rule.learning_rate, group.names, params)
         self.groups = [group for group in groups if group.names]
-        self.rules: dict[str, Rule] = {name: x.rule for x in groups for name in x.names}
-        self.keywords = Rule._keywords.union(*(group.rule._keywords for group in groups))
+        self.group_of = {name: group for group in groups for name in group.names}
+        self.slot_shapes = {k: self.group_of[k].slot_shapes(x.shape) for k, x in params.items()}
+        self.keywords = Group.keywords.union(*(group.keywords for group in groups))
         self._accepted: Any = None
         self.is_replayable = all(group.is_replayable for group in self.groups)
         like = next(iter(params.values()), None) if self.is_replayable else None
@@ -317,7 +314,7 @@ class Plan:
         if layout != self._accepted:
             _tree.require_names("state", state.slots, params)
             for name, param in params.items():
-                if (shapes := self.rules[name]._slot_shapes(param.shape)) is not None:
+                if (shapes := self.slot_shapes[name]) is not None:
                     require_slots(f"state[{name!r}]", state.slots[name], shapes, param)
             self._accepted = layout
 

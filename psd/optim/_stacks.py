@@ -8,7 +8,7 @@ from .. import _checks
 from .._backend import Array, asarray_like, namespace, on_host
 from .._kinds import storable
 from .._tree import Leaves
-from ._optimizer import Cohort, Group, Moved, Optimizer, Request, Rule
+from ._optimizer import Cohort, Group, Moved, Optimizer, Request
 from ._state import SKIPPED, Shapes
 
 
@@ -54,39 +54,31 @@ def stacked(optimizer: Optimizer, stack_axes: int) -> Optimizer:
     return optimizer if is_plain else Stacked(optimizer, stack_axes)
 
 
-@dataclass(frozen=True)
-class EachMember(Rule):
-    """A rule applied to each member of a stack. Its slots are stacked in the same way."""
-
-    rule: Rule
-    axes: int
-
-    def __post_init__(self) -> None:
-        _checks.store(self, learning_rate=self.rule.learning_rate)
-
-    def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
-        shapes = self.rule._slot_shapes(shape[self.axes :])
-        return shapes and {slot: shape[: self.axes] + own for slot, own in shapes.items()}
-
-    def _init_slots(self, param: Array) -> Leaves:
-        stack = param.shape[: self.axes]
-        return joined_slots([*map(self.rule._init_slots, _members(param, stack))], stack)
-
-
 def _members(x: Array, stack: tuple[int, ...]) -> list[Array]:
     return [x[(*index, ...)] for index in itertools.product(*map(range, stack))]
 
 
 class _Members(Group):
-    """One parameter, whose members are moved by the group that each would join alone."""
+    """One parameter, whose members are moved by the group that each would join alone.
+
+    Their slots are stacked as they are.
+    """
 
     def __init__(self, inner: Group, axes: int, params: Leaves) -> None:
-        super().__init__(EachMember(inner.rule, axes), params)
-        self.inner = inner
+        super().__init__(inner.rule, params)
+        self.inner, self.axes = inner, axes
+
+    def slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
+        shapes = self.inner.slot_shapes(shape[self.axes :])
+        return shapes and {slot: shape[: self.axes] + own for slot, own in shapes.items()}
+
+    def init_slots(self, param: Array) -> Leaves:
+        stack = param.shape[: self.axes]
+        return joined_slots([*map(self.inner.init_slots, _members(param, stack))], stack)
 
     def move(self, cohort: Cohort, request: Request) -> Moved:
         (param,), (gradient,), (slots,), step, rate = cohort
-        xp, stack = namespace(param), param.shape[: self.rule.axes]
+        xp, stack = namespace(param), param.shape[: self.axes]
         members, grads = _members(param, stack), _members(gradient, stack)
         split = {slot: _members(x, stack) for slot, x in slots.items() if slot != SKIPPED}
         dicts = [{slot: x[i] for slot, x in split.items()} for i in range(len(members))]

@@ -1,12 +1,10 @@
 """Steepest descent: the one composition of momentum, preconditioner, geometry, length and decay."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from .. import _checks
-from .._backend import Array, zeros_like
 from .._kinds import storable
 from .._tree import Leaves
 from ._geometries import (
@@ -16,16 +14,15 @@ from ._geometries import (
     MaxNorm,
     NewtonSchulz,
     Spectral,
-    as_matrix,
     matrix_shape,
 )
 from ._history import Momentum, Preconditioner
 from ._kronecker import Kronecker
 from ._moves import METHODS, ByParts, Empty, Entries, Matrices, Whitened
-from ._optimizer import Group, Optimizer, Rule
+from ._optimizer import Group, Optimizer
 from ._schedules import LearningRate, checked_learning_rate
 from ._stacks import stacked
-from ._state import PEAKS, SKIPPED, Shapes
+from ._state import PEAKS, Shapes
 
 # A subclass may override the public methods, so it does not count.
 _GEOMETRIES = Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
@@ -39,7 +36,7 @@ def _is_part(value: Any, role: str) -> bool:
 
 @storable("steepest")
 @dataclass(frozen=True)
-class Steepest(Rule):
+class Steepest(Optimizer):
     """The optimizer that `steepest` builds."""
 
     learning_rate: LearningRate
@@ -132,30 +129,13 @@ class Steepest(Rule):
             shapes[PEAKS] = (2,)
         return shapes
 
-    def _init_slots(self, param: Array) -> Leaves:
-        if (shapes := self._slot_shapes(param.shape)) is not None:
-            return {slot: zeros_like(param, shape) for slot, shape in shapes.items()}
-        slots = {PEAKS: zeros_like(param, (2,))} if self._is_normalized else {}
-        for role, part in self._parts.items():
-            own = part.init(as_matrix(param, self._out_axis))
-            if not isinstance(own, Mapping):
-                raise TypeError(f"{role}.init must return a dict of arrays, not {type(own)}")
-            if taken := own.keys() & {*slots, PEAKS, SKIPPED}:
-                raise ValueError(f"the {role}'s slots {sorted(taken)} need other names")
-            slots |= own
-        return slots
-
     def _groups(self, params: Leaves) -> list[Group]:
         fused = Matrices if self.preconditioner is self._diagonal else Whitened
         kind = Entries if self._is_elementwise else fused if self._is_fused else ByParts
         alike: dict[Any, list[str]] = {}
         for name, x in params.items():
-            key = (
-                Empty if 0 in x.shape else kind,
-                type(x),
-                x.dtype,
-                kind in (Entries, Whitened) or x.shape,
-            )
+            shape = None if kind in (Entries, Whitened) else x.shape
+            key = Empty if 0 in x.shape else kind, type(x), x.dtype, shape
             alike.setdefault(key, []).append(name)
         groups = []
         for (kind, *_), names in alike.items():

@@ -11,9 +11,7 @@ from .._foreign import Bridge, bridge_for_steps
 from .._tree import Leaves, Tree
 from ._optimizer import NotFiniteError, Optimizer, Peaks
 from ._schedules import rate_at
-from ._stacks import EachMember
 from ._standardized import Standardized
-from ._steepest import Steepest
 
 Stepper: TypeAlias = Callable[[Leaves, Leaves, Any, dict[str, Any]], tuple[Leaves, Any, Peaks]]
 
@@ -112,7 +110,7 @@ def has_stopped(optimizer: Any, params: Tree, first_step: int, last_step: int) -
     if type(optimizer) is Standardized:
         optimizer = optimizer.optimizer
     return is_built_in(optimizer) and all(
-        isinstance(rule, Steepest | EachMember) and rate_at(rule.learning_rate, name, step) == 0
-        for name, rule in optimizer._plan(_tree.flatten("params", params)).rules.items()
+        rate_at(group.rule.learning_rate, name, step) == 0
+        for name, group in optimizer._plan(_tree.flatten("params", params)).group_of.items()
         for step in (first_step, last_step)
     )

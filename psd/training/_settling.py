@@ -20,7 +20,6 @@ from ..models import Model
 from ..optim import _lbfgs
 from ..optim._automatic import Automatic, AutomaticState, Layout
 from ..optim._lbfgs import Objective, Point
-from ..optim._optimizer import Plan
 from ..optim._stepping import is_built_in
 from ._loop import Loop
 from ._progress import Progress
@@ -123,8 +122,7 @@ def _seeks_minimum(model: Model, optimizer: Any, params: Leaves) -> bool:
         return False
     if not is_built_in(optimizer):
         return isinstance(optimizer, Automatic)
-    rules = Plan(optimizer, params).rules.values()
-    return not any(getattr(rule, "weight_decay", 0) for rule in rules)
+    return not any(group.rule.weight_decay for group in optimizer._plan(params).groups)
 
 
 def _can_gain(loop: Loop, progress: Progress, is_searching: bool) -> bool:
