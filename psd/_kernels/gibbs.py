@@ -11,15 +11,16 @@ from .._backend import Array
 from .._keys import derive
 from .dispatch import cpu_kernels
 from .products import Factor, factor
-from .units import key_words
 
 # What becomes of a layer's field: nothing, the means or draws of two states, or normal draws.
 FIELD, MEANS, DRAWS, NORMAL = range(4)
-# The entries that fit the workspace, once rows are padded to whole vectors.
-MOST_PACKED, _MOST_LANES = 2**15, 32
+# So many vectors of weights fit the workspace.
+MOST_INPUTS = 1024
 # In multiply-adds. Beyond the first, threads are faster, and beyond the second, so are products
 # that make use of the two values.
 _SMALL_LAYER, _SMALL_HALF_SWEEP = 2**19, 2**22
+# Packing the weights takes as long as the products of so many rows.
+_FEW_ROWS = 16
 # Python must regain control now and then, to see an interrupt.
 _HALVES_PER_CALL = 512
 
@@ -28,16 +29,18 @@ def small_layer(
     other: Array, weight: Array, bias: Array, rule: int, off: float, key: int, first_row: int
 ) -> Array | None:
     """What the rule makes of the field ``other @ weight``, for units that are 1 or ``off``."""
-    if not (cpu := cpu_kernels(other)):
+    (rows, inner), (depth, columns), dtype = other.shape, weight.shape, weight.dtype
+    if (
+        max(rows, _FEW_ROWS) * inner * columns > _SMALL_LAYER
+        or inner > MOST_INPUTS
+        or not (cpu := cpu_kernels(other))
+        or not (inner == depth and columns == bias.size and other.dtype == dtype == bias.dtype)
+    ):
         return None
-    (rows, inner), columns, dtype = other.shape, len(bias), other.dtype
-    is_small = rows * weight.size <= _SMALL_LAYER and inner * (columns + _MOST_LANES) <= MOST_PACKED
-    if not (is_small and weight.shape == (inner, columns) and weight.dtype == dtype == bias.dtype):
-        return None
-    out = np.empty((rows, columns), dtype)
-    options = weight.flags.fnc, rule, off, *key_words(key), first_row
-    weight = (weight.T if options[0] else weight).ravel()
-    cpu.small_layer(1, 0, np.ascontiguousarray(other), weight, options, bias.ravel(), out)
+    out, flips = np.empty((rows, columns), dtype), weight.flags.fnc
+    other, weight, bias = np.ascontiguousarray(other), weight.ravel("A"), bias.ravel()
+    key, workspace = key - (key >> 63 << 64), cpu.team_for(0)[2]
+    cpu.small_layer(workspace, other, weight, flips, bias, rule, off, key, first_row, out)
     return out
 
 

@@ -6,6 +6,7 @@ stuck. Those directions tell the modes apart, and change little within one.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def balanced(machine: Machine, batches: Iterator[tuple[Array, ...]], steps: int,
         excesses = (to_numpy(hidden.given(ends)) - target) @ directions
         change = directions @ _validated_tilt(log_weights, excesses, rates)
         bias = hidden.bias + asarray_like(change, hidden.bias, hidden.bias.dtype)
-        machine = machine._replace(hidden=hidden._replace(bias=bias))
+        machine = Machine(machine.visible, replace(hidden, bias=bias))
     return machine.hidden.bias
 
 

@@ -82,7 +82,9 @@ def _given_one_row(
         return xp.take(x, asarray_like(numbers, x), axis=-1)
 
     units, features = np.flatnonzero(is_free), np.flatnonzero(is_free.repeat(visible.units._span))
-    params = {name: columns(x, units) for name, x in visible.own.items() if name not in COMMON} | {
+    params = {
+        name: columns(x, units) for name, x in visible.params.items() if name not in COMMON
+    } | {
         "weight": columns(visible.weight, features),
         "visible_bias": columns(visible.bias, features),
         "hidden_bias": hidden.bias

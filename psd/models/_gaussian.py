@@ -30,10 +30,7 @@ class Gaussian(ManyValued):
 
     _fixed = "center", "scale"
     _rules = None, _kernels.NORMAL
-
-    @property
-    def _n_states(self) -> float:
-        return math.inf
+    _n_states = math.inf
 
     def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("visible_bias", "log_variance", *self._fixed), (count,))

@@ -6,6 +6,7 @@ leave out the units' base measure, which is the same in every machine. Nothing h
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .. import _kernels, _keys
@@ -20,14 +21,10 @@ COMMON = "weight", "visible_bias", "hidden_bias"
 
 def flattened(params: Leaves) -> Leaves:
     """Parameters or gradients with one axis for all the visible features."""
-    weight, bias = params["weight"], params["visible_bias"]
-    if weight.ndim == 2:
+    if (weight := params["weight"]).ndim == 2:
         return params
-    rows, size = weight.shape[0], weight.shape[1] * weight.shape[2]
-    return params | {
-        "weight": reshaped(weight, (rows, size)),
-        "visible_bias": reshaped(bias, (size,)),
-    }
+    weight, bias = reshaped(weight, (weight.shape[0], -1)), reshaped(params["visible_bias"], (-1,))
+    return params | {"weight": weight, "visible_bias": bias}
 
 
 def unflattened(leaves: Leaves, params: Leaves) -> Leaves:
@@ -35,14 +32,15 @@ def unflattened(leaves: Leaves, params: Leaves) -> Leaves:
     return {name: reshaped(x, params[name].shape) for name, x in leaves.items()}
 
 
-class Layer(NamedTuple):
+@dataclass(slots=True)
+class Layer:
     """One layer's units, given the other layer's."""
 
     units: Units
     other: Units
     weight: Array  # (the other layer's features, this one's)
     bias: Array
-    own: Leaves  # has the parameters that only these units have
+    params: Leaves  # all of the machine's, as some units have others of their own
     first_row: int = 0  # the number of its first chain, which fixes the draws
     factor: _kernels.Factor | None = None
 
@@ -56,21 +54,17 @@ class Layer(NamedTuple):
         """How many units there are."""
         return self.size // self.units._span
 
-    def prepared(self) -> "Layer":
-        """The same layer, faster from its second `field` on."""
-        return self._replace(factor=self.factor or self.other._factor(self.weight))
-
     def without_bias(self) -> "Layer":
         """The same layer, for fields that are its whole input."""
-        return self._replace(bias=zeros_like(self.bias, self.bias.shape))
+        return replace(self, bias=zeros_like(self.bias, self.bias.shape))
 
     def read(self, name: str, x: Array) -> Array:
         """The states for checked rows of data."""
-        return self.units._read(name, x, self.bias, self.own)
+        return self.units._read(name, x, self.bias, self.params)
 
     def write(self, states: Array) -> Array:
         """States or means, in the form of data."""
-        return self.units._write(states, self.own)
+        return self.units._write(states, self.params)
 
     def features(self, states: Array) -> Array:
         """States as dense floats, of shape (rows, size)."""
@@ -95,11 +89,12 @@ class Layer(NamedTuple):
 
     def given(self, other: Array, key: int | None = None) -> Array:
         """`activate` for the field of the other layer."""
-        units, _, weight, bias, _, first_row, _ = self
-        if rule := units._rules[key is not None]:
-            result = _kernels.small_layer(other, weight, bias, rule, units.low, key or 0, first_row)
-            if result is not None:
-                return result
+        if rule := self.units._rules[key is not None]:
+            units = _kernels.small_layer(
+                other, self.weight, self.bias, rule, self.units.low, key or 0, self.first_row
+            )
+            if units is not None:
+                return units
         return self.activate(self.field(other), key)
 
     def independent(self, count: int, key: int) -> Array:
@@ -124,18 +119,19 @@ class Machine(NamedTuple):
         weight = params["weight"]
         return cls(
             Layer(visible, hidden, weight, params["visible_bias"], params, first_chain),
-            Layer(hidden, visible, weight.T, params["hidden_bias"], {}, first_chain),
+            Layer(hidden, visible, weight.T, params["hidden_bias"], params, first_chain),
         )
 
     def prepared(self) -> "Machine":
-        """The same machine, faster over many sweeps."""
-        return Machine(self.visible.prepared(), self.hidden.prepared())
+        """The same machine, which from now on is faster over many sweeps."""
+        for layer in self:
+            layer.factor = layer.factor or layer.other._factor(layer.weight)
+        return self
 
     def in_float64(self) -> "Machine":
         """The same machine, for sums that must be exact."""
         (visible, hidden), float64 = self, namespace(self.visible.bias).float64
-        params = dict(zip(COMMON, (visible.weight, visible.bias, hidden.bias), strict=True))
-        params = {name: cast(x, float64) for name, x in (visible.own | params).items()}
+        params = {name: cast(x, float64) for name, x in visible.params.items()}
         return Machine.of(visible.units, hidden.units, params, visible.first_row)
 
     def swapped(self) -> "Machine":
@@ -161,32 +157,29 @@ class Machine(NamedTuple):
 
     def free_energy(self, visible: Array) -> Array:
         """Minus `log_weight`, with the base measure."""
-        return -self.visible.units._with_base(self.log_weight(visible), visible, self.visible.own)
+        return -self.visible.units._with_base(
+            self.log_weight(visible), visible, self.visible.params
+        )
 
     def squared_errors(self, visible: Array) -> Array:
         """From each row to its mean-field reconstruction, in the data's units."""
         layer = self.visible
         errors = layer.given(self.hidden.given(visible)) - layer.features(visible)
-        errors = layer.units._in_data_units(errors, layer.own)
+        errors = layer.units._in_data_units(errors, layer.params)
         return namespace(errors).vecdot(errors, errors)
 
     def by_chunks(self, name: str, x: Array, function: Callable[[Array], Array]) -> Array:
         """Apply a function of visible states to a data set of any size and dtype."""
-        read, width = self.visible.read, max(self.hidden.weight.shape)
-        if x.shape[0] * width <= CHUNK_ENTRIES:
-            return function(read(name, x))
-        slices = row_slices(x.shape[0], width, x)
-        return namespace(x).concat([function(read(name, x[rows, ...])) for rows in slices])
+        layer, (hidden, visible) = self.visible, self.visible.weight.shape
+        if x.shape[0] * (hidden + visible) <= CHUNK_ENTRIES:
+            return function(layer.units._read(name, x, layer.bias, layer.params))
+        slices = row_slices(x.shape[0], max(hidden, visible), x)
+        return namespace(x).concat([function(layer.read(name, x[rows, ...])) for rows in slices])
 
 
 def log_sum_exp(terms: Array) -> Array:
-    """``log(sum(exp(terms)))`` along the last axis, with no overflow."""
+    """``log(sum(exp(terms)))`` of a vector, with no overflow."""
     xp = namespace(terms)
-    largest = xp.max(terms, axis=-1, keepdims=True)
-    return largest[..., 0] + xp.log(xp.sum(floored_exp(terms - largest), axis=-1))
-
-
-def floored_exp(exponents: Array) -> Array:
-    """Terms for a sum of at least 1. Smaller ones add nothing, and subnormal ones are slow."""
-    xp = namespace(exponents)
-    return xp.exp(xp.maximum(exponents, -50.0))
+    largest = xp.max(terms)
+    # Smaller terms add nothing, and subnormal ones are slow.
+    return largest + xp.log(xp.sum(xp.exp(xp.maximum(terms - largest, -50.0))))

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import numpy as np
-
 from .. import _checks, _kernels, _tree, optim
 from .._backend import Array, cast, namespace, zeros_like
 from .._tree import Leaves, Tree
@@ -235,20 +233,10 @@ def checked_gradient(result: Any, params: Leaves, tree: Tree) -> tuple[Array | N
     return loss, _tree.flatten_gradients(grads, params, tree), carry
 
 
-def _are_sound(params: Any, shapes: dict[str, tuple[int, ...]]) -> bool:
-    """Whether these are NumPy arrays that need nothing done. It is quick, and names no fault."""
-    if type(params) is not dict or params.keys() != shapes.keys():
-        return False
-    dtype = getattr(next(iter(params.values())), "dtype", None)
-    for name, x in params.items():
-        if type(x) is not np.ndarray or x.dtype is not dtype or x.shape != shapes[name]:
-            return False
-    return _kernels.are_finite_floats(params.values())
-
-
 def with_shapes(params: Any, shapes: dict[str, tuple[int, ...]]) -> Leaves:
     """Finite parameters of these names and shapes, in one dtype and one place."""
-    if _are_sound(params, shapes):
+    is_sound = type(params) is dict and params and _kernels.are_finite_floats([*params.values()])
+    if is_sound and {name: x.shape for name, x in params.items()} == shapes:
         return dict(params)
     leaves = finite_leaves(params)
     _tree.require_shapes("params", leaves, shapes)

@@ -7,6 +7,7 @@ modes, and errs high.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +96,7 @@ class Enumeration:
         if self._rest:
             tail = listed.units._states(np.array([block]), self._rest, listed.bias)
             tail = listed.features(tail)[0, :]
-            summed = summed._replace(bias=summed.bias + tail @ summed.weight[self._cut :, :])
+            summed = replace(summed, bias=summed.bias + tail @ summed.weight[self._cut :, :])
             own = own + tail @ listed.bias[self._cut :]
         return summed.log_sum(self._fields) + own
 

@@ -38,15 +38,8 @@ class Potts(ManyValued):
     _rules = None, None
 
     def __post_init__(self) -> None:
-        _checks.store(self, q=_checks.count("q", self.q, minimum=2))
-
-    @property
-    def _span(self) -> int:
-        return self.q
-
-    @property
-    def _n_states(self) -> float:
-        return self.q
+        q = _checks.count("q", self.q, minimum=2)
+        _checks.store(self, q=q, _span=q, _n_states=q)
 
     def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
         return {"visible_bias": (count, self.q)}

@@ -13,6 +13,7 @@ from .._tree import Leaves
 from . import _partition, _sampling
 from ._conditional import conditional_samples
 from ._contrastive import chains_in, contrast
+from ._gibbs import Machine
 from ._partition import Budget, Estimate, annealed_log_partition, exact_log_partition, exact_terms
 from ._rbm_training import BaseRBM, weighted, weighted_mean, whole
 
@@ -88,7 +89,7 @@ class RBM(BaseRBM):
         v, h = visible.read("v", v), hidden.read("h", h)
         terms = namespace(h).vecdot(hidden.field(v) + hidden.bias, h)
         terms += visible.times(v, visible.bias[:, None])[:, 0]
-        return -visible.units._with_base(terms, v, visible.own)
+        return -visible.units._with_base(terms, v, visible.params)
 
     @across_bridge
     def free_energy(self, params: Leaves, v: Any) -> Array:
@@ -99,7 +100,7 @@ class RBM(BaseRBM):
         params : dict
         v : array of shape (rows, n_visible)
         """
-        machine, v = self._machine(self.check_params(params)), self._visible("v", v)
+        machine, v = self._checked(params, v)
         return cast(machine.by_chunks("v", v, machine.free_energy), machine.visible.bias.dtype)
 
     @across_bridge
@@ -111,8 +112,8 @@ class RBM(BaseRBM):
         params : dict
         v : array of shape (rows, n_visible)
         """
-        machine = self._machine(self.check_params(params))
-        return machine.by_chunks("v", self._visible("v", v), machine.hidden.given)
+        machine, v = self._checked(params, v)
+        return machine.by_chunks("v", v, machine.hidden.given)
 
     @across_bridge
     def visible_means(self, params: Leaves, h: Any) -> Array:
@@ -136,7 +137,7 @@ class RBM(BaseRBM):
         params : dict
         v : array of shape (rows, n_visible)
         """
-        machine, v = self._machine(self.check_params(params)), self._visible("v", v)
+        machine, v = self._checked(params, v)
         return weighted_mean(machine.by_chunks("v", v, machine.squared_errors))
 
     @across_bridge
@@ -359,6 +360,10 @@ class RBM(BaseRBM):
         mean = weighted_mean(self._log_weights(params, x, rng), *weighted(x, sample_weight)[1:])
         value, lower, upper = self.log_partition(params, rng=rng, **{"data": x} | options)
         return Estimate(mean - value, mean - upper, mean - lower)
+
+    def _checked(self, params: Leaves, v: Any) -> tuple[Machine, Array]:
+        machine = Machine.of(self.visible_units, self.hidden_units, self.check_params(params))
+        return machine, self.visible_units._checked("v", v, self.n_visible)
 
     def _at(self, beta: float, params: Leaves) -> Leaves:
         """Checked parameters that give the distribution at this inverse temperature."""

@@ -31,7 +31,8 @@ def finite_range(name: str, x: Array) -> tuple[float, float]:
     if x.shape[0] == 0:
         raise ValueError(f"{name} has no rows")
     least, most = _kernels.extremes(x)
-    _checks.require_finite(name, 0.0 * least * most)
+    if not -math.inf < least <= most < math.inf:
+        _checks.require_finite(name, least + most)
     return least, most
 
 
@@ -39,7 +40,7 @@ def require_finite_rows(name: str, x: Array) -> None:
     """As `finite_range`, without the range: one pass on all threads, and none for integers."""
     if x.shape[0] == 0:
         raise ValueError(f"{name} has no rows")
-    if not _kernels.are_finite_floats((x,)) and holds_floats(x):
+    if not _kernels.are_finite_floats([x]) and holds_floats(x):
         for chunk in chunks(x):
             _checks.require_finite(name, _kernels.largest_magnitude(chunk))
 

@@ -21,6 +21,8 @@ class Units:
     """
 
     low: ClassVar[float] = 0.0
+    _n_states: ClassVar[float] = 2
+    _span: ClassVar[int] = 1  # how many features a unit has
     _fixed: ClassVar[tuple[str, ...]] = ()  # those of its own parameters that are never trained
     # How the kernels for small layers find its means and its draws, if they can.
     _rules: ClassVar[tuple[int | None, int | None]] = _kernels.MEANS, _kernels.DRAWS
@@ -29,15 +31,6 @@ class Units:
     def width(self) -> float:
         """The distance between a unit's states."""
         return 1 - self.low
-
-    @property
-    def _span(self) -> int:
-        """How many features a unit has."""
-        return 1
-
-    @property
-    def _n_states(self) -> float:
-        return 2
 
     def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
         """Of a visible layer's bias and its own parameters."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .binary import binary_cost, binary_product
-from .checks import extremes
+from .checks import are_finite, extremes
 from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
 from .convolution import convolve
 from .convolution_backward import dense_backward, sparse_backward
@@ -27,6 +27,7 @@ from .stacks import (
     weighted_signs,
 )
 from .steps import diagonal_step, largest_magnitude, largest_magnitudes, precondition
+from .team import team_for
 from .units import activate, add_noise, add_normal, softplus_sums
 from .windows import im2col, pool, unpool
 from .winograd import winograd, winograd_backward

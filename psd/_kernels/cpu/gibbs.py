@@ -5,60 +5,76 @@ from typing import Any
 import numpy as np
 
 from ..._backend import Array
-from ..gibbs import DRAWS, FIELD, MOST_PACKED, NORMAL
-from .compiler import inline, subroutine
+from ..gibbs import DRAWS, FIELD, MOST_INPUTS, NORMAL
+from .compiler import compiled, inline, subroutine
 from .memory import full, in_workspace, lanes, load, never_inline, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, copy_transposed, share
+from .simd import VECTOR_BYTES
 from .team import parallel, thread_count
 from .tiles import TILE_ROWS, clear, dense_tile, put_tile, row_starts, zero_tile
 from .units import activate_row, normal_row, row_stream
 
+# In entries of the narrower dtype.
+_PANEL_SIZE = MOST_INPUTS * VECTOR_BYTES // 4
+
 
 @inline
-def _fields(top: int, rows: int, other: Array, packed: Array, own: Array) -> None:
-    inner, columns, width = other.shape[1], own.shape[1], lanes(own)
+def _tile(top: int, rows: int, other: Array, packed: Array, at: int, j: int, own: Array) -> None:
+    inner, columns = other.shape[1], own.shape[1]
     starts = row_starts(top * inner, inner, rows)
-    for j in range(0, columns, width):
-        sums = dense_tile(zero_tile(own), other, starts, 1, packed, j * inner, width, range(inner))
-        put_tile(own, top * columns + j, columns, rows, columns - j, sums, False)
+    sums = dense_tile(zero_tile(own), other, starts, 1, packed, at, lanes(own), range(inner))
+    put_tile(own, top * columns + j, columns, rows, columns - j, sums, False)
+
+
+@inline
+def _fields(span: Any, other: Array, packed: Array, at: int, j: int, own: Array) -> None:
+    """Those of a tile's rows from column ``j`` on, whose panel of weights starts ``at``."""
+    if span[1] - span[0] == TILE_ROWS:
+        _tile(span[0], TILE_ROWS, other, packed, at, j, own)
+    else:
+        # The compiler sees that the last row's sums are not wanted, and leaves them out.
+        _tile(span[0], min(span[1] - span[0], TILE_ROWS - 1), other, packed, at, j, own)
 
 
 @subroutine
-def _tile(span: tuple[int, int], other: Array, layer: Any, noise: Any, own: Array) -> None:
-    """A tile's rows of a layer, given the other layer's. ``noise`` is a key and the first row."""
+def _apply(span: Any, bias: Array, rule: int, off: float, key: int, first: int, own: Array) -> None:
+    """Turn some rows' fields into what the rule says. The key's 64 bits come as an int64."""
     never_inline()
-    (top, bottom), (packed, bias, rule, off), (key_low, key_high, first_row) = span, layer, noise
-    if bottom - top == TILE_ROWS:
-        _fields(top, TILE_ROWS, other, packed, own)
-    else:
-        # The compiler sees that the last row's sums are not wanted, and leaves them out.
-        _fields(top, min(bottom - top, TILE_ROWS - 1), other, packed, own)
-    for i in range(top, top if rule == FIELD else bottom):
-        stream = row_stream(full(own, 0), first_row + i, key_low, key_high)
+    for i in range(span[0], span[1]):
+        stream = row_stream(full(own, 0), first + i, key & 0xFFFFFFFF, key >> 32 & 0xFFFFFFFF)
         if rule == NORMAL:
             normal_row(i, own, bias, 1.0, stream, own)
         else:
             activate_row(i, own, bias, (1 - off, off, rule == DRAWS), stream, own)
 
 
-@parallel
+@compiled
 def small_layer(
-    task: int, workspace: int, other: Array, weight: Array, options: Any, bias: Array, own: Array
+    workspace: int,
+    other: Array,
+    weight: Array,
+    transposed: bool,
+    bias: Array,
+    rule: int,
+    off: float,
+    key: int,
+    first_row: int,
+    own: Array,
 ) -> None:
-    """One task for all rows, which first packs the weights for them."""
-    transposed, rule, off, key_low, key_high, first_row = options
+    """Fill ``own`` on this thread. Each panel of weights is packed once, and stays in the cache."""
     (rows, inner), columns, width = other.shape, own.shape[1], lanes(own)
-    packed = in_workspace(workspace, 0, own, MOST_PACKED)
+    panel, tiles = in_workspace(workspace, 0, own, _PANEL_SIZE), (rows - 1) // TILE_ROWS + 1
     for j in range(0, columns, width):
-        count, at = min(width, columns - j), j * inner
+        count = min(width, columns - j)
         if transposed:
-            clear(packed, at, inner * width * (count < width))
-            copy_transposed(weight, at, inner, count, inner, packed, at, width)
+            clear(panel, 0, inner * width * (count < width))
+            copy_transposed(weight, j * inner, inner, count, inner, panel, 0, width)
         for k in range(0 if transposed else inner):
-            store(packed, at + k * width, width, load(weight, k * columns + j, count))
-    tiles, noise = (rows + TILE_ROWS - 1) // TILE_ROWS, (key_low, key_high, first_row)
-    for tile in range(tiles):
-        _tile(share(tile, tiles, rows, 1), other, (packed, bias, rule, off), noise, own)
+            store(panel, k * width, width, load(weight, k * columns + j, count))
+        for tile in range(tiles):
+            _fields(share(tile, tiles, rows, 1), other, panel, 0, j, own)
+    if rule != FIELD:
+        _apply((0, rows), bias, rule, off, key, first_row, own)
 
 
 @parallel
@@ -67,9 +83,11 @@ def _sweep(
 ) -> None:
     span = share(task, tiles, len(visible), 1)
     for half in range(len(keys)):
-        noise = keys[half] & 0xFFFFFFFF, keys[half] >> 32 & 0xFFFFFFFF, first_row
         other, own = (hidden, visible) if half % 2 else (visible, hidden)
-        _tile(span, other, layers[1 - half % 2], noise, own)
+        packed, bias, rule, off = layers[1 - half % 2]
+        for j in range(0, own.shape[1], lanes(own)):
+            _fields(span, other, packed, j * other.shape[1], j, own)
+        _apply(span, bias, rule, off, keys[half], first_row, own)
 
 
 def sweep(visible: Array, layers: Any, keys: list[int], first_row: int) -> None:

@@ -77,7 +77,8 @@ def is_same(arrays: int, index: int, other: int) -> bool:
 
 
 @compiled
-def _are_plain(arrays: int, count: int, none: int) -> bool:
+def all_plain(arrays: int, count: int, none: int) -> bool:
+    """`are_plain` for kernels, which skips the object whose ``id`` is ``none``."""
     first = _item(arrays, 0)
     kind = _word(_word(first + _DTYPE) + _KIND_AND_BYTE_ORDER)
     for index in range(_word(arrays + _LENGTH)):
@@ -94,4 +95,4 @@ def _are_plain(arrays: int, count: int, none: int) -> bool:
 
 def are_plain(arrays: list[Array | None], count: int) -> bool:
     """Whether the arrays are contiguous, of one dtype, and of sizes that repeat every ``count``."""
-    return _are_plain(id(arrays), count, id(None))
+    return all_plain(id(arrays), count, id(None))

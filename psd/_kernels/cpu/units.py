@@ -117,7 +117,8 @@ def add_normal(
 def activate_row(i: int, field: Array, bias: Array, rule: Any, stream: Any, out: Array) -> None:
     """``rule`` is the gain, the state that is not 1, and whether to draw."""
     (gain, off, draws), columns, one = rule, field.shape[1], full(field, 1)
-    for j in range(0, columns, lanes(field)):
+    # Backwards: in place, the next row's first load would wait for the store of a partial vector.
+    for j in range((columns - 1) // lanes(field) * lanes(field), -1, -lanes(field)):
         at, count = i * columns + j, columns - j
         logit = gain * (load(field, at, count) + load(bias, j, count))
         if draws:
