@@ -53,7 +53,7 @@ class ReusedMemory(Race):
 class PottsKernels(Race):
     """On 250 chains and 50 hidden units, for these sites and classes."""
 
-    params = (["draw_classes", "gather_sums", "scatter_sums"], [(100, 4), (31, 21), (300, 21)])
+    params = (["draw_classes", "gather_sums"], [(100, 4), (31, 21), (300, 21)])
     param_names = ("kernel", "shape")
     against, turns = "the portable definition", 3
 
@@ -61,7 +61,7 @@ class PottsKernels(Race):
         sites, q = shape
         field = matrix((250, sites * q))
         draw = field, field[0], q, 1.0, 0
-        factor = matrix((sites * q if name == "gather_sums" else 250, 50))
+        factor = matrix((sites * q, 50))
         arguments = draw if name == "draw_classes" else (classes.draw_classes(*draw), q, factor)
         kernel = functools.partial(getattr(classes, name), *arguments)
         return kernel, mock.patch.object(classes, "MOST_CLASSES", 0)(lambda: kernel())

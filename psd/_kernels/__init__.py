@@ -7,7 +7,7 @@ one, and otherwise runs its portable definition, which is also the tests' oracle
 from .allocation import aligned_empty
 from .chains import Guides, accepted, neighbour_weights, proposal_inputs, shortenings
 from .checks import are_finite_floats, extremes
-from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
+from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, softmax
 from .convolution import convolve, convolve_backward
 from .dispatch import called_afresh, compile_seconds, cpu_kernels, cuda_kernels, replayed
 from .factorizations import (

@@ -81,12 +81,3 @@ def gather_sums(classes: Array, q: int, matrix: Array) -> Array:
         cpu.gather_sums(np.ascontiguousarray(classes), q, cpu.contiguous(matrix), out)
         return out
     return matmul(one_hot(classes, q, matrix), matrix)
-
-
-def scatter_sums(classes: Array, q: int, weights: Array) -> Array:
-    """``weights.T @ one_hot(classes)``."""
-    if classes.shape[0] == weights.shape[0] and (cpu := _cpu(weights, q)):
-        out = empty_like(weights, (weights.shape[1], classes.shape[1] * q))
-        cpu.scatter_sums(np.ascontiguousarray(classes), q, cpu.contiguous(weights), out.ravel())
-        return out
-    return matmul(weights.T, one_hot(classes, q, weights))

@@ -93,10 +93,11 @@ def _statistics(
     field = hidden.field(both)
     states, means = hidden.activate(field[rows:, :], key), hidden.activate(field)
     grads = visible.units._own_gradient(visible, data, means[:rows, :], masses[:rows, :])
-    grads["visible_bias"] = visible.sums(masses, both)[0, :]
-    grads["hidden_bias"] = hidden.sums(masses, means)[0, :]
+    features = visible.features(both)
+    grads["visible_bias"] = _kernels.matmul(masses.T, features)[0, :]
+    grads["hidden_bias"] = _kernels.matmul(masses.T, means)[0, :]
     means *= masses
-    return {"weight": visible.sums(means, both)} | grads, states
+    return {"weight": _kernels.matmul(means.T, features, sparse="right")} | grads, states
 
 
 def _use_visible_means(grads: Leaves, masses: Array, excess: Array, earlier: Array) -> None:

@@ -74,10 +74,6 @@ class Layer:
         """``features(states) @ matrix``. It also takes means."""
         return self.units._times(states, matrix)
 
-    def sums(self, weights: Array, states: Array) -> Array:
-        """``weights.T @ features(states)``."""
-        return self.units._sums(weights, states)
-
     def field(self, other: Array) -> Array:
         """What the other layer's states or means add to the bias."""
         field = _kernels.small_layer(other, self.weight, self.bias, _kernels.FIELD, 0.0, 0, 0)

@@ -78,9 +78,6 @@ class Potts(ManyValued):
             return _kernels.matmul(states, matrix)
         return _kernels.gather_sums(states, self.q, getattr(matrix, "matrix", matrix))
 
-    def _sums(self, weights: Array, states: Array) -> Array:
-        return _kernels.scatter_sums(states, self.q, weights)
-
     def _activate(
         self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0
     ) -> Array:

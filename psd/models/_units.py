@@ -38,16 +38,16 @@ class Units:
 
     def _initial_params(self, count: int, x: Array | None, counts: Array) -> Leaves:
         """Those of `_shapes`, for independent units that fit rows with these counts."""
-        shape, means = self._shapes(count)["visible_bias"], None
+        bias = np.zeros(self._shapes(count)["visible_bias"], np.float32)
         if x is not None:
-            xp, sums = namespace(x), np.zeros(count * self._span)
-            like = asarray_like(sums, x, xp.float32)
-            for rows in row_slices(x.shape[0], len(sums)):
-                states = self._read("x", x[rows, ...], like, {})
-                sums += to_numpy(self._sums(cast(counts[rows, None], xp.float32), states))[0]
-            means = self._smoothed_means(sums, float(xp.sum(counts)))
-        bias = np.zeros(shape) if means is None else self._inputs_for(means)
-        return {"visible_bias": bias.reshape(shape).astype(np.float32)}
+            like, sums = asarray_like(bias.ravel(), x), np.zeros(bias.size)
+            for rows in row_slices(x.shape[0], bias.size, x):
+                features = self._features(self._read("x", x[rows, ...], like, {}), like)
+                sums += to_numpy(_kernels.matmul(cast(counts[None, rows], like.dtype), features))[0]
+            bias.flat = self._inputs_for(
+                self._smoothed_means(sums, float(namespace(x).sum(counts)))
+            )
+        return {"visible_bias": bias}
 
     def _own_gradient(self, layer: Any, states: Array, hidden: Array, masses: Array) -> Leaves:
         """That of its own parameters, from rows, their hidden means and their negative masses."""
@@ -92,10 +92,6 @@ class Units:
     def _times(self, states: Array, matrix: Array | _kernels.Factor) -> Array:
         """``features @ matrix``, for states or means."""
         return _kernels.matmul(states, matrix, "left")
-
-    def _sums(self, weights: Array, states: Array) -> Array:
-        """``weights.T @ features``."""
-        return _kernels.matmul(weights.T, states, sparse="right")
 
     def _activate(
         self, field: Array, bias: Array, key: int | None, first_row: int = 0, beta: float = 1.0

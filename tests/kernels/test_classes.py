@@ -41,13 +41,9 @@ def test_classes_are_drawn_independently_and_never_an_impossible_one(dtype):
 def test_products(xp, dtype, rng, sites, q, columns):
     classes = rng.integers(q, size=(sites, 37), dtype=np.int32).T
     dense = np.eye(q, dtype=dtype)[classes].reshape(37, -1)
-    matrix, weights = (rng.integers(9, size=(columns, n)).astype(dtype).T for n in (sites * q, 37))
-    for function, factor, expected in [
-        (_kernels.one_hot, matrix, dense),
-        (_kernels.gather_sums, matrix, dense @ matrix),
-        (_kernels.scatter_sums, weights, weights.T @ dense),
-    ]:
-        found = function(to_xp(xp, classes), q, to_xp(xp, factor))
+    matrix = rng.integers(9, size=(columns, sites * q)).astype(dtype).T
+    for function, expected in (_kernels.one_hot, dense), (_kernels.gather_sums, dense @ matrix):
+        found = function(to_xp(xp, classes), q, to_xp(xp, matrix))
         np.testing.assert_array_equal(to_numpy(found), expected, strict=True)
 
 

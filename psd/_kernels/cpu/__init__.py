@@ -4,7 +4,7 @@ import numpy as np
 
 from .binary import binary_cost, binary_product
 from .checks import are_finite, extremes
-from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, scatter_sums, softmax
+from .classes import draw_classes, gather_sums, log_softmax_sums, one_hot, softmax
 from .convolution import convolve
 from .convolution_backward import dense_backward, sparse_backward
 from .descent import descend

@@ -15,7 +15,7 @@ from .compiler import inline
 from .memory import SQUARE, full, in_workspace, item, lanes, load, store, transpose_square
 from .products import ceil_div, copy_transposed
 from .team import parallel
-from .tiles import clear, put
+from .tiles import clear
 from .units import odds_at, over_rows, row_stream, rows_of
 
 # In entries of the narrower dtype, with room for whole squares.
@@ -144,23 +144,3 @@ def gather_sums(classes: Array, q: int, matrix: Array, out: Array) -> None:
     """Fill ``out`` with the sums of the rows of ``matrix`` that the classes pick."""
     height, work = 32, classes.size * out.shape[1] // 4
     _gather_sums(ceil_div(len(out), height), work, height, classes, q, matrix, out)
-
-
-@parallel
-def _scatter_sums(
-    site: int, workspace: int, classes: Array, q: int, weights: Array, out: Array
-) -> None:
-    (rows, columns), width, pitch = weights.shape, lanes(out), classes.shape[1] * q
-    sums = in_workspace(workspace, 0, out, _ROOM)
-    for j in range(0, columns, width):
-        count = min(width, columns - j)
-        clear(sums, 0, q * width)
-        for i in range(rows):
-            at = _class_at(classes, q, i, site) * width
-            put(sums, at, width, load(weights, i * columns + j, count), True)
-        copy_transposed(sums, 0, width, q, count, out, j * pitch + site * q, pitch)
-
-
-def scatter_sums(classes: Array, q: int, weights: Array, out: Array) -> None:
-    """Fill ``out``, which is flat, with each class's sum of the rows of ``weights``, as columns."""
-    _scatter_sums(classes.shape[1], classes.size * weights.shape[1] // 2, classes, q, weights, out)
