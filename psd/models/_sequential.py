@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks, _kernels, _tree
+from .. import _checks, _tree
 from .._backend import Array, cast
 from .._kinds import storable
 from .._tree import Leaves
@@ -247,13 +247,13 @@ class Residual(Sequential):
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
         output, saved = super().forward(params, x, key)
-        return _kernels.mix(1.0, x, 1.0, output), saved
+        return x + output, saved
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
         inner, grads = super().backward(params, saved, gradient, wants_input)
-        return _kernels.mix(1.0, gradient, 1.0, inner) if wants_input else None, grads
+        return gradient + inner if wants_input else None, grads
 
 
 def _joined(parts: Iterator[tuple[Stage, Mapping[str, Any]]]) -> dict[str, Any]:
