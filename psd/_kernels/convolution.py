@@ -25,7 +25,7 @@ _HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**26
 # much as so many plain products, and transforming the filters as much as so many tiles.
 _WINOGRAD_CHANNELS, _TILE_COST, _FILTER_TILES = 8, 50, 16
 # The sparse pass takes as long for a nonzero entry of the gradient as the dense one for so many.
-_SPARSE_COST = 2.8
+_SPARSE_COST = 2.4
 
 
 def _image_slices(images: Array, window: Window) -> Iterator[slice]:
@@ -144,10 +144,12 @@ def convolve_backward(
     sparse = _SPARSE_COST * np.count_nonzero(gradient[0]) / len(weight)
     dense = math.inf if pooling else gradient.shape[1] * gradient.shape[2]
     if _suits_winograd(images, window, pooling, window.taps * min(sparse, dense)):
-        return out, *cpu.winograd_backward(*arrays, window, pooling, winners, out)
-    if sparse < dense:
-        return out, *cpu.sparse_backward(*arrays, window, pooling, winners, out)
-    return out, *cpu.dense_backward(*arrays, window, out)
+        for_weight, for_bias = cpu.winograd_backward(*arrays, window, pooling, winners, out)
+    elif sparse < dense:
+        for_weight, for_bias = cpu.sparse_backward(*arrays, window, pooling, winners, out)
+    else:
+        for_weight, for_bias = cpu.dense_backward(*arrays, window, out)
+    return out, for_weight, for_bias
 
 
 def _by_patches(images: Array, weight: Array, window: Window) -> Iterator[tuple[slice, Array]]:

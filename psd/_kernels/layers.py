@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, cast, device_of, is_sparse, namespace, reshaped
+from .._backend import Array, cast, device_of, is_sparse, namespace, on_host, reshaped
 from . import formulas
 from .dispatch import cpu_kernels, empty_like, kernels_for
 from .products import column_sums, matmul
@@ -67,7 +67,7 @@ def activation(
     """The activation of that name, if any, of ``(x - center) * scale + shift``."""
     if kernels := kernels_for(x):
         out = empty_like(x, x.shape)
-        kernels.channel_pass(FORWARD, x, KINDS[name], shift, scale, center, None, out)
+        kernels.activation(x, KINDS[name], shift, scale, center, None, out)
         return out
     return _activated(x, name, shift, scale, center)[0]
 
@@ -83,10 +83,10 @@ def activation_backward(
     """The gradients for the ``x`` of `activation`, and for the shift and scale if it had them."""
     if kernels := kernels_for(x):
         gradient, inner = contiguous_as(gradient, x.shape), empty_like(x, x.shape)
-        sums = kernels.channel_pass(BACKWARD, x, KINDS[name], shift, scale, center, gradient, inner)
-        # The CPU's kernel does the rest in the same pass.
-        if sums:
-            return inner, *sums
+        arguments = x, KINDS[name], shift, scale, center, gradient, inner
+        if on_host(x):
+            return inner, *kernels.channel_pass(BACKWARD, *arguments)
+        kernels.activation(*arguments)
     else:
         inner = gradient * _activated(x, name, shift, scale, center)[1]
     for_shift = None if shift is None else _channel_sums(inner)
@@ -100,10 +100,10 @@ def dense(x: Array, weight: Array, bias: Array, name: str | None) -> tuple[Array
 
     ``x`` may be one of SciPy's sparse matrices.
     """
-    cpu = cpu_kernels(weight) if type(x) is np.ndarray else None
-    shape = x.shape[0], weight.shape[0]
-    fits = cpu and (x.shape[1], x.dtype, bias.shape) == (weight.shape[1], bias.dtype, shape[1:])
-    if fits and (kernel := cpu.dense_for(shape[0], weight.shape, x.dtype, KINDS[name])):
+    shape, cpu = (x.shape[0], weight.shape[0]), cpu_kernels(x)
+    fits = (shape[1], x.shape[1]) == weight.shape and shape[1:] == bias.shape
+    is_alike = cpu and fits and x.dtype == weight.dtype == bias.dtype
+    if is_alike and (kernel := cpu.dense_for(shape[0], weight.shape, x.dtype, KINDS[name])):
         out = np.empty(shape, x.dtype)
         sums = np.empty(shape, x.dtype) if name else out
         kernel(np.ascontiguousarray(x), np.ascontiguousarray(weight), bias.ravel(), sums, out)
@@ -175,23 +175,24 @@ def standardize_backward(gradient: Array, z: Array, gains: Array) -> Array:
     return gains * (gradient - _means(gradient) - z * _means(gradient * z))
 
 
-def cross_entropy(logits: Array, classes: Array) -> tuple[Array, Array]:
-    """Each row's softmax loss, and its gradient. ``classes`` are int64, in range.
+def cross_entropy(logits: Array, y: Array) -> tuple[Array, Array]:
+    """Each row's softmax loss and its gradient, for int64 classes in range or for probabilities.
 
-    The label's entry is minus the sum of the others. ``p - 1`` would round to 0 once a row is
-    learned, and normalised steps would then follow the rest at full length, to a ruined model.
+    Each row of the gradient sums to 0. ``p - 1`` would round to 0 once a row is learned, and
+    normalised steps would then follow the other entries at full length, to a ruined model.
     """
-    if kernels := kernels_for(logits):
+    if y.ndim == 1 and (kernels := kernels_for(logits)):
         losses, out = empty_like(logits, logits.shape[:1]), empty_like(logits, logits.shape)
-        arrays = contiguous_as(logits, out.shape), contiguous_as(classes, losses.shape)
+        arrays = contiguous_as(logits, out.shape), contiguous_as(y, losses.shape)
         kernels.cross_entropy(*arrays, losses, out)
         return losses, out
     xp = namespace(logits)
-    numbers = xp.arange(logits.shape[1], dtype=xp.int64, device=device_of(logits))
-    targets = cast(classes[:, None] == numbers, logits.dtype)
+    if y.ndim == 1:
+        numbers = xp.arange(logits.shape[1], dtype=xp.int64, device=device_of(logits))
+        y = cast(y[:, None] == numbers, logits.dtype)
     shifted = logits - xp.max(logits, axis=1, keepdims=True)
-    weights = xp.exp(shifted)
-    totals = xp.sum(weights, axis=1, keepdims=True)
-    others = weights / totals * (1 - targets)
-    gradient = others - targets * xp.sum(others, axis=1, keepdims=True)
-    return xp.sum((xp.log(totals) - shifted) * targets, axis=1), gradient
+    odds = xp.exp(shifted)
+    totals = xp.sum(odds, axis=1, keepdims=True)
+    gradient = odds / totals - y
+    gradient -= y * xp.sum(gradient, axis=1, keepdims=True)
+    return xp.sum(y * (xp.log(totals) - shifted), axis=1), gradient

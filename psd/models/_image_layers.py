@@ -29,11 +29,6 @@ def _padding(value: Any) -> Any:
     return _pair("padding", value, minimum=0)
 
 
-def _require_image(layer: Layer, shape: Shape) -> None:
-    if len(shape) != 3:
-        raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
-
-
 def _axis(length: int, size: int, stride: int, padding: int | None) -> Axis:
     if padding is not None:
         return Axis(length, size, stride, padding, (length + 2 * padding - size) // stride + 1)
@@ -48,19 +43,36 @@ def _sliding(shape: Shape, size: Any, stride: Any, padding: Any) -> Window:
     return Window(*map(_axis, shape[:2], size, stride, paddings))
 
 
-def _positions(layer: "Conv | _Pool", shape: Shape) -> Shape:
-    _require_image(layer, shape)
+def _positions(layer: "Conv | _Pooling", shape: Shape) -> Shape:
+    if len(shape) != 3:
+        raise ValueError(f"{layer} needs images of shape (height, width, channels), not {shape}")
     if min(positions := tuple(axis.positions for axis in layer._window(shape))) < 1:
         raise ValueError(f"{layer} does not fit in images of {shape[0]} x {shape[1]} pixels")
     return positions
 
 
+class _Pooling(Layer):
+    takes_max: ClassVar[bool]
+
+    def _window(self, shape: Shape) -> Window:
+        raise NotImplementedError
+
+    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
+        window = self._window(x.shape[1:])
+        output, winners = _kernels.pool(x, window, self.takes_max)
+        return output, (window, winners)
+
+    def backward(
+        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
+    ) -> tuple[Array | None, Leaves]:
+        return _kernels.unpool(reshaped(gradient, saved[0].output_shape(gradient)), *saved), {}
+
+
 @dataclass(frozen=True)
-class _Pool(Layer):
+class _Pool(_Pooling):
     size: Pair = 2
     stride: Pair | None = None
     padding: Pair | str = 0
-    takes_max: ClassVar[bool]
 
     def __post_init__(self) -> None:
         size, padding = _pair("size", self.size), _padding(self.padding)
@@ -74,16 +86,6 @@ class _Pool(Layer):
 
     def output_shape(self, shape: Shape) -> Shape:
         return *_positions(self, shape), shape[2]
-
-    def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window = self._window(x.shape[1:])
-        output, winners = _kernels.pool(x, window, self.takes_max)
-        return output, (window, winners)
-
-    def backward(
-        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
-    ) -> tuple[Array | None, Leaves]:
-        return _kernels.unpool(gradient, *saved), {}
 
 
 @storable("max_pool")
@@ -122,23 +124,17 @@ class AveragePool(_Pool):
     takes_max = False
 
 
-class _GlobalPool(Layer):
-    takes_max: ClassVar[bool]
+class _GlobalPool(_Pooling):
+    def _window(self, shape: Shape) -> Window:
+        return _sliding(shape, shape[:2], (1, 1), (0, 0))
 
     def output_shape(self, shape: Shape) -> Shape:
-        _require_image(self, shape)
+        _positions(self, shape)
         return shape[2:]
 
     def forward(self, params: Leaves, x: Array, key: int | None) -> tuple[Array, Any]:
-        window = _sliding(x.shape[1:], x.shape[1:3], (1, 1), (0, 0))
-        output, winners = _kernels.pool(x, window, self.takes_max)
-        return output[:, 0, 0, :], (window, winners)
-
-    def backward(
-        self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
-    ) -> tuple[Array | None, Leaves]:
-        rows, channels = gradient.shape
-        return _kernels.unpool(reshaped(gradient, (rows, 1, 1, channels)), *saved), {}
+        output, saved = super().forward(params, x, key)
+        return output[:, 0, 0, :], saved
 
 
 @storable("global_max_pool")
@@ -238,16 +234,16 @@ class Conv(Fusing):
         window = self._window(x.shape[1:])
         arguments = x, params["weight"], params.get("bias"), window, pooling, activation == "relu"
         output, winners = _kernels.convolve(*arguments)
-        return output, (x, (window, pooling, winners), output, activation)
+        return output, (x, window, pooling, winners, output, activation)
 
     def backward(
         self, params: Leaves, saved: Any, gradient: Array, wants_input: bool
     ) -> tuple[Array | None, Leaves]:
-        x, windows, output, activation = saved
+        x, window, pooling, winners, output, activation = saved
         if activation:
             # A ReLU's output has the same slope as its input.
             gradient = _kernels.activation_backward(gradient, output, activation)[0]
-        arguments = x, params["weight"], gradient, *windows, wants_input
+        arguments = x, params["weight"], gradient, window, pooling, winners, wants_input
         for_input, weight, bias = _kernels.convolve_backward(*arguments)
         grads = {"weight": weight, "bias": bias} if self.bias else {"weight": weight}
         return for_input, {} if self.frozen else grads

@@ -94,18 +94,9 @@ class CrossEntropy(Loss):
         return cast(y[:, 0] if y.ndim == 2 else y, namespace(y).int64)
 
     def terms_and_gradient(self, outputs: Array, y: Array) -> tuple[Array, Array]:
-        if not _is_soft(y):
-            losses, gradient = _kernels.cross_entropy(outputs, self._classes(y))
-            return losses[:, None], gradient
-        xp, y = namespace(outputs), self.smoothed(y, outputs, 0.0)
-        shifted = outputs - xp.max(outputs, axis=1, keepdims=True)
-        odds = xp.exp(shifted)
-        totals = xp.sum(odds, axis=1, keepdims=True)
-        gradient = odds / totals - y
-        # As for class numbers, each row must sum to 0 even where its probability rounds to 1.
-        return y * (xp.log(totals) - shifted), gradient - y * xp.sum(
-            gradient, axis=1, keepdims=True
-        )
+        y = self.smoothed(y, outputs, 0.0) if _is_soft(y) else self._classes(y)
+        losses, gradient = _kernels.cross_entropy(outputs, y)
+        return losses[:, None], gradient
 
     def smoothed(self, y: Array, outputs: Array, share: float) -> Array:
         xp, width = namespace(y), outputs.shape[1]

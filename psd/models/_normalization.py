@@ -16,7 +16,7 @@ from ._layers import Fusing, Shape
 
 # The share of a batch in the running statistics. It is PyTorch's.
 _MOMENTUM = 0.1
-# A calibration's pass has this many outputs of the widest layer. Its passes have so many rows.
+# A pass of a calibration makes this many outputs of the widest layer. It goes on to so many rows.
 _CALIBRATION_ENTRIES, _CALIBRATION_ROWS = 2**22, 1000
 
 
@@ -85,10 +85,8 @@ def calibration_batches(
     for some in np.array_split(rows, max(len(rows) // size, 1)):
         total += (weight := float(weights[some].sum()))
         numbers, batch = asarray_like(some, x), Batch(calibration=(weight / total, batch_size))
-        yield (
-            take_rows(x, numbers),
-            batch.weighted(take_rows(given[0], numbers)) if given else batch,
-        )
+        batch = batch.weighted(take_rows(given[0], numbers)) if given else batch
+        yield take_rows(x, numbers), batch
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,8 @@ class BatchNorm(_Norm):
 
     In training, the mean and the variance are those of the batch, over its rows and pixels. They
     follow the sample weights, and span all MPI ranks. In prediction they are the state ``"mean"``
-    and ``"variance"``, which `psd.fit` measures for the parameters that it returns.
+    and ``"variance"``, which `psd.fit` measures for the parameters that it returns. A channel that
+    is constant in some batches, as a rare category is, gets the variance of the other batches.
 
     Parameters
     ----------
@@ -169,7 +168,8 @@ class BatchNorm(_Norm):
         return for_x, self._grads(for_scale, for_bias)
 
     def next_state(self, params: Leaves, saved: Any) -> Leaves:
-        return _merged(params, *saved[-2:], _MOMENTUM)
+        *_, mean, variance = saved
+        return _merged(params, mean, variance, _MOMENTUM)
 
 
 def _calibrate(

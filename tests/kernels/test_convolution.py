@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from psd import _kernels
-from psd._kernels import convolution, dispatch
+from psd._kernels import convolution
 from tests.conftest import BACK_ENDS
 from tests.helpers import assert_close, assert_identical, to_numpy, to_xp
 from tests.kernels import sliding
@@ -60,7 +60,6 @@ every_path = pytest.mark.parametrize(
 def path(request, monkeypatch):
     if request.param != "own_kernels":
         monkeypatch.setattr(convolution, "cpu_kernels", lambda array: None)
-        monkeypatch.setattr(convolution, "kernels_for", dispatch.cuda_kernels)
     if request.param == "im2col_image_by_image":
         monkeypatch.setattr(convolution, "_HOST_PATCHES", 1)
         monkeypatch.setattr(convolution, "_DEVICE_PATCHES", 1)

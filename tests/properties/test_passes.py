@@ -71,7 +71,7 @@ def test_descend_and_form(rng, dtype, layouts, shape, rank, spare, is_scaled, rm
 @for_all(**anything)
 def test_a_relu_hides_no_nan(rng, dtype, layouts, shape):
     x = with_specials(rng, normal(rng, dtype, *shape))
-    found = compiled("channel_pass", _kernels.activation, (x, "relu"), layouts)
+    found = compiled("activation", _kernels.activation, (x, "relu"), layouts)
     assert_identical(found, portable(_kernels.activation, (x, "relu")))
     assert_identical(found, np.where((x > 0) | np.isnan(x), x, 0))
 
@@ -84,6 +84,16 @@ def test_activation(rng, dtype, layouts, shape, name):
 
     arguments = *normal(rng, dtype, 2, *shape), name, *normal(rng, dtype, 3, shape[1])
     assert_twins("channel_pass", both, arguments, layouts, 100 * eps(dtype))
+
+
+@for_all(rows=sizes(1, 7), **anything)
+def test_dense(rng, dtype, layouts, shape, rows):
+    arrays = [normal(rng, dtype, *each) for each in ((rows, shape[1]), shape, shape[:1])]
+    out, sums = compiled("dense_for", _kernels.dense, (*arrays, "silu"), layouts)
+    for found, expected in zip(
+        (out, sums), portable(_kernels.dense, (*arrays, "silu")), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=10 * eps(dtype) * shape[1])
 
 
 @for_all(offset=st.sampled_from([0, 1e4]), **anything)

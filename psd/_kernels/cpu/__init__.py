@@ -12,7 +12,14 @@ from .factorizations import cholesky_qr, gram_range, gram_svd
 from .gibbs import small_layer, sweep
 from .inverse_root import inverse_root_times, tridiagonal_form
 from .kronecker import whiten
-from .layers import channel_pass, cross_entropy, dense_for, standardize, standardize_backward
+from .layers import (
+    activation,
+    channel_pass,
+    cross_entropy,
+    dense_for,
+    standardize,
+    standardize_backward,
+)
 from .lists import are_plain
 from .matvec import residual_norm, ritz_values, row_products
 from .neighbours import count_neighbours

@@ -32,9 +32,14 @@ class _Span(NamedTuple):
     pool_tap: int
     is_first: bool  # of the sums from which pooling chooses
     tap: int
-    count: int
+    taps: int
     pixel: int
     output: int
+
+
+# The fields of a span or a tile, in the tables.
+_POOL_TAP, _IS_FIRST, _TAP, _TAPS, _STARTS = range(5)
+_OUTPUTS = _STARTS + TILE_ROWS
 
 
 def _forward_spans(axis: Axis, pooling: Axis) -> list[_Span]:
@@ -64,16 +69,16 @@ def _backward_spans(axis: Axis) -> list[_Span]:
 
 
 def _tiles(spans: list[_Span], images: int, source: Any, target: Any) -> Array:
-    """For one row of so many images: each tile's first four fields, its starts and its outputs."""
+    """For one row of so many images: what each tile's spans share, its starts and its outputs."""
     tiles, (height, width, depth), (rows, columns, channels) = [], source, target
-    for shared, alike in itertools.groupby(sorted(spans), lambda span: span[:4]):
+    for shared, alike in itertools.groupby(sorted(spans), lambda span: span[:_STARTS]):
         places = [*itertools.product(range(images), alike)]
         places += places[-1:] * (-len(places) % TILE_ROWS)
         starts = [(image * height * width + span.pixel) * depth for image, span in places]
         outputs = [(image * rows * columns + span.output) * channels for image, span in places]
         for at in range(0, len(places), TILE_ROWS):
             tiles.append((*shared, *starts[at : at + TILE_ROWS], *outputs[at : at + TILE_ROWS]))
-    return np.array(tiles, np.int64).reshape(-1, 4 + 2 * TILE_ROWS)
+    return np.array(tiles, np.int64).reshape(-1, _OUTPUTS + TILE_ROWS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,10 +100,10 @@ def _tables(
 @inline
 def _filtered(images: Array, tile: Array, panel: Array, shape: Any, bias: Any) -> Any:
     (rows, depth, pitch, patch_pitch), n = shape, lanes(images)
-    sums = bias, bias, bias, bias, bias, bias
-    starts = tile[4], tile[5], tile[6], tile[7], tile[8], tile[9]
+    sums, s = (bias, bias, bias, bias, bias, bias), tile[_STARTS:]
+    starts = s[0], s[1], s[2], s[3], s[4], s[5]
     for row in range(rows):
-        at, run = row * (patch_pitch - pitch) + tile[2] * depth, tile[3] * depth
+        at, run = row * (patch_pitch - pitch) + tile[_TAP] * depth, tile[_TAPS] * depth
         entries = range(row * pitch, row * pitch + run)
         sums = dense_tile(sums, images, starts, 1, panel, at * n, n, entries)
     return sums
@@ -125,26 +130,28 @@ def _convolve(
     (total, height, width, channels), (spans, firsts, whole, rest, sizes) = out.shape, tables
     image_height, image_width, depth, filter_height, filter_width, pool_width = sizes
     image, y = task // height * TILE_ROWS, task % height
-    tiles, row = whole if image + TILE_ROWS <= total else rest, (image * height + y) * width
+    tiles = whole if image + TILE_ROWS <= total else rest
+    row = (image * height + y) * width * channels
     pitch, patch_pitch, n = image_width * depth, filter_width * depth, lanes(out)
     for channel in range(0, channels, n):
         count, offsets = channels - channel, load(bias, channel, channels - channel)
         for span in spans[firsts[y] : firsts[y + 1]]:
-            pool_row, is_first, tap, rows, pixel = span[0], span[1], span[2], span[3], span[4]
-            source = images[(image * image_height + pixel) * pitch :]
-            panel = panels[(channel * filter_height + tap * n) * patch_pitch :]
+            source = images[(image * image_height + span[_STARTS]) * pitch :]
+            panel = panels[(channel * filter_height + span[_TAP] * n) * patch_pitch :]
+            shape = span[_TAPS], depth, pitch, patch_pitch
             for tile in tiles:
-                sums = _filtered(source, tile, panel, (rows, depth, pitch, patch_pitch), offsets)
+                sums = _filtered(source, tile, panel, shape, offsets)
+                tap = span[_POOL_TAP] * pool_width + tile[_POOL_TAP]
+                is_first = span[_IS_FIRST] and tile[_IS_FIRST]
                 for i in range(TILE_ROWS):
-                    to, best = row * channels + channel + tile[10 + i], finished(sums[i], rectifies)
+                    to, best = row + channel + tile[_OUTPUTS + i], finished(sums[i], rectifies)
                     prefetch(out, to + _AHEAD * channels)
                     if winners.size:
                         prefetch(winners, to + _AHEAD * channels)
-                        pool_tap = pool_row * pool_width + tile[0]
-                        winner = simd.lane_numbers(best) * 0 + pool_tap
-                        if not (is_first and tile[1]):
-                            before = load(out, to, count), load_like(winners, to, count, best)
-                            best, winner = running_max(before[0], before[1], best, pool_tap)
+                        winner = simd.lane_numbers(best) * 0 + tap
+                        if not is_first:
+                            winner = load_like(winners, to, count, best)
+                            best, winner = running_max(load(out, to, count), winner, best, tap)
                         store(winners, to, count, winner)
                     store(out, to, count, best)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._backend import Array
 from .. import formulas
-from ..layers import ADD, BACKWARD, FORWARD, tail_series
+from ..layers import ADD, BACKWARD, FORWARD, MOMENTS, tail_series
 from ..products import column_sums
 from . import simd
 from .compiler import inline
@@ -26,8 +26,8 @@ _LINE = 256
 # A task sums so few lines that the precision of x is enough.
 _LINES = 48
 _DOUBLES = np.zeros(1)
-# Adding up a vector's lanes takes as long as multiplying so many vectors. A matrix product lays out
-# the weights in the time of so many rows, and its second launch takes that of so many products.
+# In a matrix product's multiply-adds, a dot product costs twice its length, and this for adding up
+# its lanes. A matrix product costs so many more rows for its packing, and this for a second launch.
 _SUM_COST, _PACKED_ROWS, _LAUNCH_COST = 100, 32, 400_000
 
 
@@ -78,8 +78,9 @@ def _channel_pass(
                 if mode == BACKWARD:
                     term = load(other, at, count) * formulas.activated(simd, value, kind, series)[1]
                     store(out, at, count, term * gain)
-                put(sums, task * width + j, count, term, start > first)
-                put(sums, half + task * width + j, count, term * deviation, start > first)
+                if half:
+                    put(sums, task * width + j, count, term, start > first)
+                    put(sums, half + task * width + j, count, term * deviation, start > first)
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,8 +100,8 @@ def channel_pass(
     center: Array,
     other: Array,
     out: Array,
-) -> tuple[Array, Array] | None:
-    """Fill or change ``out``, and return the two sums, for the passes that have them.
+) -> tuple[Array, Array]:
+    """Fill or change ``out``, and return the two sums, or Nones in a pass without them.
 
     ``other`` is the gradient in the backward pass, and else the rows' weights.
     """
@@ -110,13 +111,17 @@ def channel_pass(
         absent if each is None else np.ascontiguousarray(each.reshape(channels), x.dtype)
         for each in (shift, scale, center)
     ]
-    sums = absent if mode in (FORWARD, ADD) else np.zeros(2 * tasks * width, x.dtype)
+    has_sums = mode == MOMENTS or (mode == BACKWARD and not (shift is scale is None))
+    sums = np.zeros(2 * tasks * width, x.dtype) if has_sums else absent
     arrays = *vectors, absent if other is None else other.ravel(), out.ravel(), sums
     _channel_pass(tasks, 2 * x.size, mode, width, x.ravel(), kind, series, *arrays)
-    if sums is absent:
-        return None
+    if not has_sums:
+        return None, None
     sums = sums.reshape(2, -1, channels)
     return column_sums(sums[0]), column_sums(sums[1])
+
+
+activation = functools.partial(channel_pass, FORWARD)
 
 
 @inline

@@ -118,8 +118,9 @@ def _buffers(tasks: int, *shapes: tuple[int, int]) -> Array:
 def _tiling(window: Window, pooling: Window | None) -> _Tiling:
     side, outputs = 7 - window.rows.size, [axis.positions for axis in pooling or window]
     pooled = side // 2 if pooling else side
-    counts, paddings = (ceil_div(n, pooled) for n in outputs), (axis.padding for axis in window)
-    return _Tiling(*counts, side, pooled, *paddings, max(outputs) * side // pooled)
+    down, across = (ceil_div(count, pooled) for count in outputs)
+    top, left = (axis.padding for axis in window)
+    return _Tiling(down, across, side, pooled, top, left, max(outputs) * side // pooled)
 
 
 @parallel

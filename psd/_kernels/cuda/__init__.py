@@ -6,9 +6,9 @@ They check no shapes: the entry points one level up do. Matrix products are cuBL
 from .launch import by_rows, column_sums, empty, matmul
 from .passes import (
     activate,
+    activation,
     add_noise,
     add_normal,
-    channel_pass,
     col2im,
     cross_entropy,
     draw_classes,

@@ -34,7 +34,7 @@ cross_entropy = partial(_by_rows, "cross_entropy")
 softplus_sums = partial(_by_rows, "softplus_sums")
 
 
-def channel_pass(mode: int, *args: Any) -> None:
+def activation(*args: Any) -> None:
     """Fill the last argument with the activations or, given a gradient, that times their slopes."""
     _fill("activation", *args)
 
