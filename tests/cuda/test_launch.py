@@ -3,11 +3,13 @@
 import ast
 import inspect
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from psd import _kernels
 from psd._kernels import formulas
 
 
@@ -25,8 +27,8 @@ def cuda(cupy):
         (0, lambda x: x.astype(np.float64), TypeError, "matrix: must have dtype float32"),
         (5, lambda x: x.T, ValueError, "out: is written to, and must be contiguous"),
         (1, lambda x: "1", TypeError, "amplitude: must be a number on the host"),
-        (2, lambda x: 2**32, OverflowError, "key_low"),
-        (6, lambda x: 6.0, TypeError, "size"),
+        (2, lambda x: 2**32, struct.error, "range|requires"),
+        (6, lambda x: 6.0, struct.error, "not an integer"),
     ],
 )
 def test_a_wrong_argument_is_named(cupy, cuda, position, spoil, error, message):
@@ -55,6 +57,18 @@ def test_streams_do_not_share_scratch_space(cupy, cuda, emulated, monkeypatch):
     assert cuda.queues.current_queue() is first
     monkeypatch.setattr(cupy.cuda.get_current_stream(), "ptr", 7)
     assert cuda.queues.current_queue() is not first
+
+
+def test_each_parameter_has_the_size_that_the_compiler_gives_it(cuda, emulated, dtype):
+    for name in cuda.program.signatures():
+        kernel = cuda.launch._Kernel(name, np.dtype(dtype), 0)
+        # The compiler's are negative for floats.
+        sizes = [struct.calcsize(x) * (-1 if x in ("f", "d") else 1) for x in kernel.layouts]
+        assert sizes == kernel.function.sizes, name
+
+
+def test_a_number_beyond_float32_is_infinite(cupy):
+    assert _kernels.mix(1.0, x := cupy.ones(2, np.float32), -1e300, x).tolist() == [-np.inf] * 2
 
 
 def test_every_formula_has_one_twin(cuda):
@@ -93,7 +107,9 @@ def test_the_stand_in_notices_broken_kernels(cupy, emulated):
 
     def run(name):
         out = cupy.empty(64, np.float32)
-        module.get_function(name)((1,), (64,), (out,))
+        pointer = np.array([out.data.ptr])
+        arguments, function = np.array([pointer.ctypes.data]), module.get_function(name).kernel
+        cupy.cuda.driver.launchKernel(function, 1, 1, 1, 64, 1, 1, 0, 0, arguments.ctypes.data, 0)
         return out.get()
 
     with pytest.raises(AssertionError, match="different barriers"):

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -91,25 +90,21 @@ def test_threads_replay_side_by_side(normal):
 
 
 def test_a_replay_frees_large_temporaries_as_it_goes(cupy, emulated, monkeypatch):
-    arrays, alive, allocate = [], [], cupy.empty
-
-    def empty(shape, dtype):
-        alive.append(sum(array() is not None for array in arrays))
-        arrays.append(weakref.ref(array := allocate(shape, dtype)))
-        return array
-
     def function(x):
         for _ in range(5):
             x = _kernels.mix(1.0, x, 1.0, x)
         return x
 
-    x = cupy.ones(1000)
+    def launch(*args):
+        alive.append(sum(8000 < x.size < 9000 for x in allocations.values()))
+        emulated.raw.launch_kernel(*args)
+
+    x, alive, allocations = cupy.ones(1001), [], emulated.arrays.allocations
     monkeypatch.setattr("psd._kernels.cuda.recording._LARGEST_SHARE", 0)
-    monkeypatch.setattr("psd._kernels.cuda.queues.Queue.workspace", allocate(8, np.uint8))
-    monkeypatch.setattr(cupy, "empty", empty)
+    monkeypatch.setattr(cupy.cuda.driver, "launchKernel", launch)
     results = [to_numpy(_kernels.replayed(function, x)(x)) for _ in range(3)]
     assert (np.array(results) == 32).all()
-    assert max(alive) <= 2
+    assert alive == [1, 2, 2, 2, 2] * 3
 
 
 @pytest.mark.parametrize(

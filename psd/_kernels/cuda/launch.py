@@ -1,22 +1,21 @@
-"""The one way to start a kernel, which turns Python values into the bytes of its parameters.
+"""The one way to start a kernel, and the one way to cuBLAS. Both are given bare addresses.
 
-CuPy checks none of this: it would pass a Python float as a double, and ignore strides.
+CuPy's own ways check less, take several times as long, and could not be prepared for a replay.
 """
 
 import functools
 import math
 import numbers
-import operator
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import cupy
 import numpy as np
 
-from ..._backend import Array
-from ..dispatch import compiling
+from ..._backend import Array, on_host
+from ..dispatch import called_afresh, compiling
 from ..formulas import History
 from ..steps import Stack
 from ..windows import Axis, Window
@@ -24,103 +23,95 @@ from . import program
 from .queues import current_queue
 from .recording import active
 
-# From a value to what CuPy is given.
-Converter: TypeAlias = Callable[[Any], Any]
-
-_SCALARS = {"double": "f8", "int": "i4", "unsigned": "u4", "Index": "i8", "bool": "?"}
+# The codes of both `struct` and NumPy.
+_CODES = {"float": "f", "double": "d", "int": "i", "unsigned": "I", "Index": "q", "bool": "?"}
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_ROW = struct.Struct("10q")
 # The factors of a product and of what its memory held, which cuBLAS reads from the host.
 _ONE_AND_ZERO = {char: np.array([1, 0], char) for char in program.C_TYPES}
 
 
-def _packer(layout: str) -> Callable[..., Array]:
-    """From the fields of a C struct to a NumPy array of one item, which CuPy passes by value."""
-    pack, dtype = struct.Struct(layout).pack, np.dtype(f"V{struct.calcsize(layout)}")
-    return lambda *fields: np.frombuffer(pack(*fields), dtype)
+def empty(shape: Any, dtype: Any) -> Array:
+    """Room for a result."""
+    return (active.recording.allocate if active.recording else cupy.ndarray)(shape, dtype)
 
 
-@functools.cache
-def _address(dtype: np.dtype, device: int) -> Callable[[Any], int]:
-    """From an array, which must be of this dtype and on this device, to its address."""
-
-    def convert(value: Any) -> int:
-        if value is None:
-            return 0
-        if not isinstance(value, cupy.ndarray):
-            raise TypeError(f"must be a CuPy array, not {type(value).__name__}")
-        if value.dtype != dtype:
-            raise TypeError(f"must have dtype {dtype}, not {value.dtype}")
-        if (memory := value.data).device_id != device:
-            raise ValueError(
-                f"is on GPU {memory.device_id}, but the current one is {device}; "
-                "call psd inside `with array.device:`"
-            )
-        return memory.ptr
-
-    return convert
+def _issue(function: Callable[..., None], *args: Any) -> None:
+    return active.recording.perform(function, *args) if active.recording else function(*args)
 
 
-def _pointer(dtype: np.dtype, device: int, is_input: bool) -> Converter:
-    address = _address(dtype, device)
-
-    def convert(value: Any) -> Any:
-        if not address(value) or value.flags.c_contiguous:
-            return 0 if value is None else value
-        if not is_input:
-            raise ValueError("is written to, and must be contiguous")
-        # Even a vector from `ravel` may come here: CuPy's keeps a stride if it can.
-        return cupy.ascontiguousarray(value)
-
-    return convert
-
-
-def _strided(dtype: np.dtype, device: int) -> Converter:
-    address, pack, itemsize = _address(dtype, device), _packer("4q"), dtype.itemsize
-
-    def convert(value: Array) -> Any:
-        start = address(value)
-        if value.ndim not in (2, 3):
-            raise ValueError(f"must be a matrix or a stack, not of shape {value.shape}")
-        member, down, across = (0, *value.strides)[-3:]
-        return pack(start, member // itemsize, down // itemsize, across // itemsize)
-
-    return convert
+def _address(array: Array | None, dtype: np.dtype, device: int) -> int:
+    if array is None:
+        return 0
+    if active.recording:
+        active.recording.variable(array)
+    if type(array) is not cupy.ndarray and on_host(array):
+        raise TypeError(f"must be a CuPy array, not {type(array).__name__}")
+    if array.dtype != dtype:
+        raise TypeError(f"must have dtype {dtype}, not {array.dtype}")
+    if (memory := array.data).device_id != device:
+        raise ValueError(
+            f"is on GPU {memory.device_id}, but the current one is {device}; "
+            "call psd inside `with array.device:`"
+        )
+    return memory.ptr
 
 
-def _table(dtype: np.dtype, device: int) -> Converter:
-    """Each row is seven contiguous arrays and three integers."""
-    address, row = _address(dtype, device), struct.Struct("10q")
-    pack = _packer(f"{program.TABLE_ROWS * row.size}s")
-    return lambda rows: pack(b"".join([row.pack(*map(address, x[:7]), *x[7:]) for x in rows]))
+def _real(value: Any) -> float:
+    # `float` of an array would wait for the device.
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"must be a number on the host, not {type(value).__name__}")
+    return float(value)
 
 
-def _scalar(dtype: np.dtype) -> Converter:
-    def real(value: Any) -> Any:
-        # `float` of an array would wait for the device.
-        if type(value) is not float and not isinstance(value, numbers.Real):
-            raise TypeError(f"must be a number on the host, not {type(value).__name__}")
-        return dtype.type(value)
-
-    # NumPy refuses a Python integer that does not fit.
-    return real if dtype.kind == "f" else lambda value: dtype.type(operator.index(value))
+def _single(value: Any) -> float:
+    """`struct` may refuse what float32 rounds to infinity."""
+    return value * math.inf if abs(value := _real(value)) > _LARGEST_FLOAT else value
 
 
-def _converter(c_type: str, dtype: np.dtype, device: int) -> Converter:
-    """For a parameter of this C++ type, in a kernel whose ``T`` is ``dtype``."""
-    if c_type == "Strided<T>":
-        return _strided(dtype, device)
-    if c_type == "Table<T>":
-        return _table(dtype, device)
-    if c_type == "History<T>":
-        pack = _packer(dtype.char * len(History._fields))
-        return lambda history: pack(*history)
-    if c_type == "Window":
-        pack = _packer("i" * len(Window._fields) * len(Axis._fields))
-        return lambda window: pack(*window.rows, *window.columns)
+def _packed_rows(*fields: int) -> bytes:
+    return struct.pack(f"{len(fields)}q", *fields)
+
+
+def _parameter(c_type: str, dtype: np.dtype, device: int) -> tuple[str, Callable[[Any], Iterable]]:
+    """The layout of a parameter, and the function that gives a value's fields in that layout."""
     base = c_type.removeprefix("const ").removesuffix("*")
-    element = dtype if base == "T" else np.dtype(_SCALARS[base])
+    code = _CODES.get(base, dtype.char)
+    element = np.dtype(code)
+
+    def pointer(array: Array | None) -> tuple[int]:
+        address = _address(array, element, device)
+        if array is not None and not array.flags.c_contiguous:
+            raise ValueError("is written to, and must be contiguous")
+        return (address,)
+
+    def strided(array: Array) -> list[int]:
+        address = _address(array, dtype, device)
+        if array.ndim not in (2, 3):
+            raise ValueError(f"must be a matrix or a stack, not of shape {array.shape}")
+        return [address, *(stride // dtype.itemsize for stride in (0, *array.strides)[-3:])]
+
+    def table(rows: list[Any]) -> tuple[bytes]:
+        """Each row is seven contiguous arrays and three integers."""
+        fields: list[int] = []
+        for row in rows:
+            fields += *[_address(x, dtype, device) for x in row[:7]], *row[7:]
+        recording = active.recording
+        return (recording.call(_packed_rows, *fields) if recording else _packed_rows(*fields),)
+
     if c_type.endswith("*"):
-        return _pointer(element, device, is_input=c_type.startswith("const "))
-    return _scalar(element)
+        return "P", pointer
+    if c_type == "Strided<T>":
+        return "P3q", strided
+    if c_type == "Table<T>":
+        return f"0q{program.TABLE_ROWS * _ROW.size}s", table
+    if c_type == "History<T>":
+        return code * len(History._fields), tuple
+    if c_type == "Window":
+        return "i" * len(Window._fields) * len(Axis._fields), lambda x: (*x.rows, *x.columns)
+    if code in "fd":
+        return code, lambda x: (called_afresh(_single if code == "f" else _real, x),)
+    return code, lambda x: (x,)
 
 
 @functools.cache
@@ -129,28 +120,28 @@ def _module(dtype: np.dtype) -> Any:
     return cupy.RawModule(code=program.source(), options=program.OPTIONS, name_expressions=names)
 
 
-@functools.cache
-def _kernel(name: str, dtype: np.dtype, device: int) -> tuple[Any, int, list[Converter]]:
-    """CuPy compiles for the current device, so that is part of the cache's key."""
-    if dtype.char not in program.C_TYPES:
-        raise TypeError(f"{name} takes float32 or float64, not {dtype}")
-    threads, parameters = program.signatures()[name]
-    with compiling():
-        kernel = _module(dtype).get_function(program.instances(dtype.char)[name])
-    return kernel, threads, [_converter(c_type, dtype, device) for c_type, _ in parameters]
+class _Kernel:
+    """A kernel on the current device, with room for its arguments, which a launch copies."""
 
-
-def empty(shape: Any, dtype: Any) -> Array:
-    """Room for a result."""
-    return (active.recording.allocate if active.recording else cupy.empty)(shape, dtype)
-
-
-def _converted(converters: Iterable[Converter], args: Iterable[Any]) -> Iterator[Any]:
-    return map(active.recording.call if active.recording else operator.call, converters, args)
-
-
-def _issue(function: Callable[..., None], *args: Any) -> None:
-    (active.recording.perform if active.recording else operator.call)(function, *args)
+    def __init__(self, name: str, dtype: np.dtype, device: int) -> None:
+        if dtype.char not in program.C_TYPES:
+            raise TypeError(f"{name} takes float32 or float64, not {dtype}")
+        with compiling():
+            self.function = _module(dtype).get_function(program.instances(dtype.char)[name]).kernel
+        self.threads, parameters = program.signatures()[name]
+        c_types, self.names = zip(*parameters, strict=True)
+        self.inputs = [i for i, x in enumerate(c_types) if x.startswith("const ")]
+        self.layouts, self.converters = zip(
+            *(_parameter(x, dtype, device) for x in c_types), strict=True
+        )
+        layout = struct.Struct("".join(self.layouts))
+        self.pack, self.arguments = layout.pack_into, bytearray(layout.size)
+        starts = [
+            struct.calcsize("".join(self.layouts[: i + 1])) - struct.calcsize(own)
+            for i, own in enumerate(self.layouts)
+        ]
+        self.addresses = np.add(starts, np.frombuffer(self.arguments, np.uint8).ctypes.data)
+        self.start = self.addresses.ctypes.data
 
 
 def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = ()) -> None:
@@ -159,17 +150,25 @@ def launch(name: str, dtype: np.dtype, blocks: int, *args: Any, stack: Stack = (
     ``blocks`` is how many the work could use, for each member of the ``stack``. Kernels loop over
     what a smaller grid leaves.
     """
-    kernel, threads, converters = _kernel(name, dtype, cupy.cuda.runtime.getDevice())
-    if len(args) != len(converters):
-        raise TypeError(f"{name} takes {len(converters)} arguments, not {len(args)}")
-    values: list[Any] = []
-    try:
-        # After an error, the list has the values before the one at fault.
-        values += _converted(converters, args)
-    except (TypeError, ValueError, OverflowError) as error:
-        parameter = program.signatures()[name].parameters[len(values)][1]
-        raise type(error)(f"{name}'s {parameter}: {error}") from None
-    _issue(kernel, (min(blocks, program.MAX_BLOCKS), *stack), (threads,), tuple(values))
+    queue, values, fields = current_queue(), list(args), []
+    if (kernel := queue.kernels.get((name, dtype))) is None:
+        kernel = queue.kernels[name, dtype] = _Kernel(name, dtype, queue.device)
+    if len(args) != len(kernel.names):
+        raise TypeError(f"{name} takes {len(kernel.names)} arguments, not {len(args)}")
+    for i in kernel.inputs:
+        # Even a vector from `ravel` may need this: CuPy's keeps a stride if it can.
+        if args[i] is not None and not args[i].flags.c_contiguous:
+            values[i] = args[i].copy()
+    for parameter, convert, value in zip(kernel.names, kernel.converters, values, strict=True):
+        try:
+            fields += convert(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}'s {parameter}: {error}") from None
+    shape = max(min(blocks, program.MAX_BLOCKS), 1), math.prod(stack), 1, kernel.threads, 1, 1
+    _issue(kernel.pack, kernel.arguments, 0, *fields)
+    _issue(
+        cupy.cuda.driver.launchKernel, kernel.function.ptr, *shape, 0, queue.stream, kernel.start, 0
+    )
 
 
 def blocks_for(count: int, per_block: int = program.THREADS) -> int:
@@ -228,8 +227,8 @@ def matmul(left: Array, right: Array) -> Array:
     ]
     flips = [int(not x.flags.c_contiguous) for x in factors]
     ld_a, ld_b = (x.shape[1 - flip] for x, flip in zip(factors, flips, strict=True))
-    out, address = empty((rows, columns), dtype), _address(dtype, cupy.cuda.runtime.getDevice())
-    a, b, c = _converted([address] * 3, [*factors, out])
+    out, device = empty((rows, columns), dtype), cupy.cuda.runtime.getDevice()
+    a, b, c = (_address(x, dtype, device) for x in (*factors, out))
     one, zero, kind, arithmetic = _gemm_settings(dtype)
     cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle()
     operands = one, a, kind, ld_a, b, kind, ld_b, zero, c, kind, columns

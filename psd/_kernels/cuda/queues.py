@@ -13,7 +13,7 @@ from ..steps import MAX_STACK
 from .program import MAX_BLOCKS
 from .recording import Recording, active, split
 
-_WORKSPACE_BYTES = 2**24
+_WORKSPACE_BYTES = 2**26
 # Arguments of one layout may take so many ways through a function. Further ones are not recorded.
 _MAX_WAYS = 8
 _MAX_LAYOUTS = 1024
@@ -27,7 +27,9 @@ def _shared(array: Array) -> Array:
 class Queue:
     """What one thread keeps for one stream. Work that could overlap must not share its memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int, stream: int) -> None:
+        self.device, self.stream = device, stream
+        self.kernels: dict[tuple[str, np.dtype], Any] = {}
         self._partials = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
         self._ones: dict[np.dtype, Array] = {}
         # By layout: the replays, and the objects whose ids are part of the layout.
@@ -61,7 +63,7 @@ _queues = _Queues()
 def current_queue() -> Queue:
     """That of this thread, on the current stream of the current device."""
     stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
-    return _queues.by_stream.get(stream) or _queues.by_stream.setdefault(stream, Queue())
+    return _queues.by_stream.get(stream) or _queues.by_stream.setdefault(stream, Queue(*stream))
 
 
 def _describe(items: Iterable[Any], layout: list[Any], inputs: list[Any], fixed: list[Any]) -> None:

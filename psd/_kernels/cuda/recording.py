@@ -10,7 +10,7 @@ import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import cupy
@@ -68,10 +68,6 @@ def split(container: Any) -> tuple[Callable[..., Any], Iterable[Any]]:
     return kind if hasattr(kind, "_fields") else lambda *items: kind(items), container
 
 
-def _place(array: Array) -> tuple[Any, ...]:
-    return array.data.ptr, array.shape, array.strides, array.dtype
-
-
 def _refuse(action: str) -> NoReturn:
     raise TypeError(f"a function that is replayed must not {action}")
 
@@ -111,9 +107,22 @@ class DeviceArray(Value, _cupy.StandIn):
     """An array of a fixed layout, whose entries cannot be read."""
 
     __array_ufunc__ = None
+    base: "DeviceArray | None" = None  # of a view
 
     def _apply(self, function: Callable[..., Any], *args: Any) -> Any:
         return self.recording.call(function, *args)
+
+    @functools.cached_property
+    def data(self) -> Any:
+        """A view's address comes from its base's, so a replay need not make the view."""
+        memory, call = self.value.data, self.recording.call
+        if self.base is None:
+            address = call(operator.attrgetter("data.ptr"), self)
+        elif offset := memory.ptr - self.base.value.data.ptr:
+            address = call(operator.add, self.base.data.ptr, offset)
+        else:
+            address = self.base.data.ptr
+        return SimpleNamespace(ptr=address, device_id=memory.device_id)
 
     def __getattr__(self, name: str) -> Any:
         if name in _LAYOUT:
@@ -244,7 +253,7 @@ class Recording:
         variables = [*map(self.variable, (function, *args))]
         return function(*[x.value for x in variables[1:]]), variables
 
-    def _noted(self, result: Any, variables: list[Value], kind: _Kind) -> Value:
+    def _noted(self, result: Any, variables: list[Value], kind: _Kind) -> Any:
         output = self._holding(result)
         function, *inputs = (x.name for x in variables)
         self.calls.append(_Call(kind, output.name, function, tuple(inputs)))
@@ -264,9 +273,9 @@ class Recording:
         return number.value
 
     def allocate(self, shape: Any, dtype: Any) -> Array:
-        """Record `cupy.empty`."""
-        args = _with_fixed_integers(shape), np.dtype(dtype)
-        return self._noted(*self._run(cupy.empty, args), _Kind.ALLOCATION)
+        """Record the making of an empty array."""
+        args = self.constant(_with_fixed_integers(shape)), np.dtype(dtype)
+        return self._noted(*self._run(cupy.ndarray, args), _Kind.ALLOCATION)
 
     def perform(self, function: Callable[..., Any], *args: Any) -> None:
         """Record a call that writes to its arguments."""
@@ -277,31 +286,29 @@ class Recording:
         result, variables = self._run(function, args)
         if not isinstance(result, cupy.ndarray):
             return self._noted(result, variables, _Kind.PURE)
-        for x in variables:
-            if type(x) is DeviceArray and x.value.data.mem is result.data.mem:
-                is_same = _place(x.value) == _place(result)
-                return x if is_same else self._noted(result, variables, _Kind.PURE)
-        return self._noted(result, variables, _Kind.WORK)
+        arrays = (x for x in variables if type(x) is DeviceArray)
+        base = next((x for x in arrays if x.value.data.mem is result.data.mem), None)
+        output = self._noted(result, variables, _Kind.WORK if base is None else _Kind.PURE)
+        output.base = base
+        return output
 
     def compiled(self, output: Value, workspace: Array) -> Callable[..., Any]:
         """A function of the parameters that gives the output again, or else NotImplemented.
 
-        Small temporaries get fixed places in the workspace, so that the views of them and the
-        arguments of most launches are made here, once.
+        Small temporaries get fixed places in the workspace, so their addresses are constants.
         """
-        calls, known, used = self.calls.copy(), self.constants, 0
-        returned = {output.name}
-        for call in reversed(calls):
-            if call.output in returned and call.kind is not _Kind.WORK:
+        needed, returned, known, used = {output.name}, {output.name}, self.constants, 0
+        for call in reversed(calls := self.calls.copy()):
+            if call.kind is _Kind.WORK or call.output in needed:
+                needed.update(call.inputs)
+            if call.kind is not _Kind.WORK and call.output in returned:
                 returned.update(call.inputs)
+        calls = [call for call in calls if call.kind is _Kind.WORK or call.output in needed]
         for call in calls:
-            if not all(name in known for name in call.inputs):
-                continue
-            args = [known[name] for name in call.inputs]
-            if call.kind is _Kind.PURE:
-                known[call.output] = known[call.function](*args)
+            if call.kind is _Kind.PURE and all(name in known for name in call.inputs):
+                known[call.output] = known[call.function](*map(known.get, call.inputs))
             elif call.kind is _Kind.ALLOCATION and call.output not in returned:
-                (shape, dtype), free = args, workspace[used:]
+                (shape, dtype), free = map(known.get, call.inputs), workspace[used:]
                 size = int(np.prod(shape)) * dtype.itemsize
                 if 0 < size <= min(free.size, _LARGEST_SHARE * workspace.size):
                     known[call.output] = free[:size].view(dtype).reshape(shape)

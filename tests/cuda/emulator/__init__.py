@@ -91,6 +91,7 @@ def _modules():
                 CUBLAS_COMPUTE_64F="d",
                 CUBLAS_GEMM_DEFAULT=-1,
             ),
+            driver=SimpleNamespace(launchKernel=raw.launch_kernel),
             get_cublas_handle=lambda: None,
             get_current_stream=lambda: stream,
         ),

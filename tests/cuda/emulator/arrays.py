@@ -3,12 +3,14 @@
 import collections
 import functools
 import operator
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 
 # "reads" make the host wait; "uploads" are copies to the device; "launches" are kernels.
 counts = collections.Counter()
+allocations = weakref.WeakValueDictionary()  # by address
 _GUARD_BYTES = 256
 
 
@@ -91,8 +93,9 @@ class ndarray:
     __hash__ = None
     device = Device()
 
-    def __init__(self, host):
-        self.host = host
+    def __init__(self, host, dtype=None):
+        """From NumPy's array or, as in CuPy, from a shape and a dtype."""
+        self.host = host if dtype is None else _guarded(host, dtype)
 
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -148,19 +151,21 @@ for name in (f"__i{binary}__" for binary in _BINARY.split()):
     setattr(ndarray, name, _in_place(on_device(getattr(np.ndarray, name))))
 
 
-def empty(shape, dtype=float):
+def _guarded(shape, dtype):
     """NaN, between guards, so that stray reads, stray writes and missing writes all show."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.full(size + 2 * _GUARD_BYTES, 0xFF, np.uint8)
-    return ndarray(memory[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(shape))
+    allocations[memory.ctypes.data + _GUARD_BYTES] = memory
+    return memory[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(shape)
 
 
-def guards_are_intact(array):
-    memory = array.host.base
-    if not isinstance(memory, np.ndarray) or memory.nbytes != array.nbytes + 2 * _GUARD_BYTES:
-        return True
-    is_guarded = memory.dtype == np.uint8
-    return not is_guarded or min(memory[:_GUARD_BYTES].min(), memory[-_GUARD_BYTES:].min()) == 0xFF
+def empty(shape, dtype=float):
+    return ndarray(shape, dtype)
+
+
+def guards_are_intact(address):
+    memory = allocations.get(address)
+    return memory is None or min(memory[:_GUARD_BYTES].min(), memory[-_GUARD_BYTES:].min()) == 0xFF
 
 
 def array(value, dtype=None, copy=True):

@@ -1,7 +1,6 @@
-"""`cupy.RawModule`, by the host's C++ compiler, and cuBLAS's product."""
+"""`cupy.RawModule`, by the host's C++ compiler, the driver's launch, and cuBLAS's product."""
 
 import ctypes
-import functools
 import os
 import re
 import shutil
@@ -9,10 +8,11 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
-from .arrays import counts, guards_are_intact, ndarray
+from .arrays import counts, guards_are_intact
 
 COMPILER = shutil.which(os.environ.get("CXX", "c++"))
 # The fortified longjmp refuses to change stacks.
@@ -23,11 +23,6 @@ _one_at_a_time = threading.Lock()
 
 def _symbol(name):
     return re.sub(r"\W", "_", name)
-
-
-def _bytes_of(value):
-    """By CuPy's rules: an array is its address, and anything else goes as it is, unchecked."""
-    return np.array([value.data.ptr if isinstance(value, ndarray) else value])
 
 
 def _by_columns(address, dtype, leading, rows=1, columns=1):
@@ -65,16 +60,22 @@ class RawModule:
     def get_function(self, name):
         body = ctypes.c_void_p.in_dll(self._library, f"{_symbol(name)}_call")
         layout = ctypes.POINTER(ctypes.c_int).in_dll(self._library, f"{_symbol(name)}_layout")
-        return functools.partial(self._launch, name, body, layout[1 : 1 + layout[0]])
+        function = SimpleNamespace(
+            name=name, module=self, body=body, sizes=layout[1 : 1 + layout[0]]
+        )
+        function.ptr = function
+        return SimpleNamespace(kernel=function)
 
-    def _launch(self, name, body, layout, grid, block, args):
-        counts["launches"] += 1
-        values, grid, (threads,) = list(map(_bytes_of, args)), (*grid, 1)[:2], block
-        given = [-v.nbytes if v.dtype.kind == "f" else v.nbytes for v in values]
-        assert given == layout, f"{name} takes {layout}, and was given {given}"
-        addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        with _one_at_a_time:
-            converged = self._library.run(body, addresses, *grid, threads, self.backwards)
-        assert converged, f"the threads of {name} wait at different barriers"
-        arrays = [value for value in args if isinstance(value, ndarray)]
-        assert all(map(guards_are_intact, arrays)), f"{name} wrote outside an array"
+
+def launch_kernel(function, blocks, members, _, threads, *rest):
+    counts["launches"] += 1
+    module, sizes = function.module, function.sizes
+    addresses = (ctypes.c_void_p * len(sizes)).from_address(rest[-2])
+    with _one_at_a_time:
+        converged = module._library.run(
+            function.body, addresses, blocks, members, threads, module.backwards
+        )
+    assert converged, f"the threads of {function.name} wait at different barriers"
+    for address, size in zip(addresses, sizes, strict=True):
+        words = (ctypes.c_size_t * (abs(size) // 8)).from_address(address)
+        assert all(map(guards_are_intact, set(words))), f"{function.name} wrote outside an array"
