@@ -58,9 +58,8 @@ def _by_eigenvectors(matrix: Array, gram: Array) -> tuple[Array, Array] | None:
     values, right = values[:rank], right[:, right.shape[1] - rank :]
     left = matmul(cast(tall(matrix), xp.float64), right / xp.flip(values))
     left, right = cast(left, matrix.dtype), cast(right, matrix.dtype)
-    return matmul(left, right.T) if tall(matrix) is matrix else matmul(right, left.T), xp.sum(
-        values
-    )
+    factor = matmul(left, right.T) if tall(matrix) is matrix else matmul(right, left.T)
+    return factor, xp.sum(values)
 
 
 def _by_inverse_root(
@@ -69,8 +68,8 @@ def _by_inverse_root(
     """None if the matrix is of lower rank, or has more than the given condition number."""
     side, trace = len(gram), float(gram.trace())
     # A column of zeros, such as a dead unit's, stays zero whatever the root multiplies it by.
-    if not gram.diagonal().all():
-        gram = gram + np.diag((gram.diagonal() == 0) * (trace / side))
+    if np.count_nonzero(is_dead := gram.diagonal() == 0):
+        gram = gram + np.diag(is_dead * (trace / side))
     form = _kernels.tridiagonal_form(gram, trace * max(_LEAST_EIGENVALUE, condition**-2 / side))
     if form is None or form.greatest > condition**2 * form.least:
         return None
@@ -90,6 +89,8 @@ def _by_inverse_root(
         factor = _kernels.contiguous(_kernels.inverse_root_times(form, x.T, shift).T)
     else:
         factor = _kernels.inverse_root_times(form, x, shift)
+    # Rounding must not revive those columns, since the next round would scale it up.
+    tall(factor)[:, is_dead] = 0
     factor = polar_and_nuclear_norm(factor)[0] if is_hard else cast(factor, matrix.dtype)
     # Only the short sums may be in float32.
     return factor, np.einsum("ij,ij->i", tall(factor), tall(matrix)).sum(dtype=float)

@@ -194,7 +194,10 @@ def test_a_spectrum_that_sinks_into_the_noise(count):
 
 
 @pytest.mark.parametrize("rows", [100, 400])
-def test_dead_units_cost_the_inverse_root_nothing(dtype, rng, rows):
-    x = (rng.standard_normal((rows, 70)) * (np.arange(70) % 5 > 0)).astype(dtype)
+@pytest.mark.parametrize("condition", [2, 1e5])
+def test_dead_units_leave_the_inverse_root_in_use(dtype, rows, condition):
+    x, is_alive = np.zeros((rows, 70), dtype), np.arange(70) % 5 > 0
+    x[:, is_alive] = with_spectrum((rows, 56), np.geomspace(1, 1 / condition, 56))
     factor, norm = by_inverse_root(x)
     assert relative_error(float(norm) * factor, svd_sharp(x, 56)) < TOLERANCE[dtype]
+    assert not factor[:, ~is_alive].any()

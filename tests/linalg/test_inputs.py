@@ -84,9 +84,9 @@ def test_other_dtypes_become_floats(name, given, expected):
 
 @every_operator
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_an_entry_that_is_not_finite_is_refused(xp, name, bad):
+def test_an_entry_that_is_not_finite_is_refused(xp, dtype, name, bad):
     for shape in SHAPES:
-        x = example(shape)
+        x = example(shape, dtype)
         x[-1, -1] = bad
         with pytest.raises(ValueError, match="x must be finite"):
             OPERATORS[name](to_xp(xp, x))
