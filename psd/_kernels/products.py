@@ -63,9 +63,7 @@ def matmul(
     ``sparse`` names a factor that may be mostly zeros, or all 0 and 1, or all -1 and 1.
     ``symmetric`` promises that the result is.
     """
-    packed = None
-    if type(right) is Factor:
-        right, packed = right
+    right, packed = right if isinstance(right, Factor) else (right, None)
     if type(left) is not np.ndarray:
         return cuda.matmul(left, right) if (cuda := cuda_kernels(left)) else left @ right
     (rows, inner), columns = left.shape, right.shape[1]
