@@ -28,6 +28,8 @@ _MAX_TASKS = 512
 _GRAIN = 32
 # How many vectors ahead memory is asked for.
 _AHEAD = 8
+# By item size, an array that only tells a kernel its dtype.
+NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
 @intrinsic
