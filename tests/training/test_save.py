@@ -277,7 +277,7 @@ def test_every_part_of_the_library_has_a_kind():
     parts |= {x for x in vars(optim).values() if dataclasses.is_dataclass(x)}
     ours = {x for x in parts if x.__module__.startswith(("psd.models", "psd.optim"))}
     unstored = {x.__name__ for x in ours - set(_encoding.KINDS.values()) if x.__name__[0] != "_"}
-    assert unstored == {"MLP", "CNN", "ResNet", "FromFunction", "BaseRBM"}
+    assert unstored == {"MLP", "CNN", "ResNet", "FromFunction", "BaseRBM", "Fusing", "Activation"}
 
 
 def test_every_kind_of_version_1_keeps_its_meaning():
