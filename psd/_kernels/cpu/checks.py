@@ -2,15 +2,18 @@
 
 import math
 
+import numpy as np
+
 from ..._backend import Array
 from . import simd
 from .compiler import compiled
 from .lists import all_plain, listed
 from .memory import full, item, lanes, load
-from .steps import NOTHING, largest_magnitude
+from .steps import largest_magnitudes
 
 # Beyond this many entries, a pass on all threads is faster.
 _SMALL = 2**15
+_LIKE = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
 @compiled
@@ -42,6 +45,6 @@ def _count_large(arrays: int, count: int, like: Array) -> float:
 
 def are_finite(arrays: list[Array]) -> bool:
     """Whether all are contiguous, of the first one's class and dtype, and finite."""
-    if (large := _count_large(id(arrays), len(arrays), NOTHING[arrays[0].itemsize])) > 0:
-        return all(math.isfinite(largest_magnitude(x)) for x in arrays if x.size > _SMALL)
+    if (large := _count_large(id(arrays), len(arrays), _LIKE[arrays[0].itemsize])) > 0:
+        return all(map(math.isfinite, largest_magnitudes(arrays)))
     return large == 0
