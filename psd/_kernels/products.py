@@ -81,8 +81,11 @@ def matmul(
         # So few rows would not repay the packing of the right factor.
         return cpu.contiguous(cpu.multiply(right.T, left.T, None).T)
     if sparse and rows * inner * columns > _SAMPLED_PRODUCT:
-        operands = (left, right, packed) if sparse == "left" else (right.T, left.T, None)
-        if (product := _shortened_product(cpu, *operands, sparse == "right")) is not None:
+        if sparse == "left":
+            product = _shortened_product(cpu, left, right, packed, flips=False)
+        else:
+            product = _shortened_product(cpu, right.T, left.T, None, flips=True)
+        if product is not None:
             return product
     return cpu.multiply(left, right, packed, symmetric)
 
