@@ -5,6 +5,7 @@ hidden biases are fitted to annealed chains, along the few directions in which G
 stuck. Those directions tell the modes apart, and change little within one.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -74,20 +75,22 @@ def _slow_directions(
     They are the columns of the second array, and have a variance of 1. The first holds the part of
     its correlation that each loses. This is time-lagged independent component analysis.
     """
-    rows, done = machine.sweep(rows, key, 0, 1), 1
-    before = to_numpy(machine.hidden.given(rows)).astype(float)
-    count, size = before.shape
-    covariance = _kernels.gram(before - before.mean(axis=0)) / count
+    rows, done, count = machine.sweep(rows, key, 0, 1), 1, rows.shape[0]
+    before = machine.hidden.given(rows)
+    covariance = to_numpy(_kernels.gram(before - _kernels.column_sums(before) / count)) / count
     # Without a ridge, a wide layer has directions that stay still by chance.
-    ridge = (np.trace(covariance) + 1) / count * np.eye(size)
-    variances, axes = _kernels.eigh(covariance + ridge)
-    whitening = axes / np.sqrt(variances)
+    ridge = np.diag(np.full(len(covariance), (np.trace(covariance) + 1) / count))
+    covariance += ridge
     for lag in _LAGS:
         rows, done = machine.sweep(rows, key, done, lag + 1), lag + 1
-        moves = _kernels.gram(to_numpy(machine.hidden.given(rows)) - before) / (2 * count)
-        rates, axes = _kernels.eigh(whitening.T @ (moves + ridge) @ whitening)
-        if rates[0] > _STUCK:
+        moves = to_numpy(_kernels.gram(machine.hidden.given(rows) - before)) / (2 * count) + ridge
+        # This succeeds if every direction has lost enough, and costs far less than their list.
+        with contextlib.suppress(np.linalg.LinAlgError):
+            np.linalg.cholesky(moves - _STUCK * covariance)
             return None
+    variances, axes = _kernels.eigh(covariance.astype(float))
+    whitening = axes / np.sqrt(variances)
+    rates, axes = _kernels.eigh(whitening.T @ moves @ whitening)
     return rates[:_MOST_DIRECTIONS], whitening @ axes[:, :_MOST_DIRECTIONS]
 
 
