@@ -10,7 +10,8 @@ from .._foreign import across_bridge
 from .._kernels import Direction, column_sums, descend, matmul, mix, replayed
 from .._kinds import storable
 from .._tree import Leaves
-from ..optim._stepping import is_built_in, stepper
+from ..optim._optimizer import Peaks
+from ..optim._stepping import Stepper, is_built_in
 from ._gibbs import COMMON, flattened, unflattened
 
 _BIAS_SHARE = 0.2
@@ -71,59 +72,71 @@ class TrustRegion:
         self, params: Leaves, grads: Leaves, state: TrustRegionState, carry: dict[str, Array]
     ) -> tuple[Leaves, TrustRegionState]:
         """One step, with the carry from the same call of `RBM.batch_gradient` as ``grads``."""
-        weight, grads = params["weight"], {name: x for name, x in grads.items() if x is not None}
-        chains = [carry["visible"], carry["chains" if "chains" in carry else "hidden"]]
-        newest, fraction = 1 / min(state.step + 1, _MEANS_MEMORY), self.schedule(state.step)
-        centred, means = replayed(self._centred, weight)(weight, grads, chains, state.means, newest)
-        old, grads = flattened(params), grads | centred
-        moved, inner, _ = stepper(self.optimizer, old, state.inner)(old, grads, state.inner, {})
-        earlier = state.chains or chains
-        new = replayed(self._shortened, weight)(old, moved, chains, earlier, means, fraction)
-        return unflattened(new, params), TrustRegionState(state.step + 1, inner, means, chains)
+        grads = {name: x for name, x in grads.items() if x is not None}
+        return self._stepper(params, state)(params, grads, state, {"carry": carry})[:2]
 
-    def _centred(
-        self, weight: Array, grads: Leaves, chains: list[Array], means: list[Array], newest: float
-    ) -> tuple[Leaves, list[Array]]:
-        """The gradients for the inner optimizer, and the new running means."""
+    def _stepper(self, params: Leaves, state: TrustRegionState) -> Stepper:
+        """The step as a loop calls it."""
+        if not isinstance(state, TrustRegionState):
+            raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
+        plan = self.optimizer._plan(flattened(params))
+        plan.require_state(flattened(params), state.inner)
+        move = replayed(self._move, params["weight"] if plan.is_replayable else None)
+
+        def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
+            carry, (count, inner, means, earlier) = extras["carry"], state
+            chains = [carry["visible"], carry["chains" if "chains" in carry else "hidden"]]
+            rates = 1 / min(count + 1, _MEANS_MEMORY), self.schedule(count)
+            inputs = params, grads, inner, means, chains, earlier or chains, *rates
+            params, inner, means, peaks = move(*inputs)
+            return params, TrustRegionState(count + 1, inner, means, chains), peaks
+
+        return step
+
+    def _move(
+        self,
+        params: Leaves,
+        grads: Leaves,
+        inner: Any,
+        means: list[Array],
+        chains: list[Array],
+        earlier: list[Array],
+        newest: float,
+        fraction: float,
+    ) -> tuple[Leaves, Any, list[Array], Peaks]:
         mu, nu = means = [
             mix(1 - newest, mean, newest / states.shape[0], column_sums(states))
             for mean, states in zip(means, chains, strict=True)
         ]
-        classes, (gradient, for_a, for_b) = weight.shape[-1], map(flattened(grads).get, COMMON)
-        weight = reshaped(weight, gradient.shape)
+        old, grads = flattened(params), flattened(grads)
+        weight, (gradient, for_a, for_b) = old["weight"], map(grads.get, COMMON)
         signs = namespace(weight).sign(weight) if self.l1 else weight
         # Each pass adds a penalty's gradient, and takes away one layer's part in the centring.
-        gradient = _plus(gradient, -1.0, signs, -self.l1, for_b[:, None], mu[:, None], 1)
-        gradient = _plus(gradient, -1.0, weight, -self.l2, nu[:, None], for_a[:, None], 1)
+        gradient, _ = _plus(gradient, -1.0, signs, -self.l1, for_b[:, None], mu[:, None], 1)
+        gradient, _ = _plus(gradient, -1.0, weight, -self.l2, nu[:, None], for_a[:, None], 1)
         if self.smoothing:
-            for_a = for_a + self.smoothing * (mu - 1 / classes)
-        return {"weight": gradient, "visible_bias": for_a}, means
+            for_a = for_a + self.smoothing * (mu - 1 / params["weight"].shape[-1])
+        grads = grads | {"weight": gradient, "visible_bias": for_a}
+        moved, inner, _ = self.optimizer._plan(old).move(old, grads, inner, {})
 
-    def _shortened(
-        self,
-        old: Leaves,
-        moved: Leaves,
-        chains: list[Array],
-        earlier: list[Array],
-        means: list[Array],
-        fraction: float,
-    ) -> Leaves:
-        """The parameters after the part of the inner optimizer's move that is within reach."""
         steps = {name: mix(1.0, moved[name], -1.0, x) for name, x in old.items()}
-        (mu, nu), (dw, da, db) = means, map(steps.get, COMMON)
+        dw, da, db = map(steps.get, COMMON)
         shifts = matmul(nu[None, :], dw)[0, :], matmul(dw, mu[:, None])[:, 0]
         found = _kernels.shortenings((dw, da, db), shifts, chains, earlier, self.limit, _BIAS_SHARE)
         # The units' own parameters do not move the chains, and so are not shortened.
         factors = {name: found[i] for i, name in enumerate(COMMON)}
-        new = {k: _plus(x, fraction, steps[k], factors.get(k, 1.0)) for k, x in old.items()}
+        starts, new, peaks = dict(old), {}, Peaks()
         for name, shift in zip(COMMON[1:], shifts, strict=True):
-            new[name] = _plus(new[name], -fraction, shift, factors["weight"])
-        return new
+            starts[name] = _plus(old[name], -fraction, shift, factors["weight"])[0]
+        for name, x in starts.items():
+            new[name], peak = _plus(x, fraction, steps[name], factors.get(name, 1.0))
+            peaks.add(name, peak)
+        return unflattened(new, params), inner, means, peaks
 
     def _has_stopped(self, step: int) -> bool:
         return self.schedule(step) == 0
 
 
-def _plus(x: Array, rate: float, *direction: Any) -> Array:
-    """``x + rate * Direction(*direction)``, in one pass."""
-    return descend(x, Direction(*direction), None, 1.0, -rate)[0]
+def _plus(x: Array, rate: float, *direction: Any) -> tuple[Array, Array]:
+    """``x + rate * Direction(*direction)`` and its peak, in one pass."""
+    return descend(x, Direction(*direction), None, 1.0, -rate)

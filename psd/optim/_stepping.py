@@ -56,6 +56,8 @@ def stepper(
     if type(optimizer) is Standardized:
         inner = stepper(optimizer.optimizer, params, state, bridge)
         return optimizer._around(inner, _tree.flatten("params", params))
+    if hasattr(type(optimizer), "_stepper"):
+        return optimizer._stepper(params, state)
     if not is_built_in(optimizer):
         return _through_public_step(optimizer, params, bridge)
     leaves = _tree.flatten("params", params)
