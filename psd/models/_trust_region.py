@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import _checks, _kernels
-from .._backend import Array, namespace, reshaped, zeros_like
+from .._backend import Array, namespace, zeros_like
 from .._foreign import across_bridge
 from .._kernels import Direction, column_sums, descend, matmul, mix, replayed
 from .._kinds import storable

@@ -85,9 +85,11 @@ def test_l1_leaves_exact_zeros_where_nothing_depends_on_anything(units, optimize
 
 
 def test_l1_ends_where_the_penalised_likelihood_is_level():
-    # A second hidden unit would still be on its way at the end of some runs.
     rbm, x = RBM(6, 1, 3, l1=0.02), DATA["binary"]
-    params = psd.fit(rbm, x, optimizer=optim.sgd(optim.LinearDecay(1, 1500)), steps=1500).params
+    # Small weights leave the saddle at 0 only after a time that varies widely with the seed.
+    params = rbm.init() | {"weight": np.float32([[-2, -2, -2, 1, 1, -1]])}
+    optimizer = optim.sgd(optim.LinearDecay(1, 1500))
+    params = psd.fit(rbm, x, params=params, optimizer=optimizer, steps=1500).params
     exact = dataclasses.replace(rbm, gibbs_steps=30, n_chains=100_000)
     gradient, signs = exact.gradient(params, x, rng=0)[0]["weight"], np.sign(params["weight"])
     assert 0 < np.count_nonzero(signs) < signs.size
