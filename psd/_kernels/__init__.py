@@ -57,6 +57,7 @@ from .stacks import (
 from .steps import (
     MAX_STACK,
     Direction,
+    concatenate,
     descend,
     diagonal_step,
     fading,

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, cast, device_of, is_sparse, namespace, on_host, reshaped
+from .._backend import Array, cast, device_of, is_sparse, namespace, reshaped
 from . import formulas
 from .dispatch import cpu_kernels, empty_like, kernels_for
 from .products import column_sums, matmul
@@ -84,8 +84,8 @@ def activation_backward(
     if kernels := kernels_for(x):
         gradient, inner = contiguous_as(gradient, x.shape), empty_like(x, x.shape)
         arguments = x, KINDS[name], shift, scale, center, gradient, inner
-        if on_host(x):
-            return inner, *kernels.channel_pass(BACKWARD, *arguments)
+        if cpu := cpu_kernels(x):
+            return inner, *cpu.channel_pass(BACKWARD, *arguments)
         kernels.activation(*arguments)
     else:
         inner = gradient * _activated(x, name, shift, scale, center)[1]

@@ -54,6 +54,19 @@ def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
     return xp.max(xp.abs(x)) if math.prod(x.shape) else asarray_like(0.0, x)
 
 
+def concatenate(arrays: Sequence[Array], flattens: bool = False) -> Array:
+    """The arrays along their first axis, or all their entries as one vector."""
+    cuda, row = cuda_kernels(first := arrays[0]), () if flattens else first.shape[1:]
+    if not cuda or not all(
+        x.dtype == first.dtype and x.flags.c_contiguous and (flattens or x.shape[1:] == row)
+        for x in arrays
+    ):
+        return namespace(first).concat(arrays, axis=None if flattens else 0)
+    out = cuda.empty((sum(x.size for x in arrays) // math.prod(row), *row), first.dtype)
+    cuda.concatenate(arrays, out)
+    return out
+
+
 def largest_magnitudes(arrays: list[Array]) -> list[Array]:
     """The peak of each of some arrays of one dtype and device."""
     if (cpu := cpu_kernels(arrays[0])) and cpu.are_plain(arrays, len(arrays)):

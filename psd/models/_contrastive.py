@@ -89,7 +89,7 @@ def _statistics(
     """The chains' statistics minus the data's, and the chains' next hidden states."""
     (visible, hidden), rows, masses = machine, data.shape[0], masses[:, None]
     # Both phases go through each product together, as the rows of one matrix.
-    both = namespace(data).concat([data, chains])
+    both = _kernels.concatenate([data, chains])
     field = hidden.field(both)
     states, means = hidden.activate(field[rows:, :], key), hidden.activate(field)
     grads = visible.units._own_gradient(visible, data, means[:rows, :], masses[:rows, :])

@@ -10,7 +10,7 @@ visible units summed out. That leaves the machine's distribution as it is.
 import math
 
 from .. import _kernels, _keys
-from .._backend import Array, namespace
+from .._backend import Array
 from ._gibbs import Machine
 from ._shares import rows_in
 
@@ -36,6 +36,6 @@ def jumped(machine: Machine, targets: Array, chains: Array, own: range, key: int
 
     units = hidden.without_bias()
     proposals = units.activate(rows_in(inputs, own), keys[2])
-    both = namespace(chains).concat([rows_in(chains, own), proposals])
+    both = _kernels.concatenate([rows_in(chains, own), proposals])
     log_p, terms = machine.swapped().log_weight(both), _kernels.matmul(both, inputs.T)
     return _kernels.accepted(both, log_p, terms, units.log_sum(inputs), guides, keys[3], own.start)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _kernels, _tree
-from .._backend import Array, is_narrow, namespace, on_host, to_numpy, zeros_like
+from .._backend import Array, is_narrow, on_host, to_numpy, zeros_like
 from .._foreign import Bridge, bridge_for_steps, largest_value
 from .._tree import Leaves, Tree
 from ._schedules import checked_learning_rate, rate_at, rate_of
@@ -52,7 +52,7 @@ def fetch_peaks(steps: Sequence[Peaks]) -> None:
     """Turn the arrays among these peaks into lists, by one copy from their device."""
     places = [(x, i) for x in steps for i, (_, peaks) in enumerate(x) if type(peaks) is not list]
     if arrays := [x[i][1] for x, i in places]:
-        joined = namespace(arrays[0]).concat(arrays, axis=None) if arrays[1:] else arrays[0]
+        joined = _kernels.concatenate(arrays, flattens=True) if arrays[1:] else arrays[0]
         numbers = iter(to_numpy(joined).ravel().tolist())
         for x, i in places:
             x[i] = x[i][0], [next(numbers) for _ in x[i][0]]

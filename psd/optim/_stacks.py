@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .. import _checks
-from .._backend import Array, asarray_like, namespace, on_host
+from .. import _checks, _kernels
+from .._backend import Array, asarray_like, namespace, on_host, reshaped
 from .._kinds import storable
 from .._tree import Leaves
 from ._optimizer import Cohort, Group, Moved, Optimizer, Request
@@ -14,9 +14,8 @@ from ._state import SKIPPED, Shapes
 
 def joined(members: Sequence[Array], stack: tuple[int, ...] | None = None) -> Array:
     """Arrays of one shape along new leading axes. It is several times faster than `stack`."""
-    xp, shape = namespace(members[0]), members[0].shape
-    whole = xp.concat(members) if shape else xp.stack(members)
-    return xp.reshape(whole, (stack or (len(members),)) + shape)
+    whole = _kernels.concatenate(members, flattens=not (shape := members[0].shape))
+    return reshaped(whole, (stack or (len(members),)) + shape)
 
 
 def joined_slots(members: Sequence[Leaves], stack: tuple[int, ...] | None = None) -> Leaves:

@@ -125,6 +125,13 @@ def test_descent(agrees, grid, normal, shape, rank):
     agrees(_kernels.descend, normal(*shape), direction, None, 0.9, 0.3, 0.2)
 
 
+def test_concatenation(agrees, grid, normal):
+    # More than one launch takes, with starts that are not aligned.
+    shapes = [(67, 131), (), (0, 3), *((size % 7,) for size in range(250)), (5, 9)]
+    agrees(_kernels.concatenate, [normal(*shape) for shape in shapes], True, roundings=0)
+    agrees(_kernels.concatenate, [normal(3, 5), normal(2, 5)], roundings=0)
+
+
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
 def test_a_step_of_fixed_length_at_any_scale(cupy, dtype, scale):
     param, dense = to_xp(cupy, (np.zeros(50), np.full(50, scale)), dtype)

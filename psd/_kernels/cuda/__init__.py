@@ -20,5 +20,5 @@ from .passes import (
     unpool,
 )
 from .queues import replay
-from .steps import descend, diagonal_step, fading, largest_magnitude, precondition
+from .steps import concatenate, descend, diagonal_step, fading, largest_magnitude, precondition
 from .thin import cholesky_qr, gram_svd, residual_norm, square_svd

@@ -26,7 +26,6 @@ from .recording import active
 # The codes of both `struct` and NumPy.
 _CODES = {"float": "f", "double": "d", "int": "i", "unsigned": "I", "Index": "q", "bool": "?"}
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_ROW = struct.Struct("10q")
 # The factors of a product and of what its memory held, which cuBLAS reads from the host.
 _ONE_AND_ZERO = {char: np.array([1, 0], char) for char in program.C_TYPES}
 
@@ -69,7 +68,7 @@ def _single(value: Any) -> float:
     return value * math.inf if abs(value := _real(value)) > _LARGEST_FLOAT else value
 
 
-def _packed_rows(*fields: int) -> bytes:
+def _packed(*fields: int) -> bytes:
     return struct.pack(f"{len(fields)}q", *fields)
 
 
@@ -91,20 +90,22 @@ def _parameter(c_type: str, dtype: np.dtype, device: int) -> tuple[str, Callable
             raise ValueError(f"must be a matrix or a stack, not of shape {array.shape}")
         return [address, *(stride // dtype.itemsize for stride in (0, *array.strides)[-3:])]
 
-    def table(rows: list[Any]) -> tuple[bytes]:
-        """Each row is seven contiguous arrays and three integers."""
+    def table(rows: list[Any], pointers: int) -> tuple[bytes]:
+        """Each row is some contiguous arrays, and then integers."""
         fields: list[int] = []
         for row in rows:
-            fields += *[_address(x, dtype, device) for x in row[:7]], *row[7:]
+            fields += *[_address(x, dtype, device) for x in row[:pointers]], *row[pointers:]
         recording = active.recording
-        return (recording.call(_packed_rows, *fields) if recording else _packed_rows(*fields),)
+        return (recording.call(_packed, *fields) if recording else _packed(*fields),)
 
     if c_type.endswith("*"):
         return "P", pointer
     if c_type == "Strided<T>":
         return "P3q", strided
     if c_type == "Table<T>":
-        return f"0q{program.TABLE_ROWS * _ROW.size}s", table
+        return f"0q{program.TABLE_ROWS * 10 * 8}s", lambda rows: table(rows, 7)
+    if c_type == "Parts<T>":
+        return f"0q{(program.PARTS + 1) * 2 * 8}s", lambda rows: table(rows, 1)
     if c_type == "History<T>":
         return code * len(History._fields), tuple
     if c_type == "Window":

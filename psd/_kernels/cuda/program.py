@@ -11,6 +11,8 @@ WIDE_THREADS = 512  # of a kernel that runs as one block
 MAX_BLOCKS = 4096
 # The parameters that one launch of `diagonal_step` moves. A kernel's arguments may take 4 KiB.
 TABLE_ROWS = 48
+# The arrays that one launch of `concatenate` joins.
+PARTS = 240
 TILE_ROWS, TILE_COLUMNS = 64, 128
 # Every GPU gives a block 48 KiB; the rest is for reductions.
 SHARED_DOUBLES = 6000

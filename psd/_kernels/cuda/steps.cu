@@ -13,6 +13,22 @@ largest_magnitude(const T* x, Index size, double* partials, T* result) {
     over_grid(Peak(), peak, partials, result);
 }
 
+// The arrays to join, and where each starts in the result. A last one has only its start.
+template <typename T>
+struct Parts {
+    struct {
+        const T* data;
+        Index start;
+    } part[PARTS + 1];
+};
+
+template <typename T>
+__global__ void __launch_bounds__(THREADS) concatenate(Parts<T> parts, T* out) {
+    const auto part = parts.part[blockIdx.y];
+    const Index size = parts.part[blockIdx.y + 1].start - part.start;
+    PACK_FOR(at, size) store(out + part.start, at, size, load(part.data, at, size));
+}
+
 // Updates one pack of both moments. Gives the blend, and the damped root mean square if any.
 template <typename T>
 __device__ void push(

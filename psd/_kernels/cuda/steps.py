@@ -1,6 +1,8 @@
 """The passes of an optimizer step, on contiguous arrays. Their results stay on the device."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,16 @@ def _over_entries(name: str, like: Array, stack: Stack, *args: Any, results: Sta
 def largest_magnitude(x: Array, stack: Stack = ()) -> Array:
     """The peak of ``x``."""
     return _over_entries("largest_magnitude", x, stack, x)
+
+
+def concatenate(arrays: Sequence[Array], out: Array) -> None:
+    """Fill ``out`` with the entries of contiguous arrays. CuPy would upload their addresses."""
+    starts = [0, *itertools.accumulate(x.size for x in arrays)]
+    blocks = blocks_for_packs(max(arrays, key=lambda x: x.size))
+    for first in range(0, len(arrays), program.PARTS):
+        some = arrays[first : first + program.PARTS]
+        parts = [*zip([*some, None], starts[first:], strict=False)]
+        launch("concatenate", out.dtype, blocks, parts, out, stack=(len(some),))
 
 
 def diagonal_step(
