@@ -187,10 +187,11 @@ def to_numpy(array: Array) -> Array:
     if library == "jax":
         # Unlike DLPack, this also gathers an array that is spread over devices.
         return np.asarray(exportable(array))
-    return _tensor_to_numpy(array)
+    return tensor_to_numpy(array)
 
 
-def _tensor_to_numpy(tensor: Array) -> Array:
+def tensor_to_numpy(tensor: Array) -> Array:
+    """`to_numpy` for one of PyTorch's."""
     # `Tensor.numpy` is several times faster than DLPack, but forbids resizing the tensor ever
     # after. So it serves those that are fixed already, as all our results are.
     try:

@@ -19,9 +19,10 @@ from ._backend import (
     is_narrow,
     namespace,
     require_same_place,
+    tensor_to_numpy,
     to_numpy,
 )
-from ._tree import leaves_of, map_arrays, map_leaves
+from ._tree import Leaves, leaves_of, map_arrays, map_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,34 +48,31 @@ class Bridge:
     """Carries arrays like a given one to the kernels, and their results back.
 
     On the CPU the kernels get NumPy's views, and on an NVIDIA GPU CuPy's. The arrays of other
-    devices are copied to the host, except in a step: see `bridge_for_steps`.
+    devices are copied to the host, except a tensor in a step.
     """
 
-    def __init__(self, like: Array) -> None:
-        self.device, self.cupy = device_of(like), _cupy.on_gpu(self._gpu_number(like))
-
-    def _gpu_number(self, array: Array) -> int | None:
+    def view(self, array: Array) -> Array:
+        """One array, for the kernels."""
         raise NotImplementedError
 
-    def take_one(self, value: Any) -> Any:
-        """For the kernels. A function still sees its own library's arrays."""
+    def _take(self, value: Any) -> Any:
         if foreign_library(value):
-            return self.cupy.from_dlpack(exportable(value)) if self.cupy else to_numpy(value)
+            return self.view(value)
         if callable(value) and not isinstance(value, type):
             return lambda argument: self.take(value(self.give(argument)))
         return value
 
     def take(self, tree: Any) -> Any:
-        """`take_one` for each leaf."""
-        return map_leaves(self.take_one, tree)
-
-    def read(self, array: Array) -> Array:
-        """`take_one` for an array that nothing will write to, or be given back."""
-        return self.take_one(array)
+        """For the kernels. A function among the leaves still sees its own library's arrays."""
+        return map_leaves(self._take, tree)
 
     def give(self, tree: Any) -> Any:
         """The kernels' results in the caller's library, and on the caller's device."""
         raise NotImplementedError
+
+    def are_sound(self, params: Leaves, grads: Leaves) -> bool:
+        """True only if a step's arguments would pass its checks unchanged."""
+        return False
 
     def call(self, function: Callable[..., Any], outline: Callable[..., Any], *args: Any) -> Any:
         """``function(*args)`` on the kernels' arrays.
@@ -82,59 +80,63 @@ class Bridge:
         While JAX traces there are no values. Then ``outline`` is given zeros, to check what it
         can and to return arrays with the shapes and dtypes of the results.
         """
-        return self.give(function(*self.take(args)))
+        return self.give(function(*map(self.take, args)))
 
     def restore(self, result: Array, like: Array) -> Array:
         """A result in half precision if ``like`` was."""
         return namespace(result).astype(result, like.dtype) if is_narrow(like) else result
 
 
-class _Capsule:
-    """A tensor for NumPy to read, in a third of the time that its own ``__dlpack__`` takes."""
-
-    def __init__(self, tensor: Array) -> None:
-        self.tensor = tensor
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return sys.modules["torch"].to_dlpack(self.tensor)
-
-
 class _Torch(Bridge):
-    def __init__(self, like: Array) -> None:
-        super().__init__(like)
-        self._is_cpu = like.is_cpu
+    """Its functions are chosen once, and dicts need no walk: a small step takes 10 microseconds."""
 
-    def _gpu_number(self, array: Array) -> int | None:
-        return array.device.index if array.is_cuda else None
+    def __init__(self, device: Any, cupy: Any, stays: bool) -> None:
+        torch = sys.modules["torch"]
+        self.tensor, self.floats = torch.Tensor, (torch.float32, torch.float64)
+        self.view: Any = tensor_to_numpy
+        self.wrap: Any = torch.from_numpy
+        if cupy:
+            self.view, self.wrap = lambda x: cupy.from_dlpack(exportable(x)), torch.from_dlpack
+        elif device and stays:
+            self.view, self.wrap = exportable, lambda x: x
+        elif device:
+            self.wrap = lambda x: torch.from_numpy(x).to(device)
 
-    def read(self, array: Array) -> Array:
-        if not self._is_cpu or array.is_neg():
-            return self.take_one(array)
-        try:
-            return np.from_dlpack(_Capsule(array))
-        except (BufferError, RuntimeError):
-            return self.take_one(array)
+    def take(self, tree: Any) -> Any:
+        if type(tree) is dict:
+            view, tensor, taken = self.view, self.tensor, {}
+            for key, x in tree.items():
+                taken[key] = view(x) if type(x) is tensor else self.take(x)
+            return taken
+        return tree if type(tree) is int else map_leaves(self._take, tree)
 
     def _give(self, value: Any) -> Any:
         if not _is_array(value):
             return value
-        if self.cupy:
-            return sys.modules["torch"].from_dlpack(value)
-        tensor = sys.modules["torch"].from_numpy(np.asarray(value))
-        return tensor if self._is_cpu else tensor.to(self.device)
+        return self.wrap(np.asarray(value) if isinstance(value, np.generic) else value)
 
     def give(self, tree: Any) -> Any:
-        return map_leaves(self._give, tree)
+        if type(tree) is dict:
+            given = {}
+            for key, x in tree.items():
+                given[key] = self.wrap(x) if type(x) is np.ndarray else self.give(x)
+            return given
+        if type(tree) is tuple:
+            return tuple(map(self.give, tree))
+        return self.wrap(tree) if type(tree) is np.ndarray else map_leaves(self._give, tree)
+
+    def are_sound(self, params: Leaves, grads: Leaves) -> bool:
+        for name, x in params.items():
+            gradient = grads.get(name)
+            if not (isinstance(x, self.tensor) and isinstance(gradient, self.tensor)):
+                return False
+            is_alike = x.dtype is gradient.dtype and x.shape == gradient.shape
+            if not (is_alike and x.dtype in self.floats and x.is_cpu and gradient.is_cpu):
+                return False
+        return len(params) == len(grads)
 
 
-class _OnItsDevice(_Torch):
-    """Leaves tensors where they are, for the portable definitions."""
-
-    def take_one(self, value: Any) -> Any:
-        return exportable(value) if foreign_library(value) else value
-
-    def _give(self, value: Any) -> Any:
-        return value
+_torch_bridge = functools.cache(_Torch)
 
 
 def is_tracer(value: Any) -> bool:
@@ -149,11 +151,15 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
 
 
 class _Jax(Bridge):
-    def _gpu_number(self, array: Array) -> int | None:
-        if is_tracer(array):
-            return None
-        device, *others = array.devices()
-        return device.local_hardware_id if device.platform == "gpu" and not others else None
+    def __init__(self, like: Array) -> None:
+        self.device, self.cupy = device_of(like), None
+        if not is_tracer(like):
+            device, *others = like.devices()
+            if device.platform == "gpu" and not others:
+                self.cupy = _cupy.on_gpu(device.local_hardware_id)
+
+    def view(self, array: Array) -> Array:
+        return self.cupy.from_dlpack(exportable(array)) if self.cupy else to_numpy(array)
 
     def give(self, tree: Any) -> Any:
         jax, (arrays, rebuild) = sys.modules["jax"], _split(tree, _is_array)
@@ -189,17 +195,22 @@ class _Jax(Bridge):
         return sys.modules["jax"].device_put(result, like.sharding)
 
 
-def bridge_for(array: Any) -> Bridge | None:
-    """The bridge for an array of PyTorch's or JAX's, and None for anything else."""
-    library = foreign_library(array)
-    return None if library is None else (_Torch if library == "torch" else _Jax)(array)
+def bridge_for(array: Any, stays: bool = False) -> Bridge | None:
+    """The bridge for an array of PyTorch's or JAX's, and None for anything else.
+
+    If a tensor that no kernel serves ``stays``, it is left to the portable definitions.
+    """
+    if (library := foreign_library(array)) != "torch":
+        return _Jax(array) if library else None
+    if array.is_cpu:
+        return _torch_bridge(None, None, False)
+    cupy = _cupy.on_gpu(array.device.index if array.is_cuda else None)
+    return _torch_bridge(array.device, cupy, stays)
 
 
 def bridge_for_steps(array: Any) -> Bridge | None:
-    """As `bridge_for`, but a tensor that no kernel serves is not copied to the host."""
-    bridge = bridge_for(array)
-    is_unserved = isinstance(bridge, _Torch) and not (bridge.cupy or array.is_cpu)
-    return _OnItsDevice(array) if is_unserved else bridge
+    """A step never copies a tensor to the host."""
+    return None if type(array) is np.ndarray else bridge_for(array, True)
 
 
 def largest_value(array: Array) -> float:
@@ -224,15 +235,10 @@ def any_library(operator: Function) -> Function:
 
     @functools.wraps(operator)
     def wrapped(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(x) is np.ndarray or not (library := foreign_library(x)):
+        if type(x) is np.ndarray or not (bridge := bridge_for(x)):
             return operator(x, *args, **kwargs)
-        if library == "torch" and x.is_cpu and x.dtype.is_floating_point and x.itemsize >= 4:
-            # The usual tensor needs so little of the bridge that it would cost more than the work.
-            results = operator(to_numpy(x), *args, **kwargs)
-            if type(results) is np.ndarray:
-                return sys.modules["torch"].from_numpy(results)
-            return _Torch(x).give(results)
-        bridge = (_Torch if library == "torch" else _Jax)(x)
+        if type(bridge) is _Torch and x.dtype in bridge.floats:
+            return bridge.give(operator(bridge.view(x), *args, **kwargs))
 
         def apply(array: Array) -> Any:
             return operator(array, *args, **kwargs)
@@ -244,18 +250,15 @@ def any_library(operator: Function) -> Function:
     return cast(Function, wrapped)
 
 
-def _is_plain(value: Any) -> bool:
-    """True for the usual arguments that hold no other library's array, with no walk of a tree."""
-    kind = type(value)
-    return kind in _PLAIN or (kind is dict and _PLAIN.issuperset(map(type, value.values())))
-
-
 def bridge_among(*arguments: Any) -> Bridge | None:
     """The bridge for the arguments' arrays of PyTorch's or JAX's, if any. NumPy's may join them."""
-    if "torch" not in sys.modules and "jax" not in sys.modules:
-        return None
-    # A list that stands for one array may be long, and its first entry tells its library.
-    trees = [x[:1] if type(x) is list else x for x in arguments if not _is_plain(x)]
+    trees = []
+    for x in arguments if "torch" in sys.modules or "jax" in sys.modules else ():
+        # The usual arguments need no walk of a tree.
+        kind = type(x)
+        if kind not in _PLAIN and not (kind is dict and _PLAIN.issuperset(map(type, x.values()))):
+            # A list that stands for one array may be long, and its first entry tells its library.
+            trees.append(x[:1] if kind is list else x)
     if not trees or not (arrays := [leaf for _, leaf in leaves_of(trees) if foreign_library(leaf)]):
         return None
     if any(foreign_library(x) == "jax" and is_tracer(x) for x in arrays):

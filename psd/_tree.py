@@ -11,7 +11,7 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 
 from . import _checks
-from ._backend import Array, cast, detached, require_same_place, same_place
+from ._backend import Array, cast, detached, foreign_library, require_same_place, same_place
 
 Tree: TypeAlias = Any
 Leaves: TypeAlias = dict[str, Array]
@@ -130,7 +130,7 @@ def _flat_names(tree: Tree) -> Iterable[str] | None:
 
 def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]:
     """The leaves of a user's argument as they are, by name. As in JAX, None is an empty place."""
-    if type(tree) is np.ndarray:
+    if type(tree) is np.ndarray or foreign_library(tree):
         return {_ROOT: tree}
     if names := _flat_names(tree):
         return tree.copy() if names is tree else dict(zip(names, tree, strict=True))

@@ -118,11 +118,18 @@ class Spectral(torch.optim.Optimizer):
         (cohorts, memory), self._kept = self._kept, ([], None)
         if memory is None or memory != self._memory():
             cohorts, memory = self._cohorts(), None
-        with _kernels.openmp_of(torch._C.__file__, torch.get_num_threads()):
+        token = _kernels.borrowed.set(
+            _kernels.openmp_of(torch._C.__file__, torch.get_num_threads())
+        )
+        try:
             # Every gradient is checked before any parameter moves.
-            for cohort, grads in [(cohort, cohort.checked_gradients()) for cohort in cohorts]:
+            for cohort, grads in zip(
+                cohorts, [*map(_Cohort.checked_gradients, cohorts)], strict=True
+            ):
                 has_new_state = cohort.move(grads, self.state)
                 memory = None if has_new_state else memory
+        finally:
+            _kernels.borrowed.reset(token)
         self._steps += 1
         if memory or all(cohort.has_views for cohort in cohorts):
             self._kept = cohorts, memory or self._memory()
@@ -132,16 +139,15 @@ class Spectral(torch.optim.Optimizer):
         """All that the cohorts' views depend on. It stays the same while only steps are taken."""
         marks: list[Any] = []
         for group in self.param_groups:
-            marks.append(id(group))
-            for param in group["params"]:
-                if param.grad is not None:
-                    marks += id(param), param.data_ptr(), param.shape, param.stride()
-                    marks.append(id(own := self.state.get(param, {})))
-                    for slot, x in own.items():
-                        if slot == "step":
-                            marks.append(x - self._steps)
-                        else:
-                            marks.append(x.data_ptr() if isinstance(x, torch.Tensor) else x)
+            params = [param for param in group["params"] if param.grad is not None]
+            owns, steps = [*map(self.state.get, params, itertools.repeat({}))], self._steps
+            marks += map(id, (group, *params, *owns))
+            marks += *map(torch.Tensor.data_ptr, params), *map(torch.Tensor.stride, params)
+            marks += [
+                x - steps if type(x) in (int, float) else x.data_ptr()
+                for own in owns
+                for x in own.values()
+            ]
         return marks
 
     def _cohorts(self) -> list["_Cohort"]:
@@ -213,6 +219,7 @@ class _Cohort:
         if not isinstance(first, optim.State):
             raise TypeError("rule must return an optimizer that is built from psd.optim")
         self.bridge: Any = bridge_for_steps(like)
+        self.view = torch.Tensor.numpy if like.is_cpu else self.bridge.view
         self.values, self.state = self.bridge.take((values, first))
         self.slots, self.optimizer = {k: dict(own) for k, own in first.slots.items()}, None
         # A square that overflowed would show only once the state had been written over.
@@ -224,9 +231,14 @@ class _Cohort:
         if optimizer is not self.optimizer:
             self.take_step = stepper(optimizer, self.values, self.state, self.bridge, in_place=True)
             self.optimizer = optimizer
-        read, dtype = self.bridge.read, self.dtype
-        grads = {name: read(cast(param.grad, dtype)) for name, param in self.params.items()}
-        peaks = _kernels.largest_magnitudes([*grads.values()])
+        tensors = [cast(param.grad, self.dtype) for param in self.params.values()]
+        try:
+            views = [*map(self.view, tensors)]
+        except (RuntimeError, TypeError):
+            # One is sparse, or in a graph.
+            views = [*map(self.bridge.view, tensors)]
+        grads = dict(zip(self.params, views, strict=True))
+        peaks = _kernels.largest_magnitudes(views)
         _require_below(
             self.limit, grads, peaks, "grads[{!r}] must be finite, and small enough to square"
         )

@@ -68,6 +68,6 @@ from .steps import (
     smallest_normal,
     zero_if_negligible,
 )
-from .threads import openmp_of
+from .threads import borrowed, openmp_of
 from .units import activate, add_noise, add_normal, softplus_sums
 from .windows import Axis, Window, col2im, im2col, pool, unpool

@@ -75,21 +75,11 @@ borrowed: ContextVar[OpenMP | None] = ContextVar("borrowed", default=None)
 
 
 @functools.cache
-def _gomp_parallel(library: str) -> int | None:
-    # The search covers what the library links, so it finds that runtime among several.
-    function = getattr(ctypes.CDLL(library), "GOMP_parallel", 0)
-    return ctypes.cast(function, ctypes.c_void_p).value
-
-
-@contextlib.contextmanager
-def openmp_of(library: str, threads: int) -> Iterator[None]:
-    """Run a block's kernels on the OpenMP threads of the shared library at this path, if any.
+def openmp_of(library: str, threads: int) -> OpenMP | None:
+    """The OpenMP threads of the shared library at this path, if any, for kernels to be `borrowed`.
 
     They spin for milliseconds after their own work, and would keep ours from the cores.
     """
-    address = _gomp_parallel(library)
-    token = borrowed.set(OpenMP(address, threads) if address else None)
-    try:
-        yield
-    finally:
-        borrowed.reset(token)
+    # The search covers what the library links, so it finds that runtime among several.
+    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+    return function and OpenMP(ctypes.cast(function, ctypes.c_void_p).value, threads)
