@@ -136,7 +136,9 @@ class _Torch(Bridge):
         return len(params) == len(grads)
 
 
-_torch_bridge = functools.cache(_Torch)
+@functools.cache
+def _cpu_tensors() -> _Torch:
+    return _Torch(None, None, False)
 
 
 def is_tracer(value: Any) -> bool:
@@ -202,10 +204,8 @@ def bridge_for(array: Any, stays: bool = False) -> Bridge | None:
     """
     if (library := foreign_library(array)) != "torch":
         return _Jax(array) if library else None
-    if array.is_cpu:
-        return _torch_bridge(None, None, False)
     cupy = _cupy.on_gpu(array.device.index if array.is_cuda else None)
-    return _torch_bridge(array.device, cupy, stays)
+    return _Torch(array.device, cupy, stays) if cupy or not array.is_cpu else _cpu_tensors()
 
 
 def bridge_for_steps(array: Any) -> Bridge | None:

@@ -15,7 +15,9 @@ from . import _checks, _kernels, optim
 from ._backend import cast
 from ._foreign import bridge_for_steps
 from ._tree import Leaves
-from .optim._stepping import stepper
+from .optim._optimizer import Peaks, Request
+from .optim._schedules import rate_at
+from .optim._stepping import is_built_in
 
 __all__ = ["Spectral"]
 
@@ -24,6 +26,7 @@ Group = dict[str, Any]
 # What a table, or a gain or offset of several axes, is called when no layer's type says so.
 _NOT_A_MATRIX = re.compile("embed|token|bias|(^|_)(emb|pos|positions?|positional|wpe|wte)(_|$)")
 _HEAD = re.compile(r"(^|[._])(head|classifier|unembed\w*|logits)$")
+_NO_STATE: dict[str, Any] = {}
 # On a transformer's noisy gradients the sharp saves no steps, and makes each a fifth slower.
 _DEFAULT_RULE = functools.partial(optim.kronspectral, rank=0)
 
@@ -118,14 +121,13 @@ class Spectral(torch.optim.Optimizer):
         (cohorts, memory), self._kept = self._kept, ([], None)
         if memory is None or memory != self._memory():
             cohorts, memory = self._cohorts(), None
-        token = _kernels.borrowed.set(
-            _kernels.openmp_of(torch._C.__file__, torch.get_num_threads())
-        )
+        threads = _kernels.openmp_of(torch._C.__file__, torch.get_num_threads())
+        token, checked = _kernels.borrowed.set(threads), []
         try:
             # Every gradient is checked before any parameter moves.
-            for cohort, grads in zip(
-                cohorts, [*map(_Cohort.checked_gradients, cohorts)], strict=True
-            ):
+            for cohort in cohorts:
+                checked.append((cohort, cohort.checked_gradients()))
+            for cohort, grads in checked:
                 has_new_state = cohort.move(grads, self.state)
                 memory = None if has_new_state else memory
         finally:
@@ -139,15 +141,13 @@ class Spectral(torch.optim.Optimizer):
         """All that the cohorts' views depend on. It stays the same while only steps are taken."""
         marks: list[Any] = []
         for group in self.param_groups:
-            params = [param for param in group["params"] if param.grad is not None]
-            owns, steps = [*map(self.state.get, params, itertools.repeat({}))], self._steps
-            marks += map(id, (group, *params, *owns))
-            marks += *map(torch.Tensor.data_ptr, params), *map(torch.Tensor.stride, params)
-            marks += [
-                x - steps if type(x) in (int, float) else x.data_ptr()
-                for own in owns
-                for x in own.values()
-            ]
+            marks.append(id(group))
+            for param in group["params"]:
+                if param.grad is not None:
+                    own = self.state.get(param, _NO_STATE)
+                    marks += id(param), param.data_ptr(), param.stride(), id(own)
+                    for x in own.values():
+                        marks.append(x - self._steps if type(x) is int else x.data_ptr())
         return marks
 
     def _cohorts(self) -> list["_Cohort"]:
@@ -210,74 +210,107 @@ class _Cohort:
         for name, param in params.items():
             _require_whole(name, param)
             own, value = dict(state.get(param, {})), param.detach().to(self.dtype)
-            step, remainder = own.pop("step", 0), own.pop("remainder", None)
+            self.step, remainder = int(own.pop("step", 0)), own.pop("remainder", None)
             values[name] = value if remainder is None else value + remainder
             self.has_views &= remainder is None
             # The model may have been converted since the last step.
             slots[name] = {slot: _as_dtype(x, self.dtype) for slot, x in own.items()}
-        first = optim.State(step, slots) if step else _pure_optimizer(group)[0].init(values)
-        if not isinstance(first, optim.State):
-            raise TypeError("rule must return an optimizer that is built from psd.optim")
+        self.optimizer, _ = _pure_optimizer(group)
+        self.tensors = slots if self.step else self.optimizer.init(values).slots
         self.bridge: Any = bridge_for_steps(like)
         self.view = torch.Tensor.numpy if like.is_cpu else self.bridge.view
-        self.values, self.state = self.bridge.take((values, first))
-        self.slots, self.optimizer = {k: dict(own) for k, own in first.slots.items()}, None
+        self.values, self.slots = self.bridge.take(values), self.bridge.take(self.tensors)
+        self.known = {name: dict(own) for name, own in self.slots.items()}  # behind the tensors
+        self.ids: list[int] = []
         # A square that overflowed would show only once the state had been written over.
         self.limit = torch.finfo(self.dtype).max ** 0.5
+        self._plan()
+
+    def _plan(self) -> None:
+        plan, state = self.optimizer._plan(self.values), optim.State(self.step, self.slots)
+        plan.require_state(self.values, state)
+        self.request = Request(self.values, state, {}, self.bridge, in_place=True)
+        self.moves = [
+            (group, names, [self.values[k] for k in names], [self.slots[k] for k in names])
+            for group in plan.groups
+            for names in (
+                [[k] for k in group.names]
+                if type(group.rule.learning_rate) is dict
+                else [group.names]
+            )
+        ]
 
     def checked_gradients(self) -> Leaves:
         """The gradients' views. It also takes up the settings, which a scheduler may change."""
-        optimizer, self.extras = _pure_optimizer(self.group)
+        optimizer, self.rate = _pure_optimizer(self.group)
         if optimizer is not self.optimizer:
-            self.take_step = stepper(optimizer, self.values, self.state, self.bridge, in_place=True)
             self.optimizer = optimizer
-        tensors = [cast(param.grad, self.dtype) for param in self.params.values()]
-        try:
-            views = [*map(self.view, tensors)]
-        except (RuntimeError, TypeError):
-            # One is sparse, or in a graph.
-            views = [*map(self.bridge.view, tensors)]
-        grads = dict(zip(self.params, views, strict=True))
-        peaks = _kernels.largest_magnitudes(views)
+            self._plan()
+        grads = {}
+        for name, param in self.params.items():
+            gradient = param.grad if param.grad.dtype is self.dtype else param.grad.to(self.dtype)
+            try:
+                grads[name] = self.view(gradient)
+            except (RuntimeError, TypeError):
+                # It is sparse, or in a graph.
+                grads[name] = self.bridge.view(gradient)
+        peaks = _kernels.largest_magnitudes([*grads.values()])
         _require_below(
             self.limit, grads, peaks, "grads[{!r}] must be finite, and small enough to square"
         )
         return grads
 
     def move(self, grads: Leaves, state: Any) -> bool:
-        """Step, and enter the slots into ``state``. True if that then holds any new tensor."""
-        old = self.state
-        moved, self.state, peaks = self.take_step(self.values, grads, old, self.extras)
-        is_new = False
+        """Step, and say whether ``state`` has got any new tensor."""
+        moved, peaks = {}, Peaks()
+        for group, names, values, slots in self.moves:
+            rate = self.rate
+            if rate is None:
+                rate = rate_at(group.rule.learning_rate, names[0], self.step)
+            cohort = values, [*map(grads.get, names)], slots, self.step, rate
+            new, own = group.move(cohort, self.request)
+            moved.update(zip(names, new, strict=True))
+            peaks.append((names, own))
+        self.step += 1
+        arrays = itertools.chain(moved.values(), *map(dict.values, self.slots.values()))
+        is_new = [*map(id, arrays)] != self.ids
+        if is_new:
+            self._hand_over(moved, state)
+        for own in self.tensors.values():
+            own["step"] = self.step
+        # Autograd must know of the writes, to refuse a graph that holds the old values.
+        torch.autograd.graph.increment_version(self.params.values())
+        found = peaks.read()
+        _require_below(math.inf, found, found.values(), "the step for {!r} has overflowed")
+        return is_new
+
+    def _hand_over(self, moved: Leaves, state: Any) -> None:
+        """Give PyTorch the results that were not written into its own memory."""
         for name, param in self.params.items():
-            own, views = self.slots[name], old.slots[name]
-            if "step" not in own:
-                is_new, state[param] = True, own
-            own["step"] = self.state.step
-            for slot, x in self.state.slots[name].items():
-                if x is not views.get(slot):
-                    is_new, own[slot] = True, self.bridge.give(x)
+            state[param] = own = self.tensors[name]
+            for slot, x in self.slots[name].items():
+                if x is not self.known[name].get(slot):
+                    own[slot] = self.bridge.give(x)
+                self.has_views &= isinstance(own[slot], torch.Tensor)
+            self.known[name] = dict(self.slots[name])
             if moved[name] is not self.values[name] or not self.has_views:
                 param.detach().copy_(value := self.bridge.give(moved[name]))
                 if param.itemsize < 4:
                     # Half precision would round a small step away, so the rest waits for the next.
                     own["remainder"] = value - param.detach()
-        # Autograd must know of the writes, to refuse a graph that holds the old values.
-        torch.autograd.graph.increment_version(self.params.values())
-        peaks = peaks.read()
-        _require_below(math.inf, peaks, peaks.values(), "the step for {!r} has overflowed")
-        return is_new
+        values = map(self.values.get, moved)
+        self.ids = [*map(id, itertools.chain(values, *map(dict.values, self.slots.values())))]
 
 
-def _pure_optimizer(group: Group) -> tuple[Any, dict[str, float]]:
-    """The group's rule and its step's extras, at the settings that a scheduler may have changed."""
+def _pure_optimizer(group: Group) -> tuple[Any, float | None]:
+    """The group's rule at its present settings, and the step size unless the rule holds that."""
     rule, rate, momentum = group["rule"], _checks.number("lr", group["lr"]), group["momentum"]
     decay = _checks.number("weight_decay", group["weight_decay"])
     momentum = None if momentum is None else _checks.number("momentum", momentum)
     if getattr(getattr(rule, "func", rule), "__module__", None) == optim.adam.__module__:
-        return _built_once(rule, 1.0, decay, momentum), {"learning_rate": rate}
+        return _built_once(rule, 1.0, decay, momentum), rate
     # The user's own function may do anything with its step size.
-    return _built(rule, rate, decay, momentum), {}
+    return _built(rule, rate, decay, momentum), None
 
 
 def _built(rule: Any, rate: float, decay: float, momentum: float | None) -> Any:
@@ -286,7 +319,9 @@ def _built(rule: Any, rate: float, decay: float, momentum: float | None) -> Any:
     options = {"weight_decay": decay} if decay else {}
     if momentum is not None and "momentum" in inspect.signature(rule).parameters:
         options["momentum"] = momentum
-    return rule(rate, **options)
+    if not is_built_in(optimizer := rule(rate, **options)):
+        raise TypeError("rule must return an optimizer that is built from psd.optim")
+    return optimizer
 
 
 # One of psd's own keeps its plan from step to step.

@@ -99,7 +99,14 @@ def zero_if_negligible(x: Array, peak: Array) -> Array:
     return namespace(x).where(peak < smallest / eps, 0.0, x)
 
 
-def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: float) -> Any:
+def fading(
+    gradient_peak: Array,
+    peaks: Array,
+    decay: float,
+    hold: float,
+    fall: float,
+    in_place: bool = False,
+) -> Any:
     """Each member's factor for a normalised step, and its two new ``peaks``; see `steepest`."""
     least = _limits(peaks)[1]
     if not on_host(peaks):
@@ -112,6 +119,9 @@ def fading(gradient_peak: Array, peaks: Array, decay: float, hold: float, fall: 
         fade = 2 * recent / reference if 2 * recent < reference else 1.0
         fades.append(fade if fade > least else 0.0)
         new += recent, reference
+    if in_place and type(peaks) is np.ndarray:
+        peaks.flat = new
+        return fades, peaks
     return fades, reshaped(asarray_like(new, peaks, peaks.dtype), peaks.shape)
 
 

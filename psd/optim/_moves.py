@@ -145,7 +145,7 @@ class Matrices(Group):
         """``keep * param - rate * D`` and its peak, once the length of ``D`` is set."""
         rule, fade = self.rule, None
         if rule._is_normalized:
-            fade, slots[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING)
+            fade, slots[PEAKS] = _kernels.fading(gradient_peak, slots[PEAKS], *_FADING, in_place)
         keep = 1 - rate * rule.weight_decay
         moved, peak = _kernels.descend(
             param, direction, scale, keep, rate, rule.rms, fade, stack, in_place

@@ -172,19 +172,16 @@ class Optimizer:
     def _step_across(
         self, bridge: Bridge, params: Leaves, grads: Leaves, state: State, extras: Any, narrow: Any
     ) -> tuple[Leaves, State]:
-        """`_checked_step` for PyTorch's and JAX's arrays. It returns those parameters that moved."""
+        """`_checked_step` for PyTorch's and JAX's arrays, which returns only what has moved."""
         if not isinstance(state, State):
             self._plan(params).require_state(params, state)
 
         def step(params: Leaves, grads: Leaves, count: int, slots: Any, extras: Any) -> Any:
-            moved, new = self._checked_step(
-                params, grads, State(count, slots), extras, bridge, narrow
-            )
+            old = State(count, slots)
+            moved, (_, slots) = self._checked_step(params, grads, old, extras, bridge, narrow)
             if len(grads) < len(params):
-                return {k: moved[k] for k in grads}, {
-                    k: x for k, x in new.slots.items() if k in grads
-                }
-            return moved, new.slots
+                return {k: moved[k] for k in grads}, {k: slots[k] for k in slots if k in grads}
+            return moved, slots
 
         moved, slots = bridge.call(step, self._outline, params, grads, *state, extras)
         if len(grads) < len(params):

@@ -111,6 +111,63 @@ def test_filters_in_any_layout_take_the_pure_steps_and_hold_no_old_state(rule, o
     assert len({id(x()) for x in memory if x() is not None}) == 1
 
 
+def _edit_state(optimizer, edit):
+    for own in optimizer.state.values():
+        own["momentum"] = edit(own["momentum"])
+
+
+def _new_memory(model, optimizer):
+    model[0].weight.data = model[0].weight.data.clone()
+
+
+def _transpose_in_place(model, optimizer):
+    model[3].weight.data = model[3].weight.data.view(48, 40).T
+
+
+EDITS = {
+    "new memory": _new_memory,
+    "other strides": _transpose_in_place,
+    "shared memory": lambda model, _: model.share_memory(),
+    "float64": lambda model, _: model.double(),
+    "frozen": lambda model, _: model[3].requires_grad_(False),
+    "a new slot": lambda _, x: _edit_state(x, torch.zeros_like),
+    "a slot written to": lambda _, x: _edit_state(x, torch.Tensor.zero_),
+    "a shared slot": lambda _, x: _edit_state(x, torch.Tensor.share_memory_),
+    "another count": lambda _, x: next(iter(x.state.values())).update(step=20),
+    "no state": lambda _, x: x.state.clear(),
+    "loaded": lambda _, x: x.load_state_dict(x.state_dict()),
+    "a new setting": lambda _, x: x.param_groups[0].update(momentum=0.5, weight_decay=0.1),
+    "a new group": lambda _, x: x.param_groups.append(x.param_groups.pop() | {"lr": 0.1}),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_between_steps_counts_as_it_would_for_a_fresh_copy(edit):
+    optimizer = Spectral(model := network(), 0.01)
+    train(model, optimizer, 3)
+    EDITS[edit](model, optimizer)
+    copied = copy.deepcopy((model, optimizer))
+    for pair in (model, optimizer), copied:
+        train(*pair, 3)
+    assert_same(model, copied[0])
+    for ours, theirs in zip(optimizer.state.values(), copied[1].state.values(), strict=True):
+        assert ours["step"] == theirs["step"]
+        assert torch.equal(ours["momentum"], theirs["momentum"])
+
+
+def test_a_rule_may_choose_its_own_step_sizes():
+    weights = [torch.zeros(2), torch.zeros(2)]
+    optimizer = Spectral(weights, 0.5, rule=lambda lr: optim.sgd({"0": lr, "1": lambda t: t * lr}))
+    for _ in range(3):
+        weights[0].grad, weights[1].grad = torch.ones(2, 2)
+        optimizer.step()
+    assert torch.stack(weights).tolist() == [[-1.5, -1.5]] * 2
+    weights[1].grad = None
+    optimizer.param_groups[0]["rule"] = lambda lr: optim.sgd(2 * lr)
+    optimizer.step()
+    assert torch.stack(weights).tolist() == [[-2.5, -2.5], [-1.5, -1.5]]
+
+
 def test_a_graph_from_before_a_step_is_refused():
     backward(model := network())
     loss = model(X).sum()
@@ -204,14 +261,18 @@ def test_a_grad_scaler_skips_an_overflow_and_changes_nothing_else():
 
 
 @pytest.mark.parametrize("value", [torch.nan, 1e25])
-def test_a_gradient_that_is_not_finite_is_named_and_nothing_moves(value):
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_gradient_that_is_not_finite_is_named_and_nothing_moves(value, steps):
     optimizer = Spectral(model := network())
+    for _ in range(steps):
+        train(model, optimizer, 1)
+    before = copy.deepcopy((model, optimizer.state_dict()["state"]))
     backward(model)
     model[4].bias.grad[0] = value
     with pytest.raises(ValueError, match=r"'4.bias'"):
         optimizer.step()
-    assert_same(model, network())
-    assert not optimizer.state
+    assert_same(model, before[0])
+    torch.testing.assert_close(optimizer.state_dict()["state"], before[1], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

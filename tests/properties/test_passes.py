@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from psd import _kernels
 from psd._kernels import Direction, History
+from psd._kernels.kronecker import whiten
+from psd.optim import Kronecker
 from tests.helpers import Moments, assert_identical, diagonal_step
 from tests.properties.drawing import dtypes, eps, for_all, keys, normal, rngs, sizes
 from tests.properties.twins import assert_twins, compiled, layout_lists, portable
@@ -35,6 +37,42 @@ def test_largest_magnitude(rng, dtype, layouts, shape, special):
     x = with_specials(rng, normal(rng, dtype, *shape), [special])
     found = compiled("largest_magnitude", _kernels.largest_magnitude, [x], layouts)
     assert_identical(found, np.abs(x).max())
+
+
+@for_all(
+    special=st.sampled_from(SPECIAL), shapes=st.lists(shapes, min_size=1), rng=rngs, dtype=dtypes
+)
+def test_largest_magnitudes(rng, dtype, shapes, special):
+    arrays = [normal(rng, dtype, *shape) for shape in shapes]
+    with_specials(rng, arrays[-1], [special])
+
+    def peaks(arrays):
+        return np.array(_kernels.largest_magnitudes(arrays), dtype)
+
+    found = compiled("largest_magnitudes", peaks, [arrays], ["among_nans"])
+    assert_identical(found, np.array([np.abs(x).max() for x in arrays]))
+
+
+@for_all(
+    shapes=st.lists(st.tuples(sizes(2, 70), sizes(2, 260)), min_size=1, max_size=4),
+    max_side=st.sampled_from([8, 4096]),
+    rng=rngs,
+    dtype=dtypes,
+    layouts=layout_lists(),
+)
+def test_whiten(rng, dtype, layouts, shapes, max_side):
+    part, history = Kronecker(max_side=max_side), History(0.9, 0.5, 0.5)
+    shapes = [shape[:: rng.choice([1, -1])] for shape in shapes]
+
+    def four_steps(gradients, slots):
+        slots, layouts = [*map(dict, slots)], [*map(part._layout, shapes)]
+        for step, own in zip((0, 1, 9, 10), gradients, strict=True):
+            results = whiten(own, slots, layouts, part._averaging(step), history, step == 10)
+        return results, [own["momentum"] for own in slots]
+
+    gradients = [[normal(rng, dtype, *shape) for shape in shapes] for _ in range(4)]
+    slots = [part.init(x) | {"momentum": 0 * x} for x in gradients[0]]
+    assert_twins("whiten", four_steps, (gradients, slots), layouts, 2e-3)
 
 
 @for_all(history=histories, kept=st.sampled_from(["", "m", "s", "ms"]), **anything)
