@@ -15,7 +15,7 @@ import numpy as np
 
 from .._backend import Array, asarray_like, cast, is_numpy, namespace, on_host, reshaped
 from . import formulas
-from .dispatch import allocator, cpu_kernels, cuda_kernels, kernels_for
+from .dispatch import allocator, cpu_kernels, cuda_kernels, empty_like, kernels_for
 from .formulas import History
 
 Stack: TypeAlias = tuple[int, ...]
@@ -230,45 +230,16 @@ def precondition(
     return scaled, scale, (momentum, square, unit), largest_magnitude(scaled)
 
 
-def _recombine(
-    param: Array | None,
-    direction: Direction,
-    scale: Array | None,
-    keep: float,
-    rate: float,
-    out: Array | None = None,
-    stack: Stack = (),
-    *factors: Any,
-) -> tuple[Array, Array]:
-    """The moved parameter and its peak or, without one, the direction and its sum of squares.
-
-    On the host, ``factors`` is a list that multiplies the members' directions. On a GPU it is the
-    two arrays that `formulas.step_factor` makes those from.
-    """
-    dense, weight, left, right, rank = direction
-    if kernels := kernels_for(dense):
-        dense, param, scale, out = _plain(kernels, [dense, param, scale, out])
-        if out is None:
-            out = allocator(dense, dense.size)(
-                (dense if param is None else param).shape, dense.dtype
-            )
-        inputs = param, dense, scale, weight, left, right, rank, keep, rate
-        return out, kernels.descend(*inputs, out, stack, *factors)
-    formed = weight * dense
-    if left is not None and right is not None:
-        formed = formed + left[:, :rank] @ right[:, :rank].T
-    if scale is not None:
-        formed = formed * reshaped(scale, formed.shape)
-    if param is None:
-        return formed, namespace(dense).sum(formed * formed)
-    formed = factors[0][0] * formed if factors and factors[0] else formed
-    param = formulas.moved(param, reshaped(formed, param.shape), keep, rate)
-    return param, largest_magnitude(param)
-
-
 def form(direction: Direction) -> Array:
     """The direction as one array."""
-    return _recombine(None, direction, None, 0.0, 0.0)[0]
+    dense, weight, left, right, rank = direction
+    if kernels := kernels_for(dense):
+        (dense,), out = _plain(kernels, [dense]), empty_like(dense, dense.shape)
+        kernels.descend(None, dense, None, weight, left, right, rank, 0.0, 0.0, out)
+        return out
+    if left is None or right is None:
+        return weight * dense
+    return weight * dense + left[:, :rank] @ right[:, :rank].T
 
 
 def _unit_factors(formed: Array, squares: Array, fade: Any, stack: Stack) -> list[float]:
@@ -300,13 +271,28 @@ def descend(
     then multiplied by a ``fade`` from `fading`. All have their entries in the same order, whatever
     their shapes. The result may take the place of ``scale``, which spares a stream of writes.
     """
-    out = scale
-    factors: tuple[Any, ...] = (fade,)
+    dense, terms = direction.dense, direction[1:]
     if rms is not None:
-        out, squares = _recombine(None, direction, scale, 0.0, 0.0, scale, stack)
-        factors = (_unit_factors(out, squares, fade, stack),) if on_host(out) else (fade, squares)
-        direction, scale = Direction(out), None
-        rate = rate * (rms * math.sqrt(math.prod(param.shape[len(stack) :])))
+        rate = rate * (rms * math.sqrt(param.size / stack[0] if stack else math.prod(param.shape)))
+    if not (kernels := kernels_for(dense)):
+        formed = reshaped(form(direction), param.shape)
+        formed = formed if scale is None else formed * reshaped(scale, param.shape)
+        if rms is not None:
+            fade = _unit_factors(formed, namespace(formed).sum(formed * formed), fade, stack)
+        moved = formulas.moved(param, fade[0] * formed if fade else formed, keep, rate)
+        return moved, largest_magnitude(moved)
+    shape, (dense, param, scale) = param.shape, _plain(kernels, [dense, param, scale])
+    out = scale
+    squares: tuple[Array, ...] = ()
+    if out is None and (rms is not None or not in_place):
+        out = allocator(param, param.size)(shape, param.dtype)
+    if rms is not None:
+        total = kernels.descend(None, dense, scale, *terms, 0.0, 0.0, out, stack)
+        dense, scale, terms = out, None, (1.0, None, None, 0)
+        if on_host(out):
+            fade = _unit_factors(out, total, fade, stack)
+        else:
+            squares = (total,)  # in float64, so its kernel can take the root itself
     out = param if in_place else out
-    moved, peak = _recombine(param, direction, scale, keep, rate, out, stack, *factors)
-    return reshaped(moved, param.shape), peak
+    peak = kernels.descend(param, dense, scale, *terms, keep, rate, out, stack, fade, *squares)
+    return reshaped(out, shape), peak

@@ -1,11 +1,14 @@
 """The fused passes of a step against their formulas in float64."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 from psd import _kernels
-from psd._kernels import Direction, History
+from psd._kernels import Direction, History, cpu
 from tests.helpers import Moments, assert_close, assert_identical, diagonal_step, to_numpy, to_xp
+from tests.kernels.teams import team_of
 
 SIZES = [1, 31, 33, 16383, 16385, 50001]
 HISTORY = History(0.9, 0.6, 0.3, 0.8, 0.2, 1.5, 0.01)
@@ -113,3 +116,26 @@ def test_descend_and_form(xp, dtype, rng, shape, rank, is_scaled):
 def test_a_kernel_never_reads_an_array_of_another_size_or_dtype(gradient):
     with pytest.raises(ValueError, match="expected shape"):
         diagonal_step(np.ones(4), gradient, Moments(), History(), 1.0, 0.1)
+
+
+def test_a_list_is_plain_only_if_a_kernel_may_read_it():
+    x, y = np.ones((4, 6)), np.ones(())
+    unpickled = pickle.loads(pickle.dumps(x))
+    assert cpu.are_plain([x, y, unpickled.ravel(), None, x.copy(), y.copy()], 2)
+    swapped = x.astype(x.dtype.newbyteorder())
+    for other in x.T, x[:3], x.astype("f"), x.view(np.int64), swapped, x.tolist(), np.ma.array(x):
+        assert not cpu.are_plain([x, other], 1)
+    assert not cpu.are_plain([y, y[()]], 1)
+
+
+def test_tasks_share_many_arrays_without_a_gap_or_an_overlap(dtype, rng):
+    sizes = [1, 16383, 31, 40000, 33, 16384, 7, 20001]
+    params, gradients = ([rng.standard_normal(n).astype(dtype) for n in sizes] for _ in range(2))
+    expected = [param - gradient for param, gradient in zip(params, gradients, strict=True)]
+    # In place, an entry that two tasks took would move twice.
+    with team_of(3):
+        _, peaks = _kernels.diagonal_step(
+            gradients, params, (False, False), History(), 1.0, 1.0, True
+        )
+    assert_identical(params, expected)
+    assert peaks == [np.abs(x).max() for x in expected] == _kernels.largest_magnitudes(params)

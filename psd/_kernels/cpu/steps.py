@@ -17,7 +17,7 @@ from . import simd
 from .compiler import array_memory, compiled, inline
 from .lists import is_same, listed, size_of
 from .memory import full, lanes, load, prefetch_to_write, store, stream
-from .team import parallel
+from .team import Team, job, parallel, team_for
 
 CHUNK = 16384
 # From this size on, a result would leave the cache before the next step reads it.
@@ -212,7 +212,7 @@ def _in_own_unit(arrays: int, member: int, numbers: Any, like: Array) -> History
     return history
 
 
-@parallel
+@job
 def _sum_roots(task: int, arrays: int, parts: int, numbers: Any, sums: Array, peaks: Array) -> None:
     """``sums`` gets each task's sum of roots, and its count of zeros in the gradient."""
     member, part, own = place_of(task, arrays, parts, peaks)
@@ -230,7 +230,7 @@ def _sum_roots(task: int, arrays: int, parts: int, numbers: Any, sums: Array, pe
     sums[member, part, 0], sums[member, part, 1] = simd.sum(total), simd.sum(idle)
 
 
-@parallel
+@job
 def _precondition(
     task: int, arrays: int, parts: int, numbers: Any, sums: Array, peaks: Array
 ) -> None:
@@ -267,6 +267,18 @@ def _precondition(
     raise_peak(peaks, member, simd.max(peak))
 
 
+@compiled
+def _both_passes(team: Team, arrays: int, numbers: Any, sums: Array, peaks: Array) -> None:
+    members, parts, _ = sums.shape
+    if History(*numbers).relative_damping:
+        _sum_roots(team, members * parts, (arrays, parts, numbers, sums, peaks))
+        for member in range(members):
+            for part in range(1, parts):
+                sums[member, 0, 0] += sums[member, part, 0]
+                sums[member, 0, 1] += sums[member, part, 1]
+    _precondition(team, members * parts, (arrays, parts, numbers, sums, peaks))
+
+
 def precondition(
     stack: tuple[int, ...],
     gradient: Array,
@@ -281,14 +293,7 @@ def precondition(
     peaks, units = np.zeros(stack or 1, gradient.dtype), (None, None)
     if unit is not None:
         units = np.ascontiguousarray(unit, peaks.dtype), np.asarray(gradient_peak, peaks.dtype)
-    arrays, parts = (
-        [gradient, momentum, square, *units, *outputs],
-        -(-gradient.size // (peaks.size * CHUNK)),
-    )
-    job = peaks.size * parts, gradient.size, id(arrays), parts, tuple(history)
-    sums = np.empty((peaks.size, parts, 2))
-    if history.relative_damping:
-        _sum_roots(*job, sums, peaks)
-        sums = sums if parts == 1 else np.add.reduce(sums, axis=1, keepdims=True)
-    _precondition(*job, sums, peaks)
+    arrays = [gradient, momentum, square, *units, *outputs]
+    sums = np.empty((peaks.size, -(-gradient.size // (peaks.size * CHUNK)), 2))
+    _both_passes(team_for(gradient.size), id(arrays), tuple(history), sums, peaks)
     return peaks if stack else peaks[0]
