@@ -28,6 +28,7 @@ from .layers import (
     activation,
     activation_backward,
     add_affine,
+    argmax,
     cross_entropy,
     dense,
     moments,

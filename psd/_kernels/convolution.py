@@ -24,6 +24,8 @@ _HOST_PATCHES, _DEVICE_PATCHES = 2**20, 2**26
 # With fewer channels, Winograd's transforms cost more than they save. With them, a tile costs as
 # much as so many plain products, and transforming the filters as much as so many tiles.
 _WINOGRAD_CHANNELS, _TILE_COST, _FILTER_TILES = 8, 50, 16
+# In the forward pass, its further launches take as long as so many multiply-adds.
+_WINOGRAD_LAUNCHES = 2_000_000
 # The sparse pass takes as long for a nonzero entry of the gradient as the dense one for so many.
 _SPARSE_COST = 2.4
 
@@ -111,6 +113,7 @@ def convolve(
         return out, winners
     bias = np.zeros(len(weight), out.dtype) if bias is None else contiguous_as(bias, (len(weight),))
     cut_images, cut_filters, over_blocks, cost = _in_blocks(window)
+    cost -= _WINOGRAD_LAUNCHES / (len(images) * len(weight) * images.shape[3] * cut_images.taps)
     if not _suits_winograd(images, over_blocks, pooling, cost):
         cpu.convolve(images, weight, bias, window, pooling, rectifies, out, winners)
         return out, winners

@@ -100,12 +100,10 @@ def dense(x: Array, weight: Array, bias: Array, name: str | None) -> tuple[Array
 
     ``x`` may be one of SciPy's sparse matrices.
     """
-    shape, cpu = (x.shape[0], weight.shape[0]), cpu_kernels(x)
-    fits = (shape[1], x.shape[1]) == weight.shape and shape[1:] == bias.shape
-    is_alike = cpu and fits and x.dtype == weight.dtype == bias.dtype
-    if is_alike and (kernel := cpu.dense_for(shape[0], weight.shape, x.dtype, KINDS[name])):
-        out = np.empty(shape, x.dtype)
-        sums = np.empty(shape, x.dtype) if name else out
+    is_alike = (cpu := cpu_kernels(x)) and x.dtype == weight.dtype == bias.dtype
+    if is_alike and (kernel := cpu.dense_for(x.shape, weight.shape, bias.shape, x.itemsize, name)):
+        out = np.empty((len(x), len(bias)), x.dtype)
+        sums = np.empty(out.shape, x.dtype) if name else out
         kernel(np.ascontiguousarray(x), np.ascontiguousarray(weight), bias.ravel(), sums, out)
         return out, sums
     sums = x @ weight.T if is_sparse(x) else matmul(x, weight.T, "left")
@@ -173,6 +171,15 @@ def standardize_backward(gradient: Array, z: Array, gains: Array) -> Array:
         cpu.standardize_backward(gradient := contiguous_as(gradient, z.shape), z, gains)
         return gradient
     return gains * (gradient - _means(gradient) - z * _means(gradient * z))
+
+
+def argmax(x: Array) -> Array:
+    """The first place of each row's largest entry, if the row has no NaN."""
+    # NumPy's own takes longer for each short row than a small network does.
+    if cpu := cpu_kernels(x):
+        cpu.argmax(np.ascontiguousarray(x), out := np.empty(len(x), np.int64))
+        return out
+    return namespace(x).argmax(x, axis=1)
 
 
 def cross_entropy(logits: Array, y: Array) -> tuple[Array, Array]:

@@ -107,7 +107,7 @@ class CrossEntropy(Loss):
 
     def predict(self, outputs: Array) -> Array:
         """The class with the largest output."""
-        return namespace(outputs).argmax(outputs, axis=1)
+        return _kernels.argmax(outputs)
 
     def of_interest(self, outputs: Array) -> Array:
         return self.smoothed(self.predict(outputs), outputs, 0.0)

@@ -144,6 +144,12 @@ def test_standardize(rng, dtype, layouts, shape, offset):
     assert_twins("standardize_backward", both, (offset + x, gradient), layouts, 20 * eps(dtype))
 
 
+@for_all(**anything)
+def test_argmax_takes_the_first_of_equals(rng, dtype, layouts, shape):
+    x = rng.integers(-3, 3, shape).astype(dtype)
+    assert_identical(compiled("argmax", _kernels.argmax, (x,), layouts), x.argmax(axis=1))
+
+
 @for_all(spread=st.sampled_from([1, 50, 1e30]), shift=st.sampled_from([0, -1e4, 1e4]), **anything)
 def test_cross_entropy(rng, dtype, layouts, shape, spread, shift):
     arrays = spread * normal(rng, dtype, *shape) + shift, rng.integers(shape[1], size=shape[0])

@@ -14,6 +14,7 @@ from .inverse_root import inverse_root_times, tridiagonal_form
 from .kronecker import whiten
 from .layers import (
     activation,
+    argmax,
     channel_pass,
     cross_entropy,
     dense_for,

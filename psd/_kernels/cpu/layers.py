@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._backend import Array
 from .. import formulas
-from ..layers import ADD, BACKWARD, FORWARD, MOMENTS, tail_series
+from ..layers import ADD, BACKWARD, FORWARD, KINDS, MOMENTS, tail_series
 from ..products import column_sums
 from . import simd
 from .compiler import inline
@@ -175,15 +175,19 @@ def _dense(
 
 
 @functools.lru_cache(maxsize=256)
-def dense_for(rows: int, shape: tuple[int, int], dtype: np.dtype, kind: int) -> Any:
-    """The kernel for ``(x, weight, bias, sums, out)``, or None if a matrix product is faster."""
-    (units, inner), n = shape, simd.VECTOR_BYTES // dtype.itemsize
+def dense_for(x: Any, weight: Any, bias: Any, itemsize: int, name: str | None) -> Any:
+    """The kernel for arrays of these shapes, or None if a matrix product is faster.
+
+    It takes those three arrays, and fills two more: the sums and their activations.
+    """
+    (rows, inner), units, n = x, weight[0], simd.VECTOR_BYTES // itemsize
     blocks = ceil_div(units, n)
     work = rows * ceil_div(units, 4) * 4 * (2 * inner + _SUM_COST)
-    if work > (rows + _PACKED_ROWS) * blocks * n * inner + _LAUNCH_COST:
+    is_faster = work < (rows + _PACKED_ROWS) * blocks * n * inner + _LAUNCH_COST
+    if not is_faster or (weight, bias) != ((units, inner), (units,)):
         return None
     options = ceil_div(rows, 3) * blocks, work // MULTIPLY_ADDS_PER_ENTRY
-    return functools.partial(_dense, *options, kind, tail_series(dtype == "f"))
+    return functools.partial(_dense, *options, KINDS[name], tail_series(itemsize == 4))
 
 
 @over_rows
@@ -255,3 +259,15 @@ def cross_entropy(
             odds = simd.exp(load(logits, start + j, columns - j) - peak)
             store(out, start + j, columns - j, odds * (1 / total))
         out[i, label], losses[i] = -others / total, math.log(total) - margin
+
+
+@over_rows
+def argmax(task: int, height: int, x: Array, out: Array) -> None:
+    """Fill in the first place of each row's largest entry."""
+    for i in rows_of(task, height, x):
+        start, place = i * x.shape[1], 0
+        best = item(x, start)
+        for j in range(1, x.shape[1]):
+            entry = item(x, start + j)
+            best, place = max(best, entry), j if entry > best else place
+        out[i] = place
