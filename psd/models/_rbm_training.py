@@ -130,7 +130,11 @@ class BaseRBM(Model):
     def batch_gradient(
         self, params: Leaves, batch: tuple[Array, ...], carry: Any, key: int
     ) -> tuple[None, Leaves, dict[str, Array]]:
-        return _kernels.replayed(_whole_gradient, params["weight"])(self, params, batch, carry, key)
+        return _kernels.replayed(self._whole_gradient, params["weight"])(params, batch, carry, key)
+
+    def _whole_gradient(self, params: Leaves, batch: tuple[Array, ...], *rest: Any) -> Any:
+        # A subclass's own code might not bear a replay.
+        return BaseRBM.split_gradient(self, params, whole(batch), *rest)
 
     def split_gradient(
         self, params: Leaves, share: Share, carry: Any, key: int
@@ -176,10 +180,6 @@ def _checked_units(units: Any) -> str | Units:
         names = ", ".join(map(repr, _BY_NAME))
         raise ValueError(f"units must be one of {names} or psd.models.Potts(q), not {units!r}")
     return units
-
-
-def _whole_gradient(rbm: BaseRBM, params: Leaves, batch: tuple[Array, ...], *rest: Any) -> Any:
-    return BaseRBM.split_gradient(rbm, params, whole(batch), *rest)
 
 
 def whole(batch: tuple[Array, ...]) -> Share:

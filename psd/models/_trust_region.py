@@ -11,6 +11,7 @@ from .._kernels import Direction, column_sums, descend, matmul, mix, replayed
 from .._kinds import storable
 from .._tree import Leaves
 from ..optim._optimizer import Peaks
+from ..optim._schedules import rate_at
 from ..optim._stepping import Stepper, is_built_in
 from ._gibbs import COMMON, flattened, unflattened
 
@@ -81,57 +82,47 @@ class TrustRegion:
             raise TypeError(f"state must come from the optimizer's init or step, not {type(state)}")
         plan = self.optimizer._plan(flattened(params))
         plan.require_state(flattened(params), state.inner)
-        move = replayed(self._move, params["weight"] if plan.is_replayable else None)
+        return replayed(self._step, params["weight"] if plan.is_replayable else None)
 
-        def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
-            carry, (count, inner, means, earlier) = extras["carry"], state
-            chains = [carry["visible"], carry["chains" if "chains" in carry else "hidden"]]
-            rates = 1 / min(count + 1, _MEANS_MEMORY), self.schedule(count)
-            inputs = params, grads, inner, means, chains, earlier or chains, *rates
-            params, inner, means, peaks = move(*inputs)
-            return params, TrustRegionState(count + 1, inner, means, chains), peaks
-
-        return step
-
-    def _move(
-        self,
-        params: Leaves,
-        grads: Leaves,
-        inner: Any,
-        means: list[Array],
-        chains: list[Array],
-        earlier: list[Array],
-        newest: float,
-        fraction: float,
-    ) -> tuple[Leaves, Any, list[Array], Peaks]:
+    def _step(
+        self, params: Leaves, grads: Leaves, state: TrustRegionState, extras: dict[str, Any]
+    ) -> tuple[Leaves, TrustRegionState, Peaks]:
+        carry, old = extras["carry"], flattened(params)
+        chains = [carry["visible"], carry["chains" if "chains" in carry else "hidden"]]
+        newest = 1 / _kernels.called_afresh(min, _MEANS_MEMORY, state.step + 1)
         mu, nu = means = [
             mix(1 - newest, mean, newest / states.shape[0], column_sums(states))
-            for mean, states in zip(means, chains, strict=True)
+            for mean, states in zip(state.means, chains, strict=True)
         ]
-        old, grads = flattened(params), flattened(grads)
-        weight, (gradient, for_a, for_b) = old["weight"], map(grads.get, COMMON)
+        grads = self._centred(old["weight"], flattened(grads), mu, nu, params["weight"].shape[-1])
+        moved, inner, _ = self.optimizer._plan(old).move(old, grads, state.inner, {})
+
+        steps = {name: mix(1.0, moved[name], -1.0, x) for name, x in old.items()}
+        dw, *_ = parts = [steps[name] for name in COMMON]
+        # What the centring turns into changes of the two biases.
+        shifts = matmul(nu[None, :], dw)[0, :], matmul(dw, mu[:, None])[:, 0]
+        earlier, fraction = state.chains or chains, rate_at(self.schedule, "", state.step)
+        found = _kernels.shortenings(parts, shifts, chains, earlier, self.limit, _BIAS_SHARE)
+        # The units' own parameters do not move the chains, and so are not shortened.
+        factors, new, peaks = {name: found[i] for i, name in enumerate(COMMON)}, dict(old), Peaks()
+        for name, shift in zip(COMMON[1:], shifts, strict=True):
+            new[name], _ = _plus(new[name], -fraction, shift, factors["weight"])
+        for name, step in steps.items():
+            new[name], peak = _plus(new[name], fraction, step, factors.get(name, 1.0))
+            peaks.add(name, peak)
+        state = TrustRegionState(state.step + 1, inner, means, chains)
+        return unflattened(new, params), state, peaks
+
+    def _centred(self, weight: Array, grads: Leaves, mu: Array, nu: Array, classes: int) -> Leaves:
+        """The gradients of the centred energy, with the priors'."""
+        gradient, for_a, for_b = map(grads.get, COMMON)
         signs = namespace(weight).sign(weight) if self.l1 else weight
         # Each pass adds a penalty's gradient, and takes away one layer's part in the centring.
         gradient, _ = _plus(gradient, -1.0, signs, -self.l1, for_b[:, None], mu[:, None], 1)
         gradient, _ = _plus(gradient, -1.0, weight, -self.l2, nu[:, None], for_a[:, None], 1)
         if self.smoothing:
-            for_a = for_a + self.smoothing * (mu - 1 / params["weight"].shape[-1])
-        grads = grads | {"weight": gradient, "visible_bias": for_a}
-        moved, inner, _ = self.optimizer._plan(old).move(old, grads, inner, {})
-
-        steps = {name: mix(1.0, moved[name], -1.0, x) for name, x in old.items()}
-        dw, da, db = map(steps.get, COMMON)
-        shifts = matmul(nu[None, :], dw)[0, :], matmul(dw, mu[:, None])[:, 0]
-        found = _kernels.shortenings((dw, da, db), shifts, chains, earlier, self.limit, _BIAS_SHARE)
-        # The units' own parameters do not move the chains, and so are not shortened.
-        factors = {name: found[i] for i, name in enumerate(COMMON)}
-        starts, new, peaks = dict(old), {}, Peaks()
-        for name, shift in zip(COMMON[1:], shifts, strict=True):
-            starts[name] = _plus(old[name], -fraction, shift, factors["weight"])[0]
-        for name, x in starts.items():
-            new[name], peak = _plus(x, fraction, steps[name], factors.get(name, 1.0))
-            peaks.add(name, peak)
-        return unflattened(new, params), inner, means, peaks
+            for_a = for_a + self.smoothing * (mu - 1 / classes)
+        return grads | {"weight": gradient, "visible_bias": for_a}
 
     def _has_stopped(self, step: int) -> bool:
         return self.schedule(step) == 0
