@@ -229,7 +229,7 @@ class _Cohort:
     def _plan(self) -> None:
         plan, state = self.optimizer._plan(self.values), optim.State(self.step, self.slots)
         plan.require_state(self.values, state)
-        self.request = Request(self.values, state, {}, self.bridge, in_place=True)
+        self.request = Request({}, self.bridge, in_place=True)
         self.moves = [
             (group, names, [self.values[k] for k in names], [self.slots[k] for k in names])
             for group in plan.groups

@@ -120,7 +120,7 @@ def fading(
         fades.append(fade if fade > least else 0.0)
         new += recent, reference
     if in_place and type(peaks) is np.ndarray:
-        peaks.flat = new
+        peaks.flat[:] = new
         return fades, peaks
     return fades, reshaped(asarray_like(new, peaks, peaks.dtype), peaks.shape)
 

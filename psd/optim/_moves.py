@@ -88,7 +88,8 @@ class Matrices(Group):
     def __init__(self, rule: Any, params: Leaves) -> None:
         super().__init__(rule, params)
         like = params[self.names[0]]
-        self.history = histories(rule.momentum, rule._diagonal, like) if rule._is_fused else None
+        if rule._is_fused:
+            self.history = histories(rule.momentum, rule._diagonal, like)
         # The user's code might hide a gradient that is not finite.
         self.is_exposed = not rule._is_fused or isinstance(rule._geometry, FromFunction)
         self.slot_names = set(self.slot_shapes(like.shape) or [PEAKS] * rule._is_normalized)

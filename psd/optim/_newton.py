@@ -13,7 +13,7 @@ from .._kinds import storable
 from .._tree import Leaves
 from ..linalg._symmetric import symmetric_spectrum
 from ._named import sgd
-from ._optimizer import Group, Optimizer, Request
+from ._optimizer import Group, Optimizer, Peaks, Request
 from ._packing import Packing
 from ._schedules import LearningRate
 from ._steepest import Steepest
@@ -71,19 +71,21 @@ class _Joint(Group):
         self.direction, self.keywords = optimizer._direction, frozenset({optimizer._keyword})
         self.descents = self.rule._groups(params)
 
-    def advance(self, grads: Leaves, request: Request) -> None:
-        params = {name: request.params[name] for name in self.names}
-        if not (grads := {name: grads[name] for name in params if name in grads}):
+    def advance(
+        self, params: Leaves, grads: Leaves, slots: Any, step: int, peaks: Peaks, request: Request
+    ) -> None:
+        own = {name: params[name] for name in self.names}
+        if not (grads := {name: grads[name] for name in own if name in grads}):
             return
-        packing = Packing(params)
-        x, gradient, free = packing.pack(params), packing.pack(grads), packing.free_entries(grads)
+        packing = Packing(own)
+        x, gradient, free = packing.pack(own), packing.pack(grads), packing.free_entries(grads)
         # Mixing would spread a fault, and the wrong parameter would get the blame.
         if all(math.isfinite(_kernels.largest_magnitude(v)) for v in (x, gradient)):
             with np.errstate(all="ignore"):
                 directions = packing.unpack(self.direction(x, gradient, free, request))
             grads = {name: directions[name] for name in grads}
         for group in self.descents:
-            group.advance(grads, request)
+            group.advance(params, grads, slots, step, peaks, request)
 
 
 @storable("newton")

@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -198,23 +198,15 @@ class Optimizer:
         return grads, slots
 
 
-class Request:
-    """A step under way. Its groups put their results into ``params``, ``slots`` and ``peaks``."""
+class Request(NamedTuple):
+    """What a step is given besides its arrays."""
 
-    __slots__ = "bridge", "extras", "in_place", "params", "peaks", "slots", "step"
+    extras: Mapping[str, Any]
+    bridge: Bridge | None = None  # gives users' code its own library's arrays
+    in_place: bool = False  # whether results may be written over the parameters and their slots
 
-    def __init__(
-        self,
-        params: Leaves,
-        state: State,
-        extras: Mapping[str, Any],
-        bridge: Bridge | None = None,
-        in_place: bool = False,
-    ) -> None:
-        self.params, self.slots, self.peaks = params.copy(), state.slots.copy(), Peaks()
-        self.step, self.extras = _kernels.called_afresh(int, state.step), extras
-        self.bridge = bridge  # gives users' code its own library's arrays
-        self.in_place = in_place  # whether results may be written over the parameters and slots
+
+_PLAIN = Request({})
 
 
 class Group:
@@ -240,9 +232,13 @@ class Group:
         """Step a cohort. The new slots are put into its dicts."""
         raise NotImplementedError
 
-    def advance(self, grads: Leaves, request: Request) -> None:
-        """Move those that have a gradient, in cohorts that share a step size and a count."""
-        params, slots = request.params, request.slots
+    def advance(
+        self, params: Leaves, grads: Leaves, slots: Any, step: int, peaks: Peaks, request: Request
+    ) -> None:
+        """Move those that have a gradient, in cohorts that share a step size and a count.
+
+        The results go into ``params``, ``slots`` and ``peaks``.
+        """
         rates, kind = request.extras.get("learning_rate", self.rule.learning_rate), None
         cohorts: dict[tuple[int, Any], Any] = {}
         for name in self.names:
@@ -260,13 +256,11 @@ class Group:
                 gradients.append(grads[name])
                 dicts.append(own)
         for (skipped, _), (names, values, gradients, dicts, rate) in cohorts.items():
-            rate = rate if type(rate) is float else rate_at(rate, "", request.step)
-            moved, peaks = self.move(
-                (values, gradients, dicts, request.step - skipped, rate), request
-            )
+            rate = rate if type(rate) is float else rate_at(rate, "", step)
+            moved, own_peaks = self.move((values, gradients, dicts, step - skipped, rate), request)
             for i, name in enumerate(names):
                 params[name] = moved[i]
-            request.peaks.append((names, peaks))
+            peaks.append((names, own_peaks))
 
 
 def _require_rates(rates: Mapping[str, Any], names: list[str], params: Leaves) -> None:
@@ -326,24 +320,29 @@ class Plan:
         state: State,
         extras: Mapping[str, Any],
         bridge: Bridge | None = None,
-        in_place: bool = False,
     ) -> tuple[Leaves, State, Peaks]:
         """A step with no check and no wait. A parameter that ``grads`` lacks is left alone."""
-        if extras and (unknown := extras.keys() - self.keywords):
+        # Only the user's code needs the bridge, and a new one would count as another layout.
+        bridge = None if self.is_replayable else bridge
+        request = self._request(extras, bridge) if extras or bridge else _PLAIN
+        return self._run(params, grads, state, request)
+
+    def _request(self, extras: Mapping[str, Any], bridge: Bridge | None) -> Request:
+        if unknown := extras.keys() - self.keywords:
             raise TypeError(f"this optimizer's step takes no {sorted(unknown)}")
         if "learning_rate" in extras:
             extras = {**extras, "learning_rate": checked_learning_rate(extras["learning_rate"])}
-        # Only the user's code needs the bridge, and a new one would count as another layout.
-        bridge = None if self.is_replayable else bridge
-        return self._run(params, grads, state, extras, bridge, in_place)
+        return Request(extras, bridge)
 
-    def _move(self, params: Leaves, grads: Leaves, state: State, *options: Any) -> Any:
-        request = Request(params, state, *options)
+    def _move(self, params: Leaves, grads: Leaves, state: State, request: Request) -> Any:
+        (count, slots), peaks = state, Peaks()
+        params, slots = params.copy(), slots.copy()
+        step = count if type(count) is int else _kernels.called_afresh(int, count)
         for group in self.groups:
-            group.advance(grads, request)
-        for name in params.keys() - grads.keys() if len(grads) < len(params) else ():
-            request.slots[name] = _skipped(request.slots[name])
-        return request.params, State(state.step + 1, request.slots), request.peaks
+            group.advance(params, grads, slots, step, peaks, request)
+        if len(grads) < len(params):
+            slots |= {name: _skipped(own) for name, own in slots.items() if name not in grads}
+        return params, State(count + 1, slots), peaks
 
 
 def _cause(name: str, param: Array, gradient: Array, dtype: Any) -> str:

@@ -81,7 +81,8 @@ class _Members(Group):
         members, grads = _members(param, stack), _members(gradient, stack)
         split = {slot: _members(x, stack) for slot, x in slots.items() if slot != SKIPPED}
         dicts = [{slot: x[i] for slot, x in split.items()} for i in range(len(members))]
-        moved, peaks, size = [], [], self.inner.capacity
+        moved: list[Array] = []
+        peaks, size = [], self.inner.capacity
         for start in range(0, len(members), size):
             some = slice(start, start + size)
             new, own = self.inner.move(

@@ -44,14 +44,11 @@ def takes_any_keyword(optimizer: Any) -> bool:
     return not is_built_in(optimizer) and any(x.kind is x.VAR_KEYWORD for x in parameters)
 
 
-def stepper(
-    optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = None, in_place: bool = False
-) -> Stepper:
+def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = None) -> Stepper:
     """A function ``(params, grads, state, extras) -> (params, state, peaks)`` on dicts by name.
 
     A parameter that ``grads`` lacks has a gradient of None, and no peak. With a ``bridge``, the
     arrays are views of PyTorch's or JAX's, and the user's own code gets that library's arrays.
-    If ``in_place``, the results may be written over the parameters and their slots.
     """
     if type(optimizer) is Standardized:
         inner = stepper(optimizer.optimizer, params, state, bridge)
@@ -69,7 +66,7 @@ def stepper(
         # A model may change a parameter's dtype between steps.
         plan = optimizer._plan(params)
         if not crossing:
-            return plan.move(params, grads, state, extras, bridge, in_place)
+            return plan.move(params, grads, state, extras, bridge)
         *new, peaks = plan.move(*crossing.take((params, grads, state, extras)), bridge or crossing)
         return *crossing.give(new), peaks
 

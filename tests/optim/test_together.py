@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from psd import optim
+from psd.optim._optimizer import Request
 from tests.helpers import arrays_in, assert_close, assert_identical, map_arrays, to_numpy, to_xp
 
 MAKERS = {
@@ -86,7 +87,9 @@ def test_a_step_in_place_is_the_pure_step(rng, make):
     params, state = run(optimizer, tree(rng, np.float32), [grads])
     params["0"], before = np.asfortranarray(params["0"]), pickle.dumps(grads)
     expected, new = optimizer.step(params, grads, state)
-    moved, state, _ = optimizer._plan(params).move(params, grads, state, {}, in_place=True)
+    moved, state, _ = optimizer._plan(params)._move(
+        params, grads, state, Request({}, in_place=True)
+    )
     assert_identical((moved, state, grads), (expected, new, pickle.loads(before)))
     assert moved["9"] is params["9"]
 

@@ -28,8 +28,6 @@ _MAX_TASKS = 512
 _GRAIN = 32
 # How many vectors ahead memory is asked for.
 _AHEAD = 8
-# By item size, an array that only tells a kernel its dtype.
-NOTHING = {4: np.empty(0, np.float32), 8: np.empty(0, np.float64)}
 
 
 @intrinsic
@@ -53,7 +51,7 @@ def place_of(task: int, arrays: int, parts: int, peaks: Array) -> tuple[int, int
 
 
 @inline
-def chunk(task: int, array: Array) -> range:
+def _chunk(task: int, array: Array) -> range:
     """Where each vector of a task starts."""
     return range(task * CHUNK, min(task * CHUNK + CHUNK, array.size), lanes(array))
 
@@ -145,9 +143,8 @@ def _move_run(start: int, stop: int, gradient: Array, old: Any, new: Any, rule: 
             prefetch_to_write(new[2], ahead)
         peak = simd.larger_magnitude(peak, _move_vector(at, width, gradient, old, new, rule))
     if rest < stop:
-        peak = simd.larger_magnitude(
-            peak, _move_vector(rest, stop - rest, gradient, old, new, rule)
-        )
+        entries = _move_vector(rest, stop - rest, gradient, old, new, rule)
+        peak = simd.larger_magnitude(peak, entries)
     return simd.max(peak)
 
 
@@ -220,7 +217,7 @@ def _sum_roots(task: int, arrays: int, parts: int, numbers: Any, sums: Array, pe
     square = listed(arrays, _SQUARE, peaks)[own]
     size, history = gradient.size, _in_own_unit(arrays, member, numbers, peaks)
     total = idle = full(gradient, 0)
-    for at in chunk(part, gradient):
+    for at in _chunk(part, gradient):
         entries = load(gradient, at, size - at)
         pushed = formulas.push_square(simd, entries, load(square, at, size - at), history)
         root = simd.sqrt(formulas.damped_rms(simd, pushed, history))
@@ -239,23 +236,18 @@ def _precondition(
     scaled = listed(arrays, _SCALED, peaks)[own]
     scale = listed(arrays, _SCALE, peaks)[own]
     old = listed(arrays, _MOMENTUM, peaks)[own], listed(arrays, _SQUARE, peaks)[own]
-    new = (
-        listed(arrays, _NEW_MOMENTUM, peaks)[own],
-        listed(arrays, _NEW_SQUARE, peaks)[own],
-    )
+    new = listed(arrays, _NEW_MOMENTUM, peaks)[own], listed(arrays, _NEW_SQUARE, peaks)[own]
     size, history = gradient.size, _in_own_unit(arrays, member, numbers, peaks)
     floor = 0.0
     if history.relative_damping:
         floor = formulas.least_root(sums[member, 0, 0] / size, sums[member, 0, 1] / size, history)
     # A spectral step goes on to fill the cache with more arrays than a diagonal one has.
     peak, far = full(gradient, 0), gradient.nbytes >= _UNCACHED_BYTES // 2
-    is_pure = not is_same(arrays, _MOMENTUM, _NEW_MOMENTUM) or not is_same(
-        arrays, _SQUARE, _NEW_SQUARE
-    )
+    in_place = is_same(arrays, _MOMENTUM, _NEW_MOMENTUM) and is_same(arrays, _SQUARE, _NEW_SQUARE)
     root_scale = simd.sqrt(full(gradient, 1) * history.gradient_scale)
     unit = 1 / history.gradient_scale if history.relative_damping and not history.damping else 0.0
-    for at in chunk(part, gradient):
-        blend, divisor = _push(at, size - at, gradient, old, new, history, far and is_pure)
+    for at in _chunk(part, gradient):
+        blend, divisor = _push(at, size - at, gradient, old, new, history, far and not in_place)
         if old[1].size:
             factor = root_scale * formulas.reciprocal(simd, simd.sqrt(divisor) + floor)
             stream(scale, at, size - at, factor, far)
@@ -290,10 +282,11 @@ def precondition(
     *outputs: Array | None,
 ) -> Array:
     """Fill ``blend / P``, ``1 / P`` and the three new moments. Return the peak of the first."""
-    peaks, units = np.zeros(stack or 1, gradient.dtype), (None, None)
+    peaks = np.zeros(stack or 1, gradient.dtype)
     if unit is not None:
-        units = np.ascontiguousarray(unit, peaks.dtype), np.asarray(gradient_peak, peaks.dtype)
-    arrays = [gradient, momentum, square, *units, *outputs]
+        unit = np.ascontiguousarray(unit, peaks.dtype)
+        gradient_peak = np.asarray(gradient_peak, peaks.dtype)
+    arrays = [gradient, momentum, square, unit, gradient_peak, *outputs]
     sums = np.empty((peaks.size, -(-gradient.size // (peaks.size * CHUNK)), 2))
     _both_passes(team_for(gradient.size), id(arrays), tuple(history), sums, peaks)
     return peaks if stack else peaks[0]
