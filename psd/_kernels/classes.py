@@ -46,7 +46,8 @@ def draw_classes(
     xp = namespace(field)
     if kernels := _cpu(field, q) or cuda_kernels(field):
         out = xp.empty((field.shape[0], field.shape[1] // q), dtype=xp.int32)
-        kernels.draw_classes(*checked_field(field, bias), q, gain, *key_words(key), first_row, out)
+        noise = *key_words(key), first_row
+        kernels.draw_classes(*checked_field(field, bias), q, gain, noise, out)
         return out
     totals = xp.cumulative_sum(_exponentials(field, bias, q, gain)[0], axis=2)
     levels = formulas.part_of(random_odds(totals[..., -1], key, first_row), totals[..., -1])

@@ -4,13 +4,13 @@ The portable definitions are `matmul`, followed by `activate` or `add_normal`.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .._backend import Array
 from .._keys import derive
 from .dispatch import cpu_kernels
-from .products import Factor, factor
 
 # What becomes of a layer's field: nothing, the means or draws of two states, or normal draws.
 FIELD, MEANS, DRAWS, NORMAL = range(4)
@@ -45,28 +45,20 @@ def small_layer(
 
 
 def small_sweeps(
-    visible: Array,
-    layers: Sequence[tuple[Array, Factor | None, Array, int, float]],
-    key: int,
-    halves: range,
-    first_row: int,
+    visible: Array, layers: Sequence[tuple[Any, ...]], key: int, halves: range, first_row: int
 ) -> Array | None:
     """Draw hidden and visible units in turn, with a key for each half sweep.
 
-    ``layers`` has the visible units and then the hidden ones, each as its weights, their `factor`
-    or None, and the bias, rule and ``off`` of `small_layer`.
+    Each layer, the visible one first, is its weights' `factor`, its bias, its rule and its ``off``.
     """
-    (down, _, visible_bias, *_), (up, _, hidden_bias, *_) = layers
-    if not (cpu := cpu_kernels(visible)) or len(visible) * down.size > _SMALL_HALF_SWEEP:
+    (down, visible_bias, *_), (up, hidden_bias, *_) = layers
+    if not (cpu := cpu_kernels(visible)) or len(visible) * up.matrix.size > _SMALL_HALF_SWEEP:
         return None
     shape = hidden_bias.size, visible.shape[1]
-    fits = down.shape == shape == up.shape[::-1] and visible_bias.size == shape[1]
-    if not (fits and visible.dtype == down.dtype == visible_bias.dtype == hidden_bias.dtype):
+    fits = down.matrix.shape == shape == up.matrix.shape[::-1] and visible_bias.size == shape[1]
+    if not (fits and visible.dtype == up.matrix.dtype == visible_bias.dtype == hidden_bias.dtype):
         raise ValueError(f"the layers do not fit {visible.dtype} states of shape {visible.shape}")
-    packed = tuple(
-        ((ready or factor(weight)).packed.entries, bias.ravel(), rule, off)
-        for weight, ready, bias, rule, off in layers
-    )
+    packed = tuple((weight.packed.entries, bias.ravel(), *rest) for weight, bias, *rest in layers)
     visible = visible.copy()
     for start in range(0, len(halves), _HALVES_PER_CALL):
         keys = [derive(key, half) for half in halves[start : start + _HALVES_PER_CALL]]

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from .._backend import Array, asarray_like, cast, namespace, on_host, zeros_like
+from .._backend import Array, asarray_like, cast, namespace, zeros_like
 from . import formulas
 from .dispatch import empty_like, kernels_for
 
@@ -40,11 +40,8 @@ def add_noise(matrix: Array, amplitude: float, key: int, first_row: int = 0) -> 
     """``matrix`` plus noise that is uniform between ``-amplitude`` and ``amplitude``."""
     if kernels := kernels_for(matrix):
         out = empty_like(matrix, matrix.shape)
-        if on_host(matrix):
-            out[...] = matrix
-            kernels.add_noise(out, amplitude, *key_words(key), first_row)
-        else:
-            kernels.add_noise(matrix, amplitude, *key_words(key), first_row, out)
+        matrix = namespace(matrix).ascontiguousarray(matrix)
+        kernels.add_noise(matrix, amplitude, (*key_words(key), first_row), out)
         return out
     return matrix + formulas.centred(random_odds(matrix, key, first_row), amplitude)
 
@@ -53,7 +50,7 @@ def add_normal(field: Array, bias: Array, gain: float, key: int, first_row: int 
     """``gain * (field + bias)`` plus standard normal noise, by Box and Muller's transform."""
     if kernels := kernels_for(field):
         out = empty_like(field, field.shape)
-        kernels.add_normal(*checked_field(field, bias), gain, *key_words(key), first_row, out)
+        kernels.add_normal(*checked_field(field, bias), gain, (*key_words(key), first_row), out)
         return out
     xp, (rows, columns), pairs = namespace(field), field.shape, (field.shape[1] + 1) // 2
     noise = add_noise(zeros_like(field, (rows, 2 * pairs)), 0.5, key, first_row)
@@ -70,15 +67,11 @@ def activate(
 
     With a key the result is a draw, and without one the mean.
     """
-    xp = namespace(field)
     if kernels := kernels_for(field):
-        out = empty_like(field, field.shape)
-        words = key_words(key or 0)
-        kernels.activate(
-            *checked_field(field, bias), gain, off, key is not None, *words, first_row, out
-        )
+        out, noise = empty_like(field, field.shape), (*key_words(key or 0), first_row)
+        kernels.activate(*checked_field(field, bias), gain, off, key is not None, noise, out)
         return out
-    logit = gain * (field + bias)
+    xp, logit = namespace(field), gain * (field + bias)
     # An exponential that overflows gives the right answer: the unit is off.
     with np.errstate(over="ignore"):
         if key is None:

@@ -1,25 +1,15 @@
 """Draws from an RBM in which some visible units are held at given values."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import (
-    Array,
-    asarray_like,
-    cast,
-    namespace,
-    require_same_place,
-    reshaped,
-    to_numpy,
-    zeros_like,
-)
+from .._backend import Array, asarray_like, cast, namespace, require_same_place, reshaped, to_numpy
 from . import _partition
 from ._annealing import with_gumbel_noise
-from ._gibbs import COMMON, Layer, Machine
+from ._gibbs import Layer, Machine
 from ._rows import row_slices
 from ._sampling import Options, samples
 from ._shares import rows_in
@@ -44,14 +34,11 @@ def _checked(layer: Layer, given: Any, observed: Any, count: int) -> tuple[Array
     """Both with one row, or both with ``count``. What is not observed may be anything, even NaN."""
     if given is None or observed is None:
         raise TypeError("given and observed go together: the values, and a mask of those to hold")
-    arrays = {
-        "given": _checks.numeric("given", given),
-        "observed": _checks.array("observed", observed),
-    }
-    xp, size = namespace(layer.bias), layer.n_units
+    given, observed = _checks.numeric("given", given), _checks.array("observed", observed)
+    xp, size, arrays = namespace(layer.bias), layer.n_units, {"given": given, "observed": observed}
     require_same_place({"params": layer.bias} | arrays)
-    if arrays["observed"].dtype != xp.bool:
-        raise TypeError(f"observed must be a mask of booleans, not of {arrays['observed'].dtype}")
+    if observed.dtype != xp.bool:
+        raise TypeError(f"observed must be a mask of booleans, not of {observed.dtype}")
     for name, x in arrays.items():
         rows = 1 if (entries := math.prod(x.shape)) == size else count
         if entries != rows * size or (rows > 1 and x.shape[0] != rows):
@@ -59,9 +46,8 @@ def _checked(layer: Layer, given: Any, observed: Any, count: int) -> tuple[Array
         arrays[name] = reshaped(x, (rows, size))
     given, observed = xp.broadcast_arrays(*arrays.values())
     # 1 is a state of every kind of unit.
-    return layer.units._checked(
-        "given", xp.where(observed, given, xp.ones_like(given)), size
-    ), observed
+    given = xp.where(observed, given, xp.ones_like(given))
+    return layer.units._checked("given", given, size), observed
 
 
 def _observed_features(layer: Layer, states: Array, observed: Array) -> Array:
@@ -82,14 +68,9 @@ def _given_one_row(
         return xp.take(x, asarray_like(numbers, x), axis=-1)
 
     units, features = np.flatnonzero(is_free), np.flatnonzero(is_free.repeat(visible.units._span))
-    params = {
-        name: columns(x, units) for name, x in visible.params.items() if name not in COMMON
-    } | {
-        "weight": columns(visible.weight, features),
-        "visible_bias": columns(visible.bias, features),
-        "hidden_bias": hidden.bias
-        + hidden.field(_observed_features(visible, given, observed))[0, :],
-    }
+    params = {k: columns(x, features) for k, x in visible.params.items() if k != "hidden_bias"}
+    held = hidden.field(_observed_features(visible, given, observed))
+    params["hidden_bias"] = hidden.bias + held[0, :]
     if (start := options.start) is not None:
         options = options._replace(start=columns(reshaped(start, (-1, len(is_free))), units))
     draws = samples(Machine.of(visible.units, hidden.units, params), count, key, options)
@@ -104,7 +85,7 @@ def _given_many_rows(
     The list has every state, which is exact, or else the model's own samples, and sweeps follow.
     """
     machine, xp, method = machine.prepared(), namespace(given), options.method
-    (visible, hidden), draws, pool = machine, zeros_like(given, given.shape), None
+    (visible, hidden), draws, pool = machine, xp.zeros_like(given), None
     if method == "exact" and hidden.size > _partition.MAX_EXACT_UNITS:
         raise ValueError(
             f'with a row of given for each sample, method="exact" needs at most '
@@ -130,35 +111,27 @@ def _given_many_rows(
     return draws
 
 
-def _blocks(machine: Machine, pool: Array | None) -> Iterator[Array]:
-    """The pool's hidden states or, without one, every hidden state, a few at a time."""
-    hidden = machine.hidden
-    total = 2**hidden.size if pool is None else pool.shape[0]
-    for rows in row_slices(total, max(machine.visible.size, _SIDE)):
-        numbers = np.arange(rows.start, rows.stop)
-        yield (
-            hidden.units._states(numbers, hidden.size, hidden.bias)
-            if pool is None
-            else pool[rows, :]
-        )
-
-
 def _likely_hidden(
     machine: Machine, given: Array, observed: Array, pool: Array | None, key: int
 ) -> Array:
-    """A hidden state for each row, by Gumbel's trick over all the blocks."""
+    """For each row, one of the pool's hidden states or else of all, by Gumbel's trick in blocks."""
     (visible, hidden), xp, span = machine.in_float64(), namespace(given), machine[0].units._span
     features = cast(_observed_features(machine.visible, given, observed), xp.float64)
-    chosen, best = zeros_like(machine.hidden.bias, (given.shape[0], hidden.size)), -math.inf
-    for number, block in enumerate(_blocks(machine, pool)):
-        inputs = visible.field(cast(block, xp.float64)) + visible.bias
-        sums = visible.units._log_sum(reshaped(inputs, (-1, span)), zeros_like(inputs, (span,)))
+    chosen, best = xp.zeros_like(hidden.bias), -math.inf
+    total = 2**hidden.size if pool is None else pool.shape[0]
+    for rows in row_slices(total, max(visible.size, _SIDE)):
+        if pool is None:
+            block = hidden.units._states(np.arange(rows.start, rows.stop), hidden.size, chosen)
+        else:
+            block = cast(pool[rows, :], xp.float64)
+        inputs = visible.field(block) + visible.bias
+        sums = visible.units._log_sum(reshaped(inputs, (-1, span)), xp.zeros_like(inputs[0, :span]))
         sums = reshaped(sums, (block.shape[0], -1))
         logits = _kernels.matmul(features, inputs.T)
         logits -= _kernels.matmul(cast(observed, xp.float64), sums.T)
         if pool is None:
-            logits += cast(block, xp.float64) @ hidden.bias + xp.sum(sums, axis=1)
-        logits = with_gumbel_noise(logits, _keys.derive(key, number))
+            logits += block @ hidden.bias + xp.sum(sums, axis=1)
+        logits = with_gumbel_noise(logits, _keys.derive(key, rows.start))
         peaks, winners = xp.max(logits, axis=1), xp.take(block, xp.argmax(logits, axis=1), axis=0)
         chosen, best = xp.where((peaks > best)[:, None], winners, chosen), xp.maximum(peaks, best)
-    return chosen
+    return cast(chosen, machine.hidden.bias.dtype)

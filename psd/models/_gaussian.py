@@ -9,7 +9,8 @@ import numpy as np
 from .. import _kernels
 from .._backend import Array, cast, namespace, require_same_place, to_numpy
 from .._tree import Leaves
-from ._rows import as_input, chunks, row_slices
+from ._columns import target_columns
+from ._rows import as_input, chunks
 from ._units import ManyValued, is_whole
 
 # Of a Gaussian unit, over its column's. Without it, a column of few values has no best fit.
@@ -38,7 +39,7 @@ class Gaussian(ManyValued):
     def _initial_params(self, count: int, x: Array | None, counts: Array) -> Leaves:
         center, scale, is_single = np.zeros(count), np.ones(count), True
         if x is not None:
-            center, scale = _moments(x, to_numpy(counts))
+            _, center, scale, *_ = target_columns(x, counts)
             # A constant column has no spread, but its size still tells its units.
             scale = np.where(scale > 0, scale, 1e-3 * np.where(center, abs(center), 1))
             is_single = np.can_cast(to_numpy(x[:1, ...]).dtype, np.float32)
@@ -112,7 +113,7 @@ class Gaussian(ManyValued):
 def require_same_units(params: Leaves, x: Array, counts: Array) -> None:
     """Refuse to train from a ``center`` and a ``scale`` that were not made for data like this."""
     center, scale = (to_numpy(params[name]) for name in ("center", "scale"))
-    mean, deviation = _moments(x, to_numpy(counts))
+    _, mean, deviation, *_ = target_columns(x, counts)
     distances = np.hypot(mean - center, deviation) / scale
     if distances.max() > _FURTHEST:
         raise ValueError(
@@ -123,18 +124,3 @@ def require_same_units(params: Leaves, x: Array, counts: Array) -> None:
 
 def _deviations(own: Leaves) -> Array:
     return own["scale"] * namespace(own["scale"]).exp(own["log_variance"] / 2)
-
-
-def _moments(x: Array, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's weighted mean and standard deviation, which is exactly 0 for a constant."""
-    shares, size = counts / counts.sum(), math.prod(x.shape[1:])
-
-    def mean_power(origin: np.ndarray, power: int) -> np.ndarray:
-        total = np.zeros(size)
-        for rows in row_slices(x.shape[0], size):
-            total += shares[rows] @ (to_numpy(x[rows, ...]).reshape(-1, size) - origin) ** power
-        return total
-
-    heaviest = to_numpy(x[int(counts.argmax()), ...]).reshape(size).astype(float)
-    mean = heaviest + mean_power(heaviest, 1)
-    return mean, np.sqrt(mean_power(mean, 2))

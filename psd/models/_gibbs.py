@@ -136,8 +136,9 @@ class Machine(NamedTuple):
 
     def sweep(self, visible: Array, key: int, first: int, last: int) -> Array:
         """Run the sweeps numbered from ``first`` up to ``last``."""
+        self.prepared()
         if self.visible.units._rules[1] and self.hidden.units._rules[1]:
-            layers = [(x.weight, x.factor, x.bias, x.units._rules[1], x.units.low) for x in self]
+            layers = [(x.factor, x.bias, x.units._rules[1], x.units.low) for x in self]
             halves, first_row = range(2 * first, 2 * last), self.visible.first_row
             if (ends := _kernels.small_sweeps(visible, layers, key, halves, first_row)) is not None:
                 return ends

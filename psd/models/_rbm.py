@@ -156,7 +156,7 @@ class RBM(BaseRBM):
         beta : float
             The inverse temperature: a state's weight is ``exp(-beta * energy)``.
         """
-        machine = self._machine(self._at(beta, params)).prepared()
+        machine = self._machine(self._at(beta, params))
         v, steps = machine.visible.read("v", self._visible("v", v)), _checks.count("steps", steps)
         return machine.visible.write(machine.sweep(v, _keys.key_of(rng), 0, steps))
 
@@ -308,9 +308,8 @@ class RBM(BaseRBM):
             None if progress is None else _checks.flag("progress", progress),
         )
         method = _checks.choice("method", method, _METHODS)
-        if method == "exact" or (
-            method == "auto" and exact_terms(machine) <= _partition.MOST_TERMS
-        ):
+        is_small = exact_terms(machine) <= _partition.MOST_TERMS
+        if method == "exact" or (method == "auto" and is_small):
             return exact_log_partition(machine, budget.progress)
         found = annealed_log_partition(machine, data, key, budget)
         if found.upper - found.lower > budget.tolerance:

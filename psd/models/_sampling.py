@@ -50,7 +50,6 @@ def samples(machine: Machine, count: int, key: int, options: Options) -> Array:
             own_key = _keys.derive(key, rows.start)
             draws[rows, :] = layer.given(part, own_key) if states.lists_hidden else part
         return draws
-    machine = machine.prepared()
     if method != "gibbs":
         visible = annealed_chains(machine, start, n_chains, burn_in, np.random.default_rng(key))
     elif start is not None:
@@ -97,7 +96,7 @@ def annealed_chains(
     machine: Machine, start: Array | None, count: int, burn_in: int, rng: np.random.Generator
 ) -> Array:
     """The visible states of chains that annealing has spread over the modes as the model is."""
-    modes = search_modes(machine, rng)
+    modes = search_modes(machine.prepared(), rng)
     known = [modes.heavy, modes.states]
     known += [] if start is None else [some_rows("start", start, machine.visible, rng)]
     xp, chains = namespace(modes.states), max(count, _FEWEST_CHAINS)

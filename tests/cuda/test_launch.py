@@ -40,9 +40,9 @@ def test_a_wrong_argument_is_named(cupy, cuda, position, spoil, error, message):
 
 def test_the_count_of_arguments_and_the_dtype_are_checked(cupy, cuda):
     with pytest.raises(TypeError, match="takes 8 arguments, not 6"):
-        cuda.add_noise(x := cupy.zeros((2, 3)), 1.0, 0, x)
+        cuda.add_noise(x := cupy.zeros((2, 3)), 1.0, (0,), x)
     with pytest.raises(TypeError, match="float32 or float64, not float16"):
-        cuda.add_noise(x.astype(np.float16), 1.0, 0, 0, 0, x)
+        cuda.add_noise(x.astype(np.float16), 1.0, (0, 0, 0), x)
 
 
 def test_an_array_on_another_gpu_is_refused(cupy, cuda, emulated):

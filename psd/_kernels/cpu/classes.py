@@ -16,10 +16,12 @@ from .memory import SQUARE, full, in_workspace, item, lanes, load, store, transp
 from .products import ceil_div, copy_transposed
 from .team import parallel
 from .tiles import clear
-from .units import odds_at, over_rows, row_stream, rows_of
+from .units import odds_at, over_rows, row_stream
 
 # In entries of the narrower dtype, with room for whole squares.
 _ROOM = (MOST_CLASSES + SQUARE) * simd.VECTOR_BYTES // 4
+# So many rows share a task, and with it the columns of the weights that are in the cache.
+_STRIP = 32
 
 
 @inline
@@ -50,66 +52,46 @@ def _exponentials(
 
 @over_rows
 def softmax(
-    task: int,
-    workspace: int,
-    height: int,
-    field: Array,
-    bias: Array,
-    q: int,
-    gain: float,
-    out: Array,
+    i: int, workspace: int, field: Array, bias: Array, q: int, gain: float, out: Array
 ) -> None:
+    """Fill ``out``, which is flat, with the probabilities."""
     width, sites = lanes(field), field.shape[1] // q
-    for i in rows_of(task, height, field):
-        for first in range(0, sites, width):
-            terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
-            for at in range(0, q * width, width):
-                store(terms, at, width, load(terms, at, width) * (1.0 / total))
-            count = min(width, sites - first)
-            copy_transposed(terms, 0, width, q, count, out, (i * sites + first) * q, q)
+    for first in range(0, sites, width):
+        terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
+        for at in range(0, q * width, width):
+            store(terms, at, width, load(terms, at, width) * (1.0 / total))
+        count = min(width, sites - first)
+        copy_transposed(terms, 0, width, q, count, out, (i * sites + first) * q, q)
 
 
 @over_rows
 def draw_classes(
-    task: int,
-    workspace: int,
-    height: int,
-    field: Array,
-    bias: Array,
-    q: int,
-    gain: float,
-    key_low: int,
-    key_high: int,
-    first_row: int,
-    out: Array,
+    i: int, workspace: int, field: Array, bias: Array, q: int, gain: float, noise: Any, out: Array
 ) -> None:
+    """A site's class is the number of running sums that stay below a random level."""
     width, sites, zero = lanes(field), field.shape[1] // q, full(field, 0)
-    for i in rows_of(task, height, field):
-        stream = row_stream(zero, first_row + i, key_low, key_high)
-        for first in range(0, sites, width):
-            terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
-            level = formulas.part_of(odds_at(zero, first, stream), total)
-            running = below = zero
-            for at in range(0, q * width, width):
-                running += load(terms, at, width)
-                below = simd.where(level > running, below + 1.0, below)
-            store(terms, 0, width, below)
-            for site in range(min(width, sites - first)):
-                out[i, first + site] = item(terms, site)
+    stream = row_stream(zero, i, noise)
+    for first in range(0, sites, width):
+        terms, _, total = _exponentials(workspace, field, bias, q, gain, i, first)
+        level = formulas.part_of(odds_at(zero, first, stream), total)
+        running = below = zero
+        for at in range(0, q * width, width):
+            running += load(terms, at, width)
+            below = simd.where(level > running, below + 1.0, below)
+        store(terms, 0, width, below)
+        for site in range(min(width, sites - first)):
+            out[i, first + site] = item(terms, site)
 
 
 @over_rows
-def log_softmax_sums(
-    task: int, workspace: int, height: int, field: Array, bias: Array, q: int, out: Array
-) -> None:
-    sites = field.shape[1] // q
-    for i in rows_of(task, height, field):
-        out[i] = 0.0
-        for first in range(0, sites, lanes(field)):
-            _, peak, total = _exponentials(workspace, field, bias, q, 1.0, i, first)
-            total = simd.where(simd.first_lanes(total, sites - first), total, 1.0)
-            logarithm = math.log(simd.prod(simd.convert(total, out)))
-            out[i] += simd.sum(simd.convert(peak, out)) + logarithm
+def log_softmax_sums(i: int, workspace: int, field: Array, bias: Array, q: int, out: Array) -> None:
+    """One logarithm of a product serves a vector of sites."""
+    sites, out[i] = field.shape[1] // q, 0.0
+    for first in range(0, sites, lanes(field)):
+        _, peak, total = _exponentials(workspace, field, bias, q, 1.0, i, first)
+        total = simd.where(simd.first_lanes(total, sites - first), total, 1.0)
+        logarithm = math.log(simd.prod(simd.convert(total, out)))
+        out[i] += simd.sum(simd.convert(peak, out)) + logarithm
 
 
 @inline
@@ -119,18 +101,18 @@ def _class_at(classes: Array, q: int, row: int, site: int) -> int:
 
 
 @over_rows
-def one_hot(task: int, height: int, out: Array, classes: Array, q: int) -> None:
-    for i in rows_of(task, height, out):
-        clear(out, i * out.shape[1], out.shape[1])
-        for site in range(classes.shape[1]):
-            out[i, site * q + _class_at(classes, q, i, site)] = 1
+def one_hot(i: int, out: Array, classes: Array, q: int) -> None:
+    """Fill ``out`` with the one-hot rows."""
+    clear(out, i * out.shape[1], out.shape[1])
+    for site in range(classes.shape[1]):
+        out[i, site * q + _class_at(classes, q, i, site)] = 1
 
 
 @parallel
-def _gather_sums(task: int, height: int, classes: Array, q: int, matrix: Array, out: Array) -> None:
+def _gather_sums(task: int, classes: Array, q: int, matrix: Array, out: Array) -> None:
     columns, width = out.shape[1], lanes(out)
     for j in range(0, columns, 2 * width):
-        for i in rows_of(task, height, out):
+        for i in range(task * _STRIP, min(task * _STRIP + _STRIP, len(out))):
             left = right = full(out, 0)
             for site in range(classes.shape[1]):
                 at = (site * q + _class_at(classes, q, i, site)) * columns + j
@@ -142,5 +124,5 @@ def _gather_sums(task: int, height: int, classes: Array, q: int, matrix: Array, 
 
 def gather_sums(classes: Array, q: int, matrix: Array, out: Array) -> None:
     """Fill ``out`` with the sums of the rows of ``matrix`` that the classes pick."""
-    height, work = 32, classes.size * out.shape[1] // 4
-    _gather_sums(ceil_div(len(out), height), work, height, classes, q, matrix, out)
+    work = classes.size * out.shape[1] // 4
+    _gather_sums(ceil_div(len(out), _STRIP), work, classes, q, matrix, out)

@@ -7,12 +7,12 @@ import numpy as np
 from ..._backend import Array
 from ..gibbs import DRAWS, FIELD, MOST_INPUTS, NORMAL
 from .compiler import compiled, inline, subroutine
-from .memory import full, in_workspace, lanes, load, never_inline, store
+from .memory import in_workspace, lanes, load, never_inline, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div, copy_transposed, share
 from .simd import VECTOR_BYTES
 from .team import parallel, thread_count
 from .tiles import TILE_ROWS, clear, dense_tile, put_tile, row_starts, zero_tile
-from .units import activate_row, normal_row, row_stream
+from .units import activate_row, normal_row
 
 # In entries of the narrower dtype.
 _PANEL_SIZE = MOST_INPUTS * VECTOR_BYTES // 4
@@ -40,12 +40,12 @@ def _fields(span: Any, other: Array, packed: Array, at: int, j: int, own: Array)
 def _apply(span: Any, bias: Array, rule: int, off: float, key: int, first: int, own: Array) -> None:
     """Turn some rows' fields into what the rule says. The key's 64 bits come as an int64."""
     never_inline()
+    noise = key & 0xFFFFFFFF, key >> 32 & 0xFFFFFFFF, first
     for i in range(span[0], span[1]):
-        stream = row_stream(full(own, 0), first + i, key & 0xFFFFFFFF, key >> 32 & 0xFFFFFFFF)
         if rule == NORMAL:
-            normal_row(i, own, bias, 1.0, stream, own)
+            normal_row(i, own, bias, 1.0, noise, own)
         else:
-            activate_row(i, own, bias, (1 - off, off, rule == DRAWS), stream, own)
+            activate_row(i, own, bias, 1 - off, off, rule == DRAWS, noise, own)
 
 
 @compiled

@@ -98,7 +98,7 @@ def _whitened(room: _Room, factor: _Factor, x: Matrix, out: Array) -> Matrix:
 def _add_noise(vectors: Matrix, amplitude: float, step: int, out: Array) -> None:
     zero, rank = full(out, 0), vectors.columns
     for i in range(vectors.rows):
-        stream = row_stream(zero, i, step & 0xFFFFFFFF, step >> 32)
+        stream = row_stream(zero, i, (step & 0xFFFFFFFF, step >> 32, 0))
         for j in range(0, rank, lanes(out)):
             at, noise = i * rank + j, formulas.centred(odds_at(zero, j, stream), amplitude)
             store(out, at, rank - j, load(vectors.entries, at, rank - j) + noise)

@@ -20,7 +20,7 @@ from .memory import full, item, lanes, load, load_like, on_stack, store
 from .products import MULTIPLY_ADDS_PER_ENTRY, ceil_div
 from .team import parallel
 from .tiles import clear, copy_run, put, row_starts
-from .units import over_rows, rows_of
+from .units import over_rows
 
 _LINE = 256
 # A task sums so few lines that the precision of x is enough.
@@ -191,24 +191,21 @@ def dense_for(x: Any, weight: Any, bias: Any, itemsize: int, name: str | None) -
 
 
 @over_rows
-def _standardize(
-    task: int, height: int, x: Array, epsilon: float, gains: Array, out: Array
-) -> None:
+def _standardize(i: int, x: Array, epsilon: float, gains: Array, out: Array) -> None:
     columns, width = x.shape[1], lanes(x)
-    for i in rows_of(task, height, x):
-        start, sums, gaps, squares = i * columns, full(x, 0), full(x, 0), full(x, 0)
-        for j in range(0, columns, width):
-            sums += load(x, start + j, columns - j)
-        center = full(x, simd.sum(sums) / columns)
-        for j in range(0, columns, width):
-            gap = load(x, start + j, columns - j) - center
-            gap = simd.where(simd.first_lanes(gap, columns - j), gap, 0.0)
-            gaps, squares = gaps + gap, squares + gap * gap
-        excess = simd.sum(gaps) / columns
-        gain = gains[i] = 1 / math.sqrt(abs(simd.sum(squares) / columns - excess**2) + epsilon)
-        for j in range(0, columns, width):
-            gap = load(x, start + j, columns - j) - center
-            store(out, start + j, columns - j, (gap - excess) * gain)
+    start, sums, gaps, squares = i * columns, full(x, 0), full(x, 0), full(x, 0)
+    for j in range(0, columns, width):
+        sums += load(x, start + j, columns - j)
+    center = full(x, simd.sum(sums) / columns)
+    for j in range(0, columns, width):
+        gap = load(x, start + j, columns - j) - center
+        gap = simd.where(simd.first_lanes(gap, columns - j), gap, 0.0)
+        gaps, squares = gaps + gap, squares + gap * gap
+    excess = simd.sum(gaps) / columns
+    gain = gains[i] = 1 / math.sqrt(abs(simd.sum(squares) / columns - excess**2) + epsilon)
+    for j in range(0, columns, width):
+        gap = load(x, start + j, columns - j) - center
+        store(out, start + j, columns - j, (gap - excess) * gain)
 
 
 def standardize(x: Array, epsilon: float, gains: Array, out: Array) -> None:
@@ -217,18 +214,17 @@ def standardize(x: Array, epsilon: float, gains: Array, out: Array) -> None:
 
 
 @over_rows
-def _standardize_backward(task: int, height: int, gradient: Array, z: Array, gains: Array) -> None:
+def _standardize_backward(i: int, gradient: Array, z: Array, gains: Array) -> None:
     columns, width = gradient.shape[1], lanes(z)
-    for i in rows_of(task, height, gradient):
-        start, sums, products = i * columns, full(z, 0), full(z, 0)
-        for j in range(0, columns, width):
-            entries = load(gradient, start + j, columns - j)
-            sums, products = sums + entries, products + entries * load(z, start + j, columns - j)
-        mean, slope = simd.sum(sums) / columns, simd.sum(products) / columns
-        for j in range(0, columns, width):
-            at, count = start + j, columns - j
-            entries = load(gradient, at, count) - mean - slope * load(z, at, count)
-            store(gradient, at, count, entries * item(gains, i))
+    start, sums, products = i * columns, full(z, 0), full(z, 0)
+    for j in range(0, columns, width):
+        entries = load(gradient, start + j, columns - j)
+        sums, products = sums + entries, products + entries * load(z, start + j, columns - j)
+    mean, slope = simd.sum(sums) / columns, simd.sum(products) / columns
+    for j in range(0, columns, width):
+        at, count = start + j, columns - j
+        entries = load(gradient, at, count) - mean - slope * load(z, at, count)
+        store(gradient, at, count, entries * item(gains, i))
 
 
 def standardize_backward(gradient: Array, z: Array, gains: Array) -> None:
@@ -237,37 +233,33 @@ def standardize_backward(gradient: Array, z: Array, gains: Array) -> None:
 
 
 @over_rows
-def cross_entropy(
-    task: int, height: int, logits: Array, classes: Array, losses: Array, out: Array
-) -> None:
+def cross_entropy(i: int, logits: Array, classes: Array, losses: Array, out: Array) -> None:
     columns, width = logits.shape[1], lanes(logits)
-    for i in rows_of(task, height, logits):
-        start, peaks, sums = i * columns, full(logits, -math.inf), full(logits, 0)
-        for j in range(0, columns, width):
-            entries = load(logits, start + j, columns - j)
-            real = simd.where(simd.first_lanes(entries, columns - j), entries, peaks)
-            peaks = simd.where(real <= peaks, peaks, real)
-        # A label that a caller failed to check must not reach other memory.
-        peak, label = simd.max(peaks), min(max(item(classes, i), 0), columns - 1)
-        for j in range(0, columns, width):
-            odds = simd.exp(load(logits, start + j, columns - j) - peak)
-            odds = simd.where(simd.lane_numbers(odds) + j == label, 0.0, odds)
-            sums += simd.where(simd.first_lanes(odds, columns - j), odds, 0.0)
-        others, margin = simd.sum(sums), item(logits, start + label) - peak
-        total = others + math.exp(margin)
-        for j in range(0, columns, width):
-            odds = simd.exp(load(logits, start + j, columns - j) - peak)
-            store(out, start + j, columns - j, odds * (1 / total))
-        out[i, label], losses[i] = -others / total, math.log(total) - margin
+    start, peaks, sums = i * columns, full(logits, -math.inf), full(logits, 0)
+    for j in range(0, columns, width):
+        entries = load(logits, start + j, columns - j)
+        real = simd.where(simd.first_lanes(entries, columns - j), entries, peaks)
+        peaks = simd.where(real <= peaks, peaks, real)
+    # A label that a caller failed to check must not reach other memory.
+    peak, label = simd.max(peaks), min(max(item(classes, i), 0), columns - 1)
+    for j in range(0, columns, width):
+        odds = simd.exp(load(logits, start + j, columns - j) - peak)
+        odds = simd.where(simd.lane_numbers(odds) + j == label, 0.0, odds)
+        sums += simd.where(simd.first_lanes(odds, columns - j), odds, 0.0)
+    others, margin = simd.sum(sums), item(logits, start + label) - peak
+    total = others + math.exp(margin)
+    for j in range(0, columns, width):
+        odds = simd.exp(load(logits, start + j, columns - j) - peak)
+        store(out, start + j, columns - j, odds * (1 / total))
+    out[i, label], losses[i] = -others / total, math.log(total) - margin
 
 
 @over_rows
-def argmax(task: int, height: int, x: Array, out: Array) -> None:
+def argmax(i: int, x: Array, out: Array) -> None:
     """Fill in the first place of each row's largest entry."""
-    for i in rows_of(task, height, x):
-        start, place = i * x.shape[1], 0
-        best = item(x, start)
-        for j in range(1, x.shape[1]):
-            entry = item(x, start + j)
-            best, place = max(best, entry), j if entry > best else place
-        out[i] = place
+    start, place = i * x.shape[1], 0
+    best = item(x, start)
+    for j in range(1, x.shape[1]):
+        entry = item(x, start + j)
+        best, place = max(best, entry), j if entry > best else place
+    out[i] = place

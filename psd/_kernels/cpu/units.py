@@ -1,5 +1,9 @@
-"""Bias, logistic function and draw in one pass over the rows of a field."""
+"""Bias, logistic function and draw in one pass over the rows of a field.
 
+``noise`` is a key's two words, and the number of the field's first row.
+"""
+
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +12,7 @@ from ..._backend import Array
 from .. import formulas
 from ..units import LEAST_UNIFORM
 from . import simd
-from .compiler import compiled, inline
+from .compiler import compiled, inline, subroutine
 from .memory import full, lanes, load, store
 from .team import job, team_for
 
@@ -19,31 +23,39 @@ _COST = 4
 _FACTORS_PER_LOG = 960
 
 
-def over_rows(task: Callable[..., None]) -> Callable[..., None]:
-    """Turn ``task(number, height, matrix, *args)`` into ``kernel(matrix, *args)``.
+def over_rows(row: Callable[..., None]) -> Callable[..., None]:
+    """Turn ``row(i, matrix, *args)`` into ``kernel(matrix, *args)``, which runs it for every row.
 
-    Each task takes the `rows_of` its number.
+    As in a `job`, its second parameter may be ``workspace``.
     """
+    run = subroutine(row)
+
+    def plain(number: int, height: int, args: Any) -> None:
+        for i in range(number * height, min(number * height + height, len(args[0]))):
+            run(i, *args)
+
+    def with_room(number: int, workspace: int, height: int, args: Any) -> None:
+        for i in range(number * height, min(number * height + height, len(args[0]))):
+            run(i, workspace, *args)
+
+    task = with_room if "workspace" in inspect.signature(row).parameters else plain
+    task.__module__, task.__name__ = row.__module__, row.__name__
+    task.__qualname__ = f"rows_{row.__name__}"
     launch = job(task, compiled)
 
-    def kernel(matrix: Array, *args: Any) -> None:
-        height = _ENTRIES_PER_TASK // matrix.shape[1] + 1
-        count = (len(matrix) - 1) // height + 1
-        launch(team_for(_COST * matrix.size if count > 1 else 0), count, (height, matrix, *args))
+    def kernel(*args: Any) -> None:
+        rows, columns = args[0].shape
+        height = _ENTRIES_PER_TASK // columns + 1
+        team = team_for(_COST * rows * columns if rows > height else 0)
+        launch(team, (rows - 1) // height + 1, (height, args))
 
     return kernel
 
 
 @inline
-def rows_of(task: int, height: int, matrix: Array) -> range:
-    """A task's rows."""
-    return range(task * height, min(task * height + height, len(matrix)))
-
-
-@inline
-def row_stream(like: Any, row: int, key_low: int, key_high: int) -> Any:
+def row_stream(like: Any, i: int, noise: Any) -> Any:
     """The key of a row's random numbers, in every lane."""
-    return formulas.row_key(simd.lane_numbers(like) * 0 + row, key_low, key_high)
+    return formulas.row_key(simd.lane_numbers(like) * 0 + (noise[2] + i), noise[0], noise[1])
 
 
 @inline
@@ -54,21 +66,13 @@ def odds_at(like: Any, column: int, stream: Any) -> Any:
 
 
 @over_rows
-def add_noise(
-    task: int,
-    height: int,
-    matrix: Array,
-    amplitude: float,
-    key_low: int,
-    key_high: int,
-    first_row: int,
-) -> None:
+def add_noise(i: int, matrix: Array, amplitude: float, noise: Any, out: Array) -> None:
+    """Add uniform noise."""
     columns, zero = matrix.shape[1], full(matrix, 0)
-    for i in rows_of(task, height, matrix):
-        stream = row_stream(zero, first_row + i, key_low, key_high)
-        for j in range(0, columns, lanes(matrix)):
-            at, noise = i * columns + j, formulas.centred(odds_at(zero, j, stream), amplitude)
-            store(matrix, at, columns - j, load(matrix, at, columns - j) + noise)
+    stream = row_stream(zero, i, noise)
+    for j in range(0, columns, lanes(matrix)):
+        at, change = i * columns + j, formulas.centred(odds_at(zero, j, stream), amplitude)
+        store(out, at, columns - j, load(matrix, at, columns - j) + change)
 
 
 @inline
@@ -83,42 +87,29 @@ def _cos_sin(angle: Any) -> tuple[Any, Any]:
 
 
 @inline
-def normal_row(i: int, field: Array, bias: Array, gain: float, stream: Any, out: Array) -> None:
-    """One row of `add_normal`."""
+def normal_row(i: int, field: Array, bias: Array, gain: float, noise: Any, out: Array) -> None:
+    """Each pair of random numbers gives a draw in each half of the row."""
     columns, pairs, zero = field.shape[1], (field.shape[1] + 1) // 2, full(field, 0)
+    stream = row_stream(zero, i, noise)
     for j in range(0, pairs, lanes(field)):
         uniform = formulas.centred(odds_at(zero, j, stream), 0.5) + 0.5
         radius = simd.sqrt(-2.0 * simd.log(simd.where(uniform > 0.0, uniform, LEAST_UNIFORM)))
         cos, sin = _cos_sin(formulas.centred(odds_at(zero, pairs + j, stream), math.pi))
-        for column, count, noise in (j, pairs - j, cos), (pairs + j, columns - pairs - j, sin):
+        for column, count, part in (j, pairs - j, cos), (pairs + j, columns - pairs - j, sin):
             at = i * columns + column
             mean = gain * (load(field, at, count) + load(bias, column, count))
-            store(out, at, count, mean + radius * noise)
-
-
-@over_rows
-def add_normal(
-    task: int,
-    height: int,
-    field: Array,
-    bias: Array,
-    gain: float,
-    key_low: int,
-    key_high: int,
-    first_row: int,
-    out: Array,
-) -> None:
-    for i in rows_of(task, height, field):
-        stream = row_stream(full(field, 0), first_row + i, key_low, key_high)
-        normal_row(i, field, bias, gain, stream, out)
+            store(out, at, count, mean + radius * part)
 
 
 @inline
-def activate_row(i: int, field: Array, bias: Array, rule: Any, stream: Any, out: Array) -> None:
-    """``rule`` is the gain, the state that is not 1, and whether to draw."""
-    (gain, off, draws), columns, one = rule, field.shape[1], full(field, 1)
+def activate_row(
+    i: int, field: Array, bias: Array, gain: float, off: float, draws: bool, noise: Any, out: Array
+) -> None:
+    """Draws or means of units that are 1 or ``off``."""
+    columns, width, one = field.shape[1], lanes(field), full(field, 1)
+    stream = row_stream(one, i, noise)
     # Backwards: in place, the next row's first load would wait for the store of a partial vector.
-    for j in range((columns - 1) // lanes(field) * lanes(field), -1, -lanes(field)):
+    for j in range((columns - 1) // width * width, -1, -width):
         at, count = i * columns + j, columns - j
         logit = gain * (load(field, at, count) + load(bias, j, count))
         if draws:
@@ -128,40 +119,20 @@ def activate_row(i: int, field: Array, bias: Array, rule: Any, stream: Any, out:
         store(out, at, count, units)
 
 
-@over_rows
-def activate(
-    task: int,
-    height: int,
-    field: Array,
-    bias: Array,
-    gain: float,
-    off: float,
-    draws: bool,
-    key_low: int,
-    key_high: int,
-    first_row: int,
-    out: Array,
-) -> None:
-    for i in rows_of(task, height, field):
-        stream = row_stream(full(field, 1), first_row + i, key_low, key_high)
-        activate_row(i, field, bias, (gain, off, draws), stream, out)
+add_normal, activate = over_rows(normal_row), over_rows(activate_row)
 
 
 @over_rows
-def softplus_sums(
-    task: int, height: int, field: Array, bias: Array, gain: float, out: Array
-) -> None:
-    columns = field.shape[1]
-    for i in rows_of(task, height, field):
-        out[i] = 0.0
-        # One logarithm of a product stands for hundreds of logarithms.
-        for first in range(0, columns, _FACTORS_PER_LOG):
-            total, product = full(field, 0), full(field, 1)
-            for j in range(first, min(first + _FACTORS_PER_LOG, columns), lanes(field)):
-                count = columns - j
-                logit = gain * (load(field, i * columns + j, count) + load(bias, j, count))
-                linear, factor = formulas.softplus_parts(simd, logit)
-                total += linear
-                product *= simd.where(simd.first_lanes(factor, count), factor, 1.0)
-            logarithm = math.log(simd.prod(simd.convert(product, out)))
-            out[i] += simd.sum(simd.convert(total, out)) + logarithm
+def softplus_sums(i: int, field: Array, bias: Array, gain: float, out: Array) -> None:
+    """One logarithm of a product stands for hundreds of logarithms."""
+    columns, out[i] = field.shape[1], 0.0
+    for first in range(0, columns, _FACTORS_PER_LOG):
+        total, product = full(field, 0), full(field, 1)
+        for j in range(first, min(first + _FACTORS_PER_LOG, columns), lanes(field)):
+            count = columns - j
+            logit = gain * (load(field, i * columns + j, count) + load(bias, j, count))
+            linear, factor = formulas.softplus_parts(simd, logit)
+            total += linear
+            product *= simd.where(simd.first_lanes(factor, count), factor, 1.0)
+        logarithm = math.log(simd.prod(simd.convert(product, out)))
+        out[i] += simd.sum(simd.convert(total, out)) + logarithm

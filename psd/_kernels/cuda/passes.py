@@ -18,14 +18,19 @@ def _fill(name: str, *args: Any, by_packs: bool = False, is_stack: bool = False)
     launch(name, args[0].dtype, blocks, *args, size, out.shape[-1], stack=stack)
 
 
+def _draw(name: str, *args: Any, by_packs: bool = False) -> None:
+    """`_fill`, where the last argument but one holds a key's words and the first row."""
+    _fill(name, *args[:-2], *args[-2], args[-1], by_packs=by_packs)
+
+
 def _by_rows(name: str, matrix: Array, *args: Any) -> None:
     launch(name, matrix.dtype, blocks_for_warps(len(matrix)), matrix, *args, *matrix.shape)
 
 
-activate = partial(_fill, "activate", by_packs=True)
-add_noise = partial(_fill, "add_noise", by_packs=True)
-add_normal = partial(_fill, "add_normal")
-draw_classes = partial(_fill, "draw_classes")
+activate = partial(_draw, "activate", by_packs=True)
+add_noise = partial(_draw, "add_noise", by_packs=True)
+add_normal = partial(_draw, "add_normal")
+draw_classes = partial(_draw, "draw_classes")
 col2im = partial(_fill, "col2im")
 unpool = partial(_fill, "unpool")
 drop_noise = partial(_fill, "drop_noise", is_stack=True)
