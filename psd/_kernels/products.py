@@ -11,7 +11,6 @@ from .steps import Direction, descend
 
 # Up to this many multiply-adds BLAS stays on one thread, and has the smaller overhead.
 _SMALL_PRODUCT, _SMALL_WITH_VECTOR = 2 * 64**3 - 1, 460_000
-_FEW_ROWS = 8
 # Dot products of long rows beat tiles up to these numbers of columns; the second if symmetric.
 _FEW_FOR_DOTS = 12, 40
 # A smaller product would not repay a look at its entries.
@@ -77,9 +76,6 @@ def matmul(
     is_long = inner > 8 * rows and columns <= _FEW_FOR_DOTS[symmetric] and packed is None
     if is_long and left.flags.c_contiguous and right.flags.f_contiguous:
         return cpu.row_products(left, right.T, symmetric)
-    if rows <= _FEW_ROWS < columns and packed is None:
-        # So few rows would not repay the packing of the right factor.
-        return cpu.contiguous(cpu.multiply(right.T, left.T, None).T)
     if sparse and rows * inner * columns > _SAMPLED_PRODUCT:
         if sparse == "left":
             product = _shortened_product(cpu, left, right, packed, flips=False)
@@ -87,7 +83,7 @@ def matmul(
             product = _shortened_product(cpu, right.T, left.T, None, flips=True)
         if product is not None:
             return product
-    return cpu.multiply(left, right, packed, symmetric)
+    return cpu.dense_product(left, right, packed, symmetric)
 
 
 def gram(tall: Array) -> Array:

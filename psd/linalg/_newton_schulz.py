@@ -74,8 +74,7 @@ def _multiplier(gram: Array, polynomials: Sequence[Quintic]) -> Array:
     step = _kernels.combine(a, b, gram, c, times(gram, gram))
     if not later:
         return step
-    factor = _kernels.factor(step)
-    return times(_multiplier(times(times(gram, factor), factor), later), factor)
+    return times(_multiplier(times(times(gram, step), step), later), step)
 
 
 def iterate(matrix: Array, polynomials: Sequence[Quintic]) -> Array:

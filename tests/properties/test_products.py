@@ -36,20 +36,22 @@ def product(is_packed, sparse=None):
 @for_all(inner=sizes(5, 520), columns=sizes(WIDE, 520), more=sizes(0, 130), **anything)
 def test_dense(rng, dtype, layouts, inner, columns, more):
     rows = max(beyond_blas(inner, columns) + more, inner // 8 + 1)
-    assert_twins("multiply", product(False), factors(rng, dtype, rows, inner, columns), layouts, 0)
+    assert_twins(
+        "dense_product", product(False), factors(rng, dtype, rows, inner, columns), layouts, 0
+    )
 
 
 @pytest.mark.parametrize("order", ["among_nans", "fortran"])
 @for_all(inner=sizes(9, 1100), columns=sizes(1, 16), is_packed=st.booleans(), **anything)
 def test_thin(order, rng, dtype, layouts, inner, columns, is_packed):
     arrays = factors(rng, dtype, beyond_blas(inner, columns), inner, columns)
-    assert_twins("multiply", product(is_packed), arrays, [order, "among_nans"], 0)
+    assert_twins("dense_product", product(is_packed), arrays, [order, "among_nans"], 0)
 
 
 @for_all(rows=sizes(1, 65), columns=sizes(WIDE, 200), more=sizes(600, 1100), **anything)
 def test_long_sums(rng, dtype, layouts, rows, columns, more):
     arrays = factors(rng, dtype, rows, beyond_blas(rows, columns) + more, columns)
-    assert_twins("multiply", product(False), arrays, ["fortran", *layouts], 0)
+    assert_twins("dense_product", product(False), arrays, ["fortran", *layouts], 0)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -89,14 +91,14 @@ def test_inverse_root(rng, dtype, layouts, side, more):
 @for_all(side=sizes(41, 300), more=sizes(0, 300), **anything)
 def test_gram(rng, dtype, layouts, side, more):
     tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
-    assert_twins("multiply", _kernels.gram, tall, layouts, 0)
+    assert_twins("dense_product", _kernels.gram, tall, layouts, 0)
 
 
 @for_all(rng=rngs, dtype=dtypes, side=sizes(9, 40), more=sizes(0, 9000))
 def test_gram_of_few_columns(rng, dtype, side, more):
     tall = factors(rng, dtype, beyond_blas(side, side) + more, side, 1)[:1]
     assert_twins("row_products", _kernels.gram, tall, ["fortran"], 0)
-    assert_twins("multiply", _kernels.gram, tall, ["among_nans"], 0)
+    assert_twins("dense_product", _kernels.gram, tall, ["among_nans"], 0)
 
 
 @for_all(rng=rngs, dtype=dtypes, rows=sizes(2, 70), columns=sizes(2, 12), more=sizes(600, 9000))

@@ -24,7 +24,7 @@ from .layers import (
 from .lists import are_plain
 from .matvec import residual_norm, ritz_values, row_products
 from .neighbours import count_neighbours
-from .products import contiguous, multiply, pack
+from .products import contiguous, dense_product, pack
 from .sparse import sparse_cost, sparse_product
 from .stacks import (
     newton_schulz,

@@ -4,45 +4,16 @@ Each function shares its work among a team, unless that is busy. The order of a 
 shapes alone, and so not on the number of threads.
 """
 
-from typing import NamedTuple
-
 from ..._backend import Array
 from . import simd, small
 from .compiler import inline, subroutine
-from .memory import full, in_workspace, item, lanes, load, never_inline, store
-from .products import copy_transposed, share
+from .memory import full, item, lanes, load, never_inline, store
+from .products import Matrix, matrix, multiply, share, turned
 from .team import Team, job
-from .tiles import TILE_ROWS, clear, dense_tile, put, row_starts, zero_tile
+from .tiles import clear, put
 
-# A block of a product has up to this many rows, columns, and inner indices in each pass.
-_BLOCK = 192
-# Not a power of two, which would crowd the cache.
-_PITCH = _BLOCK + 16
-_GATHERED_SIZE, _PANEL_SIZE = _BLOCK * _PITCH, _BLOCK * simd.VECTOR_BYTES // 4
-_TASK_ENTRIES, _TASK_MULTIPLY_ADDS = 2**14, 2**19
+_TASK_ENTRIES = 2**14
 MAX_PARTS = 32
-
-
-class Matrix(NamedTuple):
-    """A view of a flat array, in which the rows, or else the columns, start ``pitch`` apart."""
-
-    entries: Array
-    rows: int
-    columns: int
-    pitch: int
-    is_transposed: bool
-
-
-@inline
-def matrix(entries: Array, rows: int, columns: int, is_transposed: bool) -> Matrix:
-    """A matrix without gaps."""
-    return Matrix(entries, rows, columns, rows if is_transposed else columns, is_transposed)
-
-
-@inline
-def turned(x: Matrix, turns: bool) -> Matrix:
-    """The transpose, if it ``turns``."""
-    return Matrix(x.entries, x.columns, x.rows, x.pitch, not x.is_transposed) if turns else x
 
 
 @inline
@@ -110,88 +81,6 @@ def measure(team: Team, x: Matrix, weight: float, sums: Array, parts: Array) -> 
     for i in range(x.rows):
         total += item(sums, i)
     return float(simd.max(peak)), total
-
-
-@inline
-def _copy_block(x: Matrix, i: int, j: int, rows: int, columns: int, out: Array, pitch: int) -> None:
-    """In whole vectors, which end in zeros."""
-    width = lanes(out)
-    if x.is_transposed:
-        clear(out, 0, rows * pitch * (columns < width))
-        copy_transposed(x.entries, j * x.pitch + i, x.pitch, columns, rows, out, 0, pitch)
-        return
-    for row in range(rows):
-        for at in range(0, columns, width):
-            entries = load(x.entries, (i + row) * x.pitch + j + at, columns - at)
-            store(out, row * pitch + at, width, entries)
-
-
-@job
-def _multiply(
-    task: int,
-    workspace: int,
-    grid: tuple[int, int],
-    out: Matrix,
-    left: Matrix,
-    right: Matrix,
-    options: tuple[float, bool, bool],
-) -> None:
-    (weight, adds, is_symmetric), like, width = options, out.entries, lanes(out.entries)
-    top, bottom = share(task % grid[0], grid[0], out.rows, TILE_ROWS)
-    first, last = share(task // grid[0], grid[1], out.columns, width)
-    first = max(first, top - top % width) if is_symmetric else first
-    gathered = in_workspace(workspace, 0, like, _GATHERED_SIZE)
-    panel = in_workspace(workspace, 1, like, _PANEL_SIZE)
-    for k in range(0, left.columns if first < last else 0, _BLOCK):
-        depth = min(_BLOCK, left.columns - k)
-        source, start, stride, step = left.entries, top * left.pitch + k, left.pitch, 1
-        if left.is_transposed:
-            # Walking down columns in place would use a fraction of each cache line.
-            source, start, stride, step = gathered, 0, 1, _PITCH
-            _copy_block(turned(left, True), k, top, depth, bottom - top, gathered, _PITCH)
-        for j in range(first, last, width):
-            _copy_block(right, k, j, depth, min(width, last - j), panel, width)
-            stop = min(bottom, j + width) if is_symmetric else bottom
-            for i in range(top, stop, TILE_ROWS):
-                starts = row_starts(start + (i - top) * stride, stride, stop - i)
-                sums = dense_tile(
-                    zero_tile(like), source, starts, step, panel, 0, width, range(depth)
-                )
-                for row in range(TILE_ROWS):
-                    if i + row < stop:
-                        at = (i + row) * out.pitch + j
-                        put(like, at, last - j, weight * sums[row], adds or k > 0)
-    for j in range(first, last if is_symmetric else 0, width):
-        rows, columns, pitch = min(bottom, j) - top, min(width, last - j), out.pitch
-        copy_transposed(like, top * pitch + j, pitch, rows, columns, like, j * pitch + top, pitch)
-
-
-@subroutine
-def multiply(
-    team: Team,
-    out: Matrix,
-    weight: float,
-    left: Matrix,
-    right: Matrix,
-    adds: bool,
-    is_symmetric: bool,
-) -> None:
-    """Fill ``out`` with ``weight * left @ right``, or add that to it."""
-    never_inline()
-    if out.is_transposed:
-        out, left, right = turned(out, True), turned(right, True), turned(left, True)
-    down, across = (out.rows + _BLOCK - 1) // _BLOCK, (out.columns + _BLOCK - 1) // _BLOCK
-    work = out.rows * out.columns * left.columns
-    wanted = min(4 * team[1] if team[1] > 1 else 1, work // _TASK_MULTIPLY_ADDS)
-    # The longer side of a block is cut, as long as there is a vector to share.
-    while down * across < wanted:
-        is_wide = out.columns // across > max(out.rows // down, lanes(out.entries))
-        down, across = down + (not is_wide), across + is_wide
-    _multiply(
-        team,
-        down * across,
-        ((down, across), out, left, right, (weight, bool(adds), bool(is_symmetric))),
-    )
 
 
 @inline

@@ -26,21 +26,11 @@ from ..kronecker import (
     Layout,
 )
 from . import atomics, simd
-from .algebra import (
-    MAX_PARTS,
-    Matrix,
-    left_singular,
-    matrix,
-    measure,
-    multiply,
-    scale,
-    svd_room,
-    turned,
-)
+from .algebra import MAX_PARTS, left_singular, measure, scale, svd_room
 from .compiler import inline, subroutine
 from .lists import listed
 from .memory import full, item, lanes, load, never_inline, store
-from .products import share
+from .products import Matrix, matrix, multiply, share, turned
 from .team import Team, job, parallel, team_for
 from .units import odds_at, row_stream
 

@@ -1,33 +1,33 @@
 """Dense matrix products on the thread team.
 
 BLAS has threads of its own, which spin and starve the team, and it spends much of a thin product
-on copying the large factor.
+on copying the large factor. The order of a sum depends on the shapes alone, and so not on the
+number of threads.
 """
 
-import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._backend import Array
 from ..allocation import aligned_empty
-from .compiler import inline, subroutine
+from .compiler import compiled, inline, subroutine
 from .memory import SQUARE, in_workspace, item, lanes, load, never_inline, store, transpose_square
 from .simd import VECTOR_BYTES
-from .team import parallel, thread_count
-from .tiles import TILE_ROWS, Panels, clear, copy_run, dense_tile, put_tile, row_starts, zero_tile
+from .team import Team, job, parallel, team_for
+from .tiles import TILE_ROWS, Panels, clear, dense_tile, put, row_starts, zero_tile
 
 _STRIP, _PACKED_ROWS = 64, 1024
-# A task's block of the result. Its slice of the right factor should stay in the second-level cache.
-_MIN_ROWS, _MAX_ROWS, _MAX_COLUMNS, _SLICE_BYTES = 48, 120, 256, 2**19
-# Inner indices per pass, along the left factor's rows and down its columns. A thin product waits
-# for memory, where each index down a column is a stream of its own, and few can be followed.
-_DEPTH_ALONG, _DEPTH_DOWN, _THIN_DEPTH_DOWN = 1024, 384, 64
-# A thin factor has at most this many bytes in a row, and a long sum's result this many in all.
-_THIN_ROW, _SMALL_RESULT = 4 * VECTOR_BYTES, 2**17
-_MAX_PARTS = 8
-# Columns that are copied at once: whole tiles, and whole vectors.
-_BAND = 3 * max(VECTOR_BYTES // 4, 16)
-_BAND_SIZE = _BAND * _DEPTH_DOWN
+# A block of a product has up to this many rows, columns, and inner indices in each pass.
+_BLOCK = 192
+# A product up to this many vectors wide waits for memory, so it reads longer pieces of the rows.
+_THIN, _THIN_DEPTH = 4, 1024
+# Not a power of two, which would crowd the cache.
+_PITCH = _BLOCK + 16
+_GATHERED_SIZE, _PANEL_SIZE = _BLOCK * _PITCH, _THIN_DEPTH * VECTOR_BYTES // 4
+_TASK_MULTIPLY_ADDS = 2**19
+# A long sum whose result has up to this many bytes is cut into up to this many parts.
+_SMALL_RESULT, _MAX_PARTS = 2**17, 8
 # A multiply-add in a tile costs about this fraction of an entry of an elementwise pass.
 MULTIPLY_ADDS_PER_ENTRY = 16
 
@@ -132,100 +132,142 @@ def share(number: int, pieces: int, total: int, unit: int) -> tuple[int, int]:
     return number * units // pieces * unit, min((number + 1) * units // pieces * unit, total)
 
 
-@parallel
-def _multiply(
-    task: int, workspace: int, left: Array, plan: tuple[int, ...], right: Panels, parts: Array
-) -> None:
-    """Fill one block of one of the ``parts``, which divide the inner indices among them."""
-    (down, across, depth, transposed, upper), (_, rows, columns) = plan, parts.shape
-    part, width = task // (down * across), lanes(left)
-    top, bottom = share(task % down, down, rows, TILE_ROWS)
-    first, last = share(task // down % across, across, columns, 4 * width)
-    begin, end = share(part, len(parts), right.inner, 1)
-    band = in_workspace(workspace, 0, left, _BAND_SIZE)
-    if upper:
-        bottom = min(bottom, last)
-    for k in range(begin, end, depth):
-        inner = range(min(depth, end - k))
-        for i in range(top, bottom, TILE_ROWS):
-            source, start, stride, step = left, i * right.inner + k, right.inner, 1
-            if transposed:
-                # In place, a tile's rows would often compete for the same few cache sets.
-                source, start, stride, step = band, (i - top) % _BAND, 1, _BAND
-                for index in range(0 if start else len(inner)):
-                    for j in range(0, _BAND, width):
-                        entries = load(left, (k + index) * rows + i + j, bottom - i - j)
-                        store(band, index * _BAND + j, width, entries)
-            starts = row_starts(start, stride, bottom - i)
-            for j in range(max(first, i - i % width) if upper else first, last, width):
-                at, to = j * right.across + k * right.down, (part * rows + i) * columns + j
-                sums = dense_tile(
-                    zero_tile(left), source, starts, step, right.entries, at, right.down, inner
-                )
-                put_tile(parts, to, columns, bottom - i, last - j, sums, k > begin)
+class Matrix(NamedTuple):
+    """A view of a flat array, in which the rows, or else the columns, start ``pitch`` apart.
 
-
-@parallel
-def _finish(task: int, symmetric: bool, parts: Array, flat: Array) -> None:
-    """Add some rows of the other parts to the first, and mirror them if it is ``symmetric``."""
-    (count, rows, columns), top = parts.shape, task * _STRIP
-    bottom = min(top + _STRIP, rows)
-    for part in range(1, count):
-        for i in range(top, bottom):
-            first = i if symmetric else 0
-            at = i * columns + first
-            copy_run(flat, part * rows * columns + at, flat, at, columns - first, True)
-    if symmetric:
-        for i in range(top, bottom):
-            for j in range(top, i):
-                flat[i * rows + j] = item(flat, j * rows + i)
-        for j in range(bottom, rows, _STRIP):
-            width = min(_STRIP, rows - j)
-            copy_transposed(flat, top * rows + j, rows, _STRIP, width, flat, j * rows + top, rows)
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    rows: int, inner: int, columns: int, itemsize: int, transposed: bool, upper: bool, threads: int
-) -> tuple[int, int, int, int]:
-    """The number of parts, their blocks down and across, and the depth of a pass.
-
-    Parts and depth depend on the shape alone, so sums do not depend on the number of threads.
+    A right factor that has been through `pack` has a pitch of 0.
     """
-    is_long_sum = transposed and inner > 8 * rows and rows * columns * itemsize <= _SMALL_RESULT
-    if is_long_sum or (columns * itemsize <= _THIN_ROW and not upper):
-        # Threads split the rows of the stored matrix, so that each finds its own in its cache.
-        if not transposed:
-            return 1, min(4 * threads, ceil_div(rows, 4 * TILE_ROWS)), 1, _DEPTH_ALONG
-        parts = (
-            min(2 * ceil_div(inner, 4 * rows), _MAX_PARTS) if inner > 4 * _THIN_DEPTH_DOWN else 1
-        )
-        down = min(ceil_div(2 * threads, parts), ceil_div(rows, 32 * TILE_ROWS))
-        return parts, down, 1, _THIN_DEPTH_DOWN
-    depth = min(inner, _DEPTH_DOWN if transposed else _DEPTH_ALONG)
-    across = ceil_div(columns, min(_MAX_COLUMNS, _SLICE_BYTES // (depth * itemsize)))
-    # Large blocks, but enough that a slow thread can pass some on.
-    down = ceil_div(rows, _MIN_ROWS if upper else _MAX_ROWS)
-    while threads > 1 and down * across < 4 * threads and rows > down * _MIN_ROWS:
-        down += 1
-    down += threads > 1 and down * across < 8 * threads and down * across % 2
-    return 1, down, across, depth
+
+    entries: Array
+    rows: int
+    columns: int
+    pitch: int
+    is_transposed: bool
 
 
-def multiply(left: Array, right: Array, packed: Panels | None, symmetric: bool = False) -> Array:
+@inline
+def matrix(entries: Array, rows: int, columns: int, is_transposed: bool) -> Matrix:
+    """A matrix without gaps."""
+    return Matrix(entries, rows, columns, rows if is_transposed else columns, is_transposed)
+
+
+@inline
+def turned(x: Matrix, turns: bool) -> Matrix:
+    """The transpose, if it ``turns``."""
+    return Matrix(x.entries, x.columns, x.rows, x.pitch, not x.is_transposed) if turns else x
+
+
+@inline
+def _copy_block(x: Matrix, i: int, j: int, rows: int, columns: int, out: Array, pitch: int) -> None:
+    """In whole vectors, which end in zeros."""
+    width = lanes(out)
+    if x.is_transposed:
+        clear(out, 0, rows * pitch * (columns < width))
+        copy_transposed(x.entries, j * x.pitch + i, x.pitch, columns, rows, out, 0, pitch)
+        return
+    for row in range(rows):
+        for at in range(0, columns, width):
+            entries = load(x.entries, (i + row) * x.pitch + j + at, columns - at)
+            store(out, row * pitch + at, width, entries)
+
+
+@job
+def _multiply(
+    task: int,
+    workspace: int,
+    grid: tuple[int, int, int],
+    out: Matrix,
+    left: Matrix,
+    right: Matrix,
+    options: tuple[float, bool, bool],
+) -> None:
+    (weight, adds, is_symmetric), (down, across, parts) = options, grid
+    part, width = task // (down * across), lanes(out.entries)
+    top, bottom = share(task % down, down, out.rows, TILE_ROWS)
+    first, last = share(task // down % across, across, out.columns, width)
+    begin, end = share(part, parts, left.columns, 1)
+    target = out.entries[part * out.rows * out.pitch :]
+    first = max(first, top - top % width) if is_symmetric else first
+    gathered = in_workspace(workspace, 0, target, _GATHERED_SIZE)
+    most = _BLOCK if left.is_transposed or out.columns > _THIN * width else _THIN_DEPTH
+    for k in range(begin, end if first < last else begin, most):
+        depth = min(most, end - k)
+        source, start, stride, step = left.entries, top * left.pitch + k, left.pitch, 1
+        if left.is_transposed:
+            # Walking down columns in place would use a fraction of each cache line.
+            source, start, stride, step = gathered, 0, 1, _PITCH
+            _copy_block(turned(left, True), k, top, depth, bottom - top, gathered, _PITCH)
+        for j in range(first, last, width):
+            if right.pitch:
+                panel = in_workspace(workspace, 1, target, _PANEL_SIZE)
+                _copy_block(right, k, j, depth, min(width, last - j), panel, width)
+            else:
+                panel = right.entries[j * right.rows + k * width :]
+            stop = min(bottom, j + width) if is_symmetric else bottom
+            for i in range(top, stop, TILE_ROWS):
+                starts = row_starts(start + (i - top) * stride, stride, stop - i)
+                sums = dense_tile(
+                    zero_tile(target), source, starts, step, panel, 0, width, range(depth)
+                )
+                for row in range(TILE_ROWS):
+                    if i + row < stop:
+                        at = (i + row) * out.pitch + j
+                        put(target, at, last - j, weight * sums[row], adds or k > begin)
+    for j in range(first, last if is_symmetric else 0, width):
+        rows, columns, pitch = min(bottom, j) - top, min(width, last - j), out.pitch
+        above, below = top * pitch + j, j * pitch + top
+        copy_transposed(target, above, pitch, rows, columns, target, below, pitch)
+
+
+@subroutine
+def multiply(
+    team: Team,
+    out: Matrix,
+    weight: float,
+    left: Matrix,
+    right: Matrix,
+    adds: bool,
+    is_symmetric: bool,
+    parts: int = 1,
+) -> None:
+    """Fill ``out`` with ``weight * left @ right``, or add that to it. Kernels may call this.
+
+    Several ``parts`` divide the inner indices, and each fills its own matrix, one after another.
+    """
+    never_inline()
+    if out.is_transposed:
+        out, left, right = turned(out, True), turned(right, True), turned(left, True)
+    down, across = (out.rows + _BLOCK - 1) // _BLOCK, (out.columns + _BLOCK - 1) // _BLOCK
+    work = out.rows * out.columns * left.columns
+    wanted = min(4 * team[1] if team[1] > 1 else 1, work // _TASK_MULTIPLY_ADDS)
+    # The longer side of a block is cut, as long as there is a vector to share.
+    while down * across * parts < wanted:
+        is_wide = out.columns // across > max(out.rows // down, lanes(out.entries))
+        down, across = down + (not is_wide), across + is_wide
+    options = weight, bool(adds), bool(is_symmetric)
+    _multiply(team, down * across * parts, ((down, across, parts), out, left, right, options))
+
+
+@compiled
+def _product(team: Team, out: Array, left: Array, right: Array, layout: tuple[int, ...]) -> None:
+    rows, inner, columns, pitch, parts, left_turns, right_turns, is_symmetric = layout
+    result, first = matrix(out, rows, columns, False), matrix(left, rows, inner, bool(left_turns))
+    second = Matrix(right, inner, columns, pitch, bool(right_turns))
+    multiply(team, result, 1.0, first, second, False, is_symmetric, parts)
+
+
+def dense_product(left: Array, right: Array, packed: Panels | None, is_symmetric: bool) -> Array:
     """``left @ right``, row-major."""
-    (rows, inner), columns, (stored, transposed) = left.shape, right.shape[1], row_major(left)
-    if packed is None:
-        row = columns * right.itemsize
-        fits = row <= _THIN_ROW and not row % VECTOR_BYTES and right.flags.c_contiguous
-        packed = in_place(right)[0] if fits else pack(right)
-    count, down, across, depth = _plan(
-        rows, inner, columns, left.itemsize, transposed, symmetric, thread_count()
-    )
-    parts = aligned_empty((count, rows, columns), left.dtype)
-    plan = down, across, depth, int(transposed), int(symmetric)
-    work = left.size * columns // MULTIPLY_ADDS_PER_ENTRY
-    _multiply(count * down * across, work, stored.ravel(), plan, packed, parts)
-    if count > 1 or symmetric:
-        _finish(ceil_div(rows, _STRIP), rows * columns, symmetric, parts, parts.ravel())
-    return parts[0]
+    (rows, inner), columns, parts = left.shape, right.shape[1], 1
+    (left, left_turns), row_bytes = row_major(left), columns * left.itemsize
+    right, right_turns = (packed.entries, False) if packed else row_major(right)
+    is_long_sum = inner > 8 * rows and rows * row_bytes <= _SMALL_RESULT
+    if left_turns and inner > _BLOCK and (is_long_sum or row_bytes <= _THIN * VECTOR_BYTES):
+        # Threads split the rows of the stored matrix, so that each finds its own in its cache.
+        parts = min(2 * ceil_div(inner, 4 * rows), _MAX_PARTS)
+    out, pitch = aligned_empty((parts, rows, columns), left.dtype), 0 if packed else right.shape[1]
+    # Numba is quickest to take a tuple of one type.
+    layout = rows, inner, columns, pitch, parts, *map(int, (left_turns, right_turns, is_symmetric))
+    team = team_for(left.size * columns // MULTIPLY_ADDS_PER_ENTRY)
+    _product(team, out.ravel(), left.ravel(), right.ravel(), layout)
+    return np.add.reduce(out) if parts > 1 else out[0]
