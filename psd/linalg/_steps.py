@@ -20,9 +20,10 @@ _REFRESH = 0.01
 
 def _is_small(matrix: Array) -> bool:
     rows, columns = matrix.shape[-2:]
-    if (rows > _THIN_SIDE and columns > _THIN_SIDE) or not _kernels.has_small_kernel(matrix):
-        return False
-    return rows * columns <= _SMALL_ENTRIES or matrix.itemsize == 8
+    return _kernels.has_small_kernel(matrix) and (
+        rows * columns <= _SMALL_ENTRIES
+        or (matrix.itemsize == 8 and min(rows, columns) <= _THIN_SIDE)
+    )
 
 
 def takes_stacks(matrix: Array, is_sketched: bool, cutoff: float) -> bool:

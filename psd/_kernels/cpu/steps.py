@@ -20,8 +20,9 @@ from .memory import full, lanes, load, prefetch_to_write, store, stream
 from .team import Team, job, parallel, team_for
 
 CHUNK = 16384
-# From this size on, a result would leave the cache before the next step reads it.
-_UNCACHED_BYTES = 2**23
+# If a step's arrays take more than this, its results would leave the cache before the next step
+# reads them, and so they bypass it.
+_CACHE_BYTES = 2**25
 # A task over a list of arrays searches it for its share, so there are not too many.
 _MAX_TASKS = 512
 # Shares of an array start at multiples of this, so that vectors stay aligned.
@@ -120,7 +121,10 @@ def _push(
 
 @inline
 def _move_vector(at: int, count: int, gradient: Array, old: Any, new: Any, rule: Any) -> Any:
-    """``old`` and ``new`` have the two moments, and then the parameter."""
+    """``old`` and ``new`` have the two moments, and then the parameter.
+
+    ``rule`` is the history, ``keep``, ``rate``, and whether to bypass the cache or to prefetch.
+    """
     (history, keep, rate, far, _), entries = rule, load(old[2], at, count)
     blend, divisor = _push(at, count, gradient, old, new, history, far)
     if old[1].size:
@@ -150,7 +154,7 @@ def _move_run(start: int, stop: int, gradient: Array, old: Any, new: Any, rule: 
 
 @parallel
 def _diagonal_step(
-    task: int, arrays: int, span: int, kept: Any, numbers: Any, peaks: Array
+    task: int, arrays: int, span: int, kept: Any, footprint: int, numbers: Any, peaks: Array
 ) -> None:
     """Each task takes ``span`` entries of the parameters, as if those were laid end to end."""
     history, keep, rate = History(*numbers[:-2]), numbers[-2], numbers[-1]
@@ -173,8 +177,9 @@ def _diagonal_step(
                 listed(arrays, now, peaks),
             )
             is_pure = not is_same(arrays, was, now)
-            far = is_pure and gradient.nbytes >= _UNCACHED_BYTES
-            rule = history, keep, rate, far, is_pure and not far
+            # Asking ahead for a line that is not in the cache slows a step down.
+            prefetches = is_pure and 2 * footprint < _CACHE_BYTES
+            rule = history, keep, rate, is_pure and footprint > _CACHE_BYTES, prefetches
             first, last = max(start, 0), min(start + span, size)
             raise_peak(peaks, member, _move_run(first, last, gradient, old, new, rule))
         start -= size + -size % _GRAIN
@@ -190,7 +195,8 @@ def diagonal_step(
 ) -> list[float]:
     """Fill the new arrays, which follow the gradients and the old ones. Return the peaks."""
     (tasks, total, span), peaks = _tasks_over(sizes), np.zeros(len(sizes), arrays[0].dtype)
-    _diagonal_step(tasks, total, id(arrays), span, kept, (*history, keep, rate), peaks)
+    footprint = total * peaks.itemsize * len(arrays) // len(sizes)
+    _diagonal_step(tasks, total, id(arrays), span, kept, footprint, (*history, keep, rate), peaks)
     return peaks.tolist()
 
 
@@ -241,8 +247,8 @@ def _precondition(
     floor = 0.0
     if history.relative_damping:
         floor = formulas.least_root(sums[member, 0, 0] / size, sums[member, 0, 1] / size, history)
-    # A spectral step goes on to fill the cache with more arrays than a diagonal one has.
-    peak, far = full(gradient, 0), gradient.nbytes >= _UNCACHED_BYTES // 2
+    # A spectral step goes on to touch about eight arrays of this size.
+    peak, far = full(gradient, 0), 8 * gradient.nbytes >= _CACHE_BYTES
     in_place = is_same(arrays, _MOMENTUM, _NEW_MOMENTUM) and is_same(arrays, _SQUARE, _NEW_SQUARE)
     root_scale = simd.sqrt(full(gradient, 1) * history.gradient_scale)
     unit = 1 / history.gradient_scale if history.relative_damping and not history.damping else 0.0
