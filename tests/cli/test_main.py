@@ -108,7 +108,7 @@ def test_with_no_extras_the_demo_runs_and_says_what_would_add_to_it(run, no_extr
     status, output, errors = run("--steps 100 --hidden 12 --optimizers sgd rmsspectral")
     assert (status, errors) == (0, "")
     assert "on generated 8x8 bars" in output
-    assert float(rows(output)[1][-1]) > -30  # independent pixels give -39.6
+    assert float(rows(output)[1][-1]) > -33  # seeds give -29 to -31, independent pixels -39.7
     assert output.endswith("install 'scikit-learn>=1.7' 'matplotlib>=3.9'\n")
     assert not list(tmp_path.iterdir())
 
