@@ -31,7 +31,7 @@ class Gaussian(ManyValued):
 
     _fixed = "center", "scale"
     _rules = None, _kernels.NORMAL
-    _n_states = math.inf
+    _n_states, _idle_mean = math.inf, 0.0
 
     def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("visible_bias", "log_variance", *self._fixed), (count,))
@@ -99,9 +99,6 @@ class Gaussian(ManyValued):
 
     def _inputs_for(self, means: np.ndarray) -> np.ndarray:
         return means
-
-    def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
-        return sums / rows
 
     def _fault(self, name: str, x: Array, least: float, most: float, is_data_set: bool) -> str:
         has_two_values = is_data_set and least in (-1, 0) and most == 1 and is_whole(x)

@@ -39,7 +39,7 @@ class Potts(ManyValued):
 
     def __post_init__(self) -> None:
         q = _checks.count("q", self.q, minimum=2)
-        _checks.store(self, q=q, _span=q, _n_states=q)
+        _checks.store(self, q=q, _span=q, _n_states=q, _idle_mean=1 / q)
 
     def _shapes(self, count: int) -> dict[str, tuple[int, ...]]:
         return {"visible_bias": (count, self.q)}
@@ -91,9 +91,6 @@ class Potts(ManyValued):
     def _inputs_for(self, means: np.ndarray) -> np.ndarray:
         logs = np.log(means).reshape(*means.shape[:-1], -1, self.q)
         return (logs - logs.mean(axis=-1, keepdims=True)).reshape(means.shape)
-
-    def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
-        return (sums + 2 / self.q) / (rows + 2)
 
     def _states(self, numbers: np.ndarray, count: int, like: Array) -> Array:
         digits = numbers[:, None] // self.q ** np.arange(count) % self.q

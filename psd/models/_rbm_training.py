@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, asarray_like, cast, namespace, to_numpy
+from .._backend import Array, asarray_like, namespace, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
 from . import _balance, _partition, _rbm_defaults, _sparsity
@@ -206,4 +206,4 @@ def weighted_mean(values: Array, weights: Array = None) -> float:
     xp = namespace(values)
     if weights is not None:
         values = xp.where(weights > 0, values, 0.0) * weights
-    return float(_kernels.column_sums(cast(values, xp.float64)[:, None])[0]) / values.shape[0]
+    return float(_kernels.column_sums(values[:, None])[0]) / values.shape[0]

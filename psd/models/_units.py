@@ -23,6 +23,7 @@ class Units:
     low: ClassVar[float] = 0.0
     _n_states: ClassVar[float] = 2
     _span: ClassVar[int] = 1  # how many features a unit has
+    _idle_mean: ClassVar[float] = 0.5  # of a feature, with no input
     _fixed: ClassVar[tuple[str, ...]] = ()  # those of its own parameters that are never trained
     # How the kernels for small layers find its means and its draws, if they can.
     _rules: ClassVar[tuple[int | None, int | None]] = _kernels.MEANS, _kernels.DRAWS
@@ -44,9 +45,8 @@ class Units:
             for rows in row_slices(x.shape[0], bias.size, x):
                 features = self._features(self._read("x", x[rows, ...], like, {}), like)
                 sums += to_numpy(_kernels.matmul(cast(counts[None, rows], like.dtype), features))[0]
-            bias.flat = self._inputs_for(
-                self._smoothed_means(sums, float(namespace(x).sum(counts)))
-            )
+            means = self._smoothed_means(sums, float(namespace(x).sum(counts)))
+            bias += self._inputs_for(means).reshape(bias.shape)
         return {"visible_bias": bias}
 
     def _own_gradient(self, layer: Any, states: Array, hidden: Array, masses: Array) -> Leaves:
@@ -113,8 +113,8 @@ class Units:
         return np.log((means - self.low) / (1 - means)) / self.width
 
     def _smoothed_means(self, sums: np.ndarray, rows: float) -> np.ndarray:
-        """The means with two more rows, shared by all the states, so that every input is finite."""
-        return (sums + self.low + 1) / (rows + 2)
+        """With two more rows at the mean for no input, so that every input is finite."""
+        return (sums + 2 * self._idle_mean) / (rows + 2)
 
     def _draw(self, means: Array, key: int) -> Array:
         """States with these float64 means. A value that is a state already stays as it is."""
@@ -168,7 +168,7 @@ class Binary(Units):
 class Spin(Units):
     """An RBM's units with the states -1 and 1. ``units="spin"`` stands for ``Spin()``."""
 
-    low = -1.0
+    low, _idle_mean = -1.0, 0.0
 
 
 class ManyValued(Units):

@@ -15,10 +15,17 @@ def test_extremes(xp, dtype, rng, size, offset):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("place", [0, 31, 69])
-def test_one_entry_that_is_not_finite_shows(dtype, value, place):
-    sound, x = np.full((2, 70), np.finfo(dtype).max)
+@pytest.mark.parametrize(("place", "size"), [(0, 70), (31, 70), (69, 70), (-1, 40_001)])
+def test_one_entry_that_is_not_finite_shows(dtype, value, place, size):
+    sound, x = np.full((2, size), np.finfo(dtype).max)
     x[place] = value
     assert not np.isfinite(_kernels.extremes(x)).all()
     assert _kernels.are_finite_floats([sound, sound])
     assert not _kernels.are_finite_floats([sound, x])
+
+
+@pytest.mark.parametrize(
+    "other", [None, [1.0], np.ones(3, int), np.ones(3, "f4"), np.ones(3, ">f8"), np.ones(6)[::2]]
+)
+def test_only_arrays_like_the_first_pass_as_finite(other):
+    assert not _kernels.are_finite_floats([np.ones(3), other])
