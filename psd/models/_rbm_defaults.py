@@ -12,9 +12,9 @@ from ._potts import Potts
 from ._rows import chunks
 from ._trust_region import TrustRegion
 
-BATCH_SIZE = 250
+_BATCH_SIZE = 250
 # Jumps between some modes are rare, and the modes' weights settle only after hundreds of them.
-_FEWEST_STEPS = 3000
+FEWEST_STEPS = 3000
 # Noise adds up as the root of the number of steps, so longer runs take shorter ones than these.
 _USUAL_STEPS, _SHORT_STEPS = 1500, 250
 # Nats for each pair of a visible and a hidden unit that both change within a step.
@@ -75,18 +75,13 @@ def _copies(x: Array, i: int) -> int:
 def batch_size(weights: Array | None) -> int:
     """For rows whose weights have a mean of 1."""
     growth = 1.0 if weights is None else float(namespace(weights).mean(weights**2))
-    return round(BATCH_SIZE * min(growth, _MOST_GROWTH))
-
-
-def steps(rows: int, batch_size: int) -> int:
-    """Ten epochs, or on small data more."""
-    return max(10 * math.ceil(rows / batch_size), _FEWEST_STEPS)
+    return round(_BATCH_SIZE * min(growth, _MOST_GROWTH))
 
 
 def optimizer(rbm: Any, rows: float, steps: int, batch_size: int) -> TrustRegion:
     """RMSspectral in a trust region. Momentum helps networks, but it outruns persistent chains."""
     # A smaller batch has more noise. A weight between spins acts as four between binary units.
-    pace, width = math.sqrt(min(batch_size, BATCH_SIZE) / BATCH_SIZE), rbm.visible_units.width
+    pace, width = math.sqrt(min(batch_size, _BATCH_SIZE) / _BATCH_SIZE), rbm.visible_units.width
     kind = _KINDS.get(type(rbm.visible_units), _TWO_STATES)
     rate = pace * math.sqrt(_USUAL_STEPS / max(steps, _SHORT_STEPS))
     prior = kind.decay * _DECAY + _CHANCE_DECAY * rbm.n_visible / rows

@@ -117,7 +117,7 @@ class BaseRBM(Model):
         return _rbm_defaults.batch_size(data[1] if len(data) > 1 else None)
 
     def default_steps(self, data: tuple[Array, ...], batch_size: int) -> int:
-        return _rbm_defaults.steps(data[0].shape[0], batch_size)
+        return max(super().default_steps(data, batch_size), _rbm_defaults.FEWEST_STEPS)
 
     def default_optimizer(
         self, params: Leaves, data: tuple[Array, ...], steps: int, batch_size: int
