@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from .._extras import import_extra
-from ..datasets._files import reading
 
 # On a tie the earlier wins: commas and spaces also occur inside numbers and names.
 _DELIMITERS = "\t;|, "
@@ -94,8 +93,10 @@ class Column:
 
 def read_columns(path: Path, header: str | None, decimal: str | None) -> list[Column]:
     """The columns of a file. ``header`` and ``decimal`` are the flags of those names."""
-    with reading(path, "UTF-8 text, which spreadsheets save as 'CSV UTF-8'"):
-        text = path.read_text("utf-8-sig")
+    # Numbers are ASCII in every code page, and names that are not UTF-8 stay distinct like this.
+    text = path.read_text("utf-8-sig", errors="backslashreplace")
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
     written = text.split("\n")
     delimiter, width = _delimiter(path, written)
     text = _without_comments(text, delimiter, width)
