@@ -200,17 +200,12 @@ class _Jax(Bridge):
 def bridge_for(array: Any, stays: bool = False) -> Bridge | None:
     """The bridge for an array of PyTorch's or JAX's, and None for anything else.
 
-    If a tensor that no kernel serves ``stays``, it is left to the portable definitions.
+    In a step, a tensor that no kernel serves ``stays`` on its device, for the portable definitions.
     """
     if (library := foreign_library(array)) != "torch":
         return _Jax(array) if library else None
     cupy = _cupy.on_gpu(array.device.index if array.is_cuda else None)
     return _Torch(array.device, cupy, stays) if cupy or not array.is_cpu else _cpu_tensors()
-
-
-def bridge_for_steps(array: Any) -> Bridge | None:
-    """A step never copies a tensor to the host."""
-    return None if type(array) is np.ndarray else bridge_for(array, True)
 
 
 def largest_value(array: Array) -> float:

@@ -13,7 +13,7 @@ from torch import nn
 
 from . import _checks, _kernels, optim
 from ._backend import cast
-from ._foreign import bridge_for_steps
+from ._foreign import bridge_for
 from ._tree import Leaves
 from .optim._optimizer import Peaks, Request
 from .optim._schedules import rate_at
@@ -217,7 +217,7 @@ class _Cohort:
             slots[name] = {slot: _as_dtype(x, self.dtype) for slot, x in own.items()}
         self.optimizer, _ = _pure_optimizer(group)
         self.tensors = slots if self.step else self.optimizer.init(values).slots
-        self.bridge: Any = bridge_for_steps(like)
+        self.bridge: Any = bridge_for(like, stays=True)
         self.view = torch.Tensor.numpy if like.is_cpu else self.bridge.view
         self.values, self.slots = self.bridge.take(values), self.bridge.take(self.tensors)
         self.known = {name: dict(own) for name, own in self.slots.items()}  # behind the tensors
@@ -230,15 +230,12 @@ class _Cohort:
         plan, state = self.optimizer._plan(self.values), optim.State(self.step, self.slots)
         plan.require_state(self.values, state)
         self.request = Request({}, self.bridge, in_place=True)
-        self.moves = [
-            (group, names, [self.values[k] for k in names], [self.slots[k] for k in names])
-            for group in plan.groups
-            for names in (
-                [[k] for k in group.names]
-                if type(group.rule.learning_rate) is dict
-                else [group.names]
-            )
-        ]
+        self.moves = []
+        for group in plan.groups:
+            shares_rate = type(group.rule.learning_rate) is not dict
+            for names in [group.names] if shares_rate else [[name] for name in group.names]:
+                values, slots = ([own[k] for k in names] for own in (self.values, self.slots))
+                self.moves.append((group, names, values, slots))
 
     def checked_gradients(self) -> Leaves:
         """The gradients' views. It also takes up the settings, which a scheduler may change."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from .._backend import Array, cast, identity_like, namespace, reshaped
 from . import formulas
-from .dispatch import cpu_kernels, empty_like
+from .allocation import aligned_empty
+from .dispatch import cpu_kernels
 from .factorizations import eigh, inverse_root_times, orthonormalize, thin_svd, tridiagonal_form
 from .formulas import History
 from .products import column_sums, gram, matmul
@@ -164,7 +165,7 @@ def _whiten(
     slots: Slots,
     layout: Layout,
     averaging: Averaging,
-    history: History | None,
+    history: History,
     is_euclidean: bool,
 ) -> tuple[Array, Array, Array]:
     xp, rows, factors = namespace(gradient), layout.shape[0], layout.factors
@@ -187,8 +188,8 @@ def _whiten(
         for factor, other in zip(factors, reversed(factors), strict=True):
             sample = scaled if other is factor else other.whitened(scaled, slots)
             factor.update(sample, slots, averaging.gain * presence, averaging)
-    if history:
-        slots["momentum"], x = formulas.push_momentum(xp, reshaped(matrix, x.shape), x, history)
+    entering = reshaped(history.gradient_scale * matrix, x.shape)
+    slots["momentum"], x = formulas.push_momentum(xp, entering, x, history)
     before = xp.sqrt(inverse)
     x, after = (
         reshaped(x, layout.shape) * outer(before, rows),
@@ -202,31 +203,32 @@ def _whiten(
 def whiten(
     gradients: Sequence[Array],
     slots: Sequence[Slots],
-    layouts: Sequence[Layout],
+    layouts: list[Layout],
     averaging: Averaging,
-    history: History | None,
+    history: History,
     is_euclidean: bool = False,
     in_place: bool = False,
 ) -> list[tuple[Array, Array, Array]]:
     """Enter gradients of one dtype into the dicts of slots, and whiten the momenta.
 
     For each it returns the geometry's input, the factors of ``1 / P``, and the gradient's peak. If
-    the geometry ``is_euclidean``, the first is already divided by ``P`` a second time. Without a
-    history, the slot ``"momentum"`` is followed as it is.
+    the geometry ``is_euclidean``, the first is already divided by ``P`` a second time.
     """
     members, dtype = zip(gradients, slots, layouts, strict=True), gradients[0].dtype
     if not (cpu := cpu_kernels(gradients[0])) or (1, 1) in [x.shape for x in layouts]:
         return [_whiten(*member, averaging, history, is_euclidean) for member in members]
-    arrays, results, copy = [], [], None if in_place else True
+    arrays, results = [], []
     for gradient, own, layout in members:
-        given = [np.asarray(gradient, dtype, "C")]
-        for slot in "momentum", *layout.slot_shapes:
-            own[slot] = np.asarray(own[slot], dtype, "C", copy=copy)
+        given = [np.asarray(x, dtype, "C") for x in (gradient, own["momentum"])]
+        for slot in layout.slot_shapes:
+            is_copied = not in_place and (averaging.gain > 0 or slot in ("margins", "awake"))
+            own[slot] = np.asarray(own[slot], dtype, "C", copy=is_copied or None)
             given.append(own[slot])
         if [x.size for x in given] != layout.sizes:
             raise ValueError(f"expected a gradient and slots for the shape {layout.shape}")
-        results.append((empty_like(gradient, gradient.shape), np.empty(layout.sizes[2], dtype)))
-        arrays += *results[-1], *given
+        own["momentum"] = given[1] if in_place else aligned_empty(given[1].shape, dtype)
+        results.append((aligned_empty(gradient.shape, dtype), np.empty(layout.sizes[2], dtype)))
+        arrays += *results[-1], own["momentum"], *given
     job = arrays, layouts, averaging, history, is_euclidean
     if averaging.renews_root:
         cpu.whiten(*job, True, False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _checks
 from .._backend import Array, reshaped
+from .._kernels import History
 from .._kernels.kronecker import Averaging, Full, Layout, LowRank, outer, whiten
 from .._kinds import storable
 from .._tree import Leaves
@@ -17,6 +18,8 @@ from ._state import Shapes
 
 # After the first steps, the factors take in a gradient and renew a root at these intervals.
 _FIRST_STEPS, _STEPS_PER_TERM, _STEPS_PER_ROOT = 8, 3, 12
+# A momentum that neither decays nor takes in the gradient.
+_AS_IT_IS = History(momentum_decay=1.0, from_momentum=1.0, gradient_scale=0.0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,6 +112,8 @@ class Kronecker(Part):
         """
         layout, slots = self._layout(x.shape), slots | {"momentum": x}
         with np.errstate(all="ignore"):
-            [(x, after, _)] = whiten([gradient], [slots], [layout], self._averaging(step), None)
+            [(x, after, _)] = whiten(
+                [gradient], [slots], [layout], self._averaging(step), _AS_IT_IS
+            )
         del slots["momentum"]
         return geometry(x) * reshaped(outer(after, layout.shape[0]), x.shape), slots

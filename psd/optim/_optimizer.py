@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _kernels, _tree
 from .._backend import Array, is_narrow, on_host, to_numpy, zeros_like
-from .._foreign import Bridge, bridge_for_steps, largest_value
+from .._foreign import Bridge, bridge_for, largest_value
 from .._tree import Leaves, Tree
 from ._schedules import checked_learning_rate, rate_at, rate_of
 from ._state import SKIPPED, Shapes, State, require_skipped, require_slots
@@ -130,7 +130,7 @@ class Optimizer:
             If a gradient or a result is not finite. The message names the parameter.
         """
         given = _tree.named("params", params)
-        bridge = bridge_for_steps(next(iter(given.values())))
+        bridge = bridge_for(next(iter(given.values())), stays=True)
         if bridge and bridge.are_sound(given, gradients := _tree.named("grads", grads, True)):
             moved, state = self._step_across(bridge, given, gradients, state, extras, {})
             return _tree.unflatten(params, moved), state

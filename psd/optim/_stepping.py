@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from .. import _kernels, _tree
 from .._backend import cast
-from .._foreign import Bridge, bridge_for_steps
+from .._foreign import Bridge, bridge_for
 from .._tree import Leaves, Tree
 from ._optimizer import NotFiniteError, Optimizer, Peaks
 from ._schedules import rate_at
@@ -58,7 +58,7 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
     if not is_built_in(optimizer):
         return _through_public_step(optimizer, params, bridge)
     leaves = _tree.flatten("params", params)
-    crossing = bridge_for_steps(next(iter(leaves.values())))
+    crossing = bridge_for(next(iter(leaves.values())), stays=True)
     checked = crossing.take((leaves, state)) if crossing else (leaves, state)
     optimizer._plan(leaves).require_state(*checked)
 

@@ -14,10 +14,13 @@ from .tiles import clear, put
 
 _TASK_ENTRIES = 2**14
 MAX_PARTS = 32
+# Relative to the largest, singular values below this are noise of the Gram matrix's rounding.
+_RESOLUTION = 3e-8
 
 
 @inline
-def _parts(x: Matrix) -> int:
+def part_count(x: Matrix) -> int:
+    """How many tasks share the rows in a pass over the entries."""
     return max(min(x.rows * x.columns // _TASK_ENTRIES, x.rows // 16, MAX_PARTS), 1)
 
 
@@ -25,7 +28,7 @@ def _parts(x: Matrix) -> int:
 def _scale(
     task: int, out: Array, x: Matrix, weight: float, by_row: Array, by_column: Array, offset: float
 ) -> None:
-    top, bottom = share(task, _parts(x), x.rows, 1)
+    top, bottom = share(task, part_count(x), x.rows, 1)
     for i in range(top, bottom):
         factor = full(out, weight * item(by_row, i) if by_row.size else weight)
         for j in range(0, x.columns, lanes(out)):
@@ -44,13 +47,13 @@ def scale(
     never_inline()
     stored = turned(x, x.is_transposed)
     first, second = (by_column, by_row) if x.is_transposed else (by_row, by_column)
-    _scale(team, _parts(stored), (out, stored, weight, first, second, offset))
+    _scale(team, part_count(stored), (out, stored, weight, first, second, offset))
     return Matrix(out, x.rows, x.columns, x.pitch, x.is_transposed)
 
 
 @job
 def _measure(task: int, x: Matrix, weight: float, sums: Array, parts: Array) -> None:
-    (top, bottom), own = share(task, _parts(x), x.rows, 1), task * (x.columns + 1)
+    (top, bottom), own = share(task, part_count(x), x.rows, 1), task * (x.columns + 1)
     peak = full(sums, 0)
     clear(parts, own, x.columns)
     for i in range(top, bottom):
@@ -72,9 +75,9 @@ def measure(team: Team, x: Matrix, weight: float, sums: Array, parts: Array) -> 
     """
     never_inline()
     x = turned(x, x.is_transposed)
-    _measure(team, _parts(x), (x, weight, sums, parts))
+    _measure(team, part_count(x), (x, weight, sums, parts))
     peak, total = full(sums, 0), 0.0
-    for own in range(0, _parts(x) * (x.columns + 1), x.columns + 1):
+    for own in range(0, part_count(x) * (x.columns + 1), x.columns + 1):
         peak = simd.larger_magnitude(peak, full(sums, item(parts, own + x.columns)))
         for j in range(0, x.columns, lanes(sums)):
             put(sums, x.rows + j, x.columns - j, load(parts, own + j, x.columns - j), own > 0)
@@ -83,10 +86,11 @@ def measure(team: Team, x: Matrix, weight: float, sums: Array, parts: Array) -> 
     return float(simd.max(peak)), total
 
 
-@inline
-def _convert(source: Array, target: Array, size: int) -> None:
-    for at in range(0, size, lanes(source)):
-        store(target, at, size - at, simd.convert(load(source, at, size - at), target))
+@job
+def _convert(task: int, x: Matrix, out: Array) -> None:
+    first, last = share(task, part_count(x), x.rows * x.columns, lanes(x.entries))
+    for at in range(first, last, lanes(x.entries)):
+        store(out, at, last - at, simd.convert(load(x.entries, at, last - at), out))
 
 
 def svd_room(rows: int, columns: int) -> int:
@@ -96,26 +100,19 @@ def svd_room(rows: int, columns: int) -> int:
 
 @subroutine
 def left_singular(team: Team, tall: Matrix, room: Array) -> None:
-    """Replace a matrix by its ``U``, from a float64 Gram matrix. Its ``s`` then starts the room."""
+    """Replace a row-major matrix by its ``U``. Its singular values then start the float64 room."""
     never_inline()
     rows, columns, side = tall.rows, tall.columns, small.square_side(tall.columns)
     size, area = rows * columns, side * side
     values, room = room[:columns], room[side:]
     squares = room[: 3 * area].reshape(3, side, side)
-    wide = matrix(room[3 * area :], rows, columns, tall.is_transposed)
-    left = matrix(wide.entries[size:], rows, columns, tall.is_transposed)
-    _convert(tall.entries, wide.entries, size)
+    wide = matrix(room[3 * area :], rows, columns, False)
+    left = matrix(wide.entries[size:], rows, columns, False)
+    _convert(team, part_count(tall), (tall, wide.entries))
     clear(room, 0, 3 * area)
     gram = Matrix(room, columns, columns, side, tall.is_transposed)
     multiply(team, gram, 1.0, turned(wide, True), wide, False, True)
-    small.gram_factors(squares[0], columns, 3e-8, squares[1:], values)
-    multiply(
-        team,
-        left,
-        1.0,
-        wide,
-        Matrix(room[2 * area :], columns, columns, side, tall.is_transposed),
-        False,
-        False,
-    )
-    _convert(left.entries, tall.entries, size)
+    small.gram_factors(squares[0], columns, _RESOLUTION, squares[1:], values)
+    factor = Matrix(room[2 * area :], columns, columns, side, tall.is_transposed)
+    multiply(team, left, 1.0, wide, factor, False, False)
+    _convert(team, part_count(left), (left, tall.entries))

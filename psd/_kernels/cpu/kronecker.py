@@ -4,8 +4,8 @@ Where there are enough matrices, each thread takes whole ones, which then stay i
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +25,11 @@ from ..kronecker import (
     Averaging,
     Layout,
 )
-from . import atomics, simd
-from .algebra import MAX_PARTS, left_singular, measure, scale, svd_room
+from . import algebra, atomics, simd
+from .algebra import left_singular, measure, scale
 from .compiler import inline, subroutine
 from .lists import listed
-from .memory import full, item, lanes, load, never_inline, store
+from .memory import full, item, lanes, load, store
 from .products import Matrix, matrix, multiply, share, turned
 from .team import Team, job, parallel, team_for
 from .units import odds_at, row_stream
@@ -52,42 +52,36 @@ class _Room(NamedTuple):
 
     team: Team
     spare: Array  # for a whole matrix
-    thin: tuple[Array, Array]  # each for a factor's vectors
-    sums: Array
+    probe: Array  # for a factor's vectors
+    along: Array  # for their product with a matrix
+    sums: Array  # for `measure`
     parts: Array
-    wide: Array
-    ones: Array  # empty
+    wide: Array  # for `left_singular`
+    ones: Array  # for `scale`, and so empty
 
 
 @subroutine
 def _whitened(room: _Room, factor: _Factor, x: Matrix, out: Array) -> Matrix:
     """A full factor writes to ``out``, and one of low rank over ``x``."""
-    never_inline()
     team, x = room.team, turned(x, factor.axis)
     if not factor.rank:
         result = matrix(out, x.rows, x.columns, x.is_transposed)
-        multiply(
-            team,
-            result,
-            1.0,
-            matrix(factor.values, x.rows, x.rows, x.is_transposed),
-            x,
-            False,
-            False,
-        )
+        root = matrix(factor.values, x.rows, x.rows, x.is_transposed)
+        multiply(team, result, 1.0, root, x, False, False)
         return turned(result, factor.axis)
     vectors = matrix(factor.vectors, x.rows, factor.rank, False)
-    along = matrix(room.thin[0], factor.rank, x.columns, x.is_transposed)
+    along = matrix(room.along, factor.rank, x.columns, x.is_transposed)
     multiply(team, along, 1.0, turned(vectors, True), x, False, False)
-    scale(team, along.entries, along, 1.0, factor.shrinking, room.ones, 0.0)
+    scale(team, room.along, along, 1.0, factor.shrinking, room.ones, 0.0)
     multiply(team, x, 1.0, vectors, along, True, False)
     return turned(x, factor.axis)
 
 
-@inline
-def _add_noise(vectors: Matrix, amplitude: float, step: int, out: Array) -> None:
+@job
+def _add_noise(task: int, vectors: Matrix, amplitude: float, step: int, out: Array) -> None:
     zero, rank = full(out, 0), vectors.columns
-    for i in range(vectors.rows):
+    top, bottom = share(task, algebra.part_count(vectors), vectors.rows, 1)
+    for i in range(top, bottom):
         stream = row_stream(zero, i, (step & 0xFFFFFFFF, step >> 32, 0))
         for j in range(0, rank, lanes(out)):
             at, noise = i * rank + j, formulas.centred(odds_at(zero, j, stream), amplitude)
@@ -113,33 +107,31 @@ def _set_values(factor: _Factor, found: Array, side: int, crowding: float) -> No
 
 @subroutine
 def _update(room: _Room, factor: _Factor, x: Matrix, gain: float, step: int) -> None:
-    never_inline()
     team, ones, rank, x = room.team, room.ones, factor.rank, turned(x, factor.axis)
     side, total = x.rows, measure(team, x, 1.0, room.sums, room.parts)[1]
-    vectors = matrix(factor.vectors, side, rank if rank else side, False)
     if not rank:
-        scale(team, factor.vectors, vectors, 1 - gain, ones, ones, TINY)
-        multiply(team, vectors, gain * side / (total + TINY), x, turned(x, True), True, True)
+        covariance = matrix(factor.vectors, side, side, False)
+        scale(team, covariance.entries, covariance, 1 - gain, ones, ones, TINY)
+        multiply(team, covariance, gain * side / (total + TINY), x, turned(x, True), True, True)
         return
     mean, busy = total / side + TINY, 0.0
     for i in range(side):
         square = item(room.sums, i + factor.axis * x.columns) + TINY
         busy += square / (square + IDLE * mean)
-    probe, along = (
-        matrix(room.thin[0], side, rank, False),
-        matrix(room.thin[1], x.columns, rank, False),
-    )
-    _add_noise(vectors, REFRESH * math.sqrt(3 / side), step, probe.entries)
+    vectors = matrix(factor.vectors, side, rank, False)
+    probe = matrix(room.probe, side, rank, False)
+    along, weights = matrix(room.along, x.columns, rank, False), room.sums[:rank]
+    amplitude = REFRESH * math.sqrt(3 / side)
+    _add_noise(team, algebra.part_count(vectors), (vectors, amplitude, step, room.probe))
     if not step:
         multiply(team, along, 1.0, turned(x, True), probe, False, False)
         left_singular(team, along, room.wide)
         multiply(team, probe, 1.0, x, along, False, False)
         left_singular(team, probe, room.wide)
     multiply(team, along, 1.0 if step else REFRESH, turned(x, True), probe, False, False)
-    weights = room.sums[:rank]
     for k in range(rank):
         weights[k] = 1.0 if factor.values[k] > 0 else 1 / REFRESH
-    scale(team, along.entries, along, gain / mean, ones, weights, 0.0)
+    scale(team, room.along, along, gain / mean, ones, weights, 0.0)
     scale(team, factor.vectors, vectors, 1 - gain, ones, factor.values, TINY)
     multiply(team, vectors, 1.0, x, along, True, False)
     left_singular(team, vectors, room.wide)
@@ -160,18 +152,17 @@ def _invert_sizes(margins: Array, is_sized: bool, out: Array) -> None:
 
 
 @job
-def _push(
-    task: int, tasks: int, gradient: Array, weights: Any, momentum: Array, numbers: Any, out: Array
-) -> None:
-    history = History(*numbers)
-    first, last = share(task, tasks, gradient.size, lanes(out))
-    for at in range(first, last, lanes(out)):
-        entries = load(gradient, at, last - at) * weights[0] * weights[1]
-        pushed, blend = formulas.push_momentum(
-            simd, entries, load(momentum, at, last - at), history
-        )
-        store(momentum, at, last - at, pushed)
-        store(out, at, last - at, blend)
+def _push(task: int, x: Matrix, weights: Any, history: History, arrays: Any) -> None:
+    """Enter a gradient into the momentum, and scale the rows and columns of their blend."""
+    (old, new, sizes, out), columns = arrays, x.columns
+    top, bottom = share(task, algebra.part_count(x), x.rows, 1)
+    for i in range(top, bottom):
+        for j in range(0, columns, lanes(out)):
+            at, count = i * columns + j, columns - j
+            entries = load(x.entries, at, count) * weights[0] * weights[1]
+            momentum, blend = formulas.push_momentum(simd, entries, load(old, at, count), history)
+            store(new, at, count, momentum)
+            store(out, at, count, blend * item(sizes, i) * load(sizes, x.rows + j, count))
 
 
 @inline
@@ -182,23 +173,20 @@ def _factor(arrays: int, start: int, axis: int, rank: int, like: Array) -> _Fact
 
 @subroutine
 def _whiten(room: _Room, arrays: int, numbers: Array, settings: Any) -> float:
-    never_inline()
-    (step, decay, gain), history, (pushes, is_euclidean, begins, ends) = settings
+    (step, decay, gain), coefficients, (is_euclidean, begins, ends) = settings
     team, like, start, rows, columns = room.team, room.ones, numbers[0], numbers[1], numbers[2]
-    size, sides = rows * columns, rows + columns
     out, inverse = listed(arrays, start, like), listed(arrays, start + 1, like)
-    gradient = matrix(listed(arrays, start + 2, like), rows, columns, False)
-    momentum = matrix(listed(arrays, start + 3, like), rows, columns, False)
-    margins, awake = listed(arrays, start + 4, like), listed(arrays, start + 5, like)
-    first = _factor(arrays, start + 6, numbers[3], numbers[4], like)
-    second = _factor(arrays, start + 8 + (first.rank > 0), not first.axis, numbers[5], like)
+    new, old = listed(arrays, start + 2, like), listed(arrays, start + 4, like)
+    gradient, sides = matrix(listed(arrays, start + 3, like), rows, columns, False), rows + columns
+    margins, awake = listed(arrays, start + 5, like), listed(arrays, start + 6, like)
+    first = _factor(arrays, start + 7, numbers[3], numbers[4], like)
+    second = _factor(arrays, start + 9 + (first.rank > 0), not first.axis, numbers[5], like)
     by_row, by_column = inverse[:rows], inverse[rows:]
 
     peak = measure(team, gradient, 0.0, room.sums, room.parts)[0]
     unit = peak + 16 * np.finfo(like.dtype).tiny
-    weight = 1 / math.sqrt(
-        measure(team, gradient, 1 / unit, room.sums, room.parts)[1] + (1 - peak / unit)
-    )
+    total = measure(team, gradient, 1 / unit, room.sums, room.parts)[1]
+    weight = 1 / math.sqrt(total + (1 - peak / unit))
     for i in range(sides if begins else 0):
         term = item(room.sums, i) * weight * weight
         margins[i] = average = decay * item(margins, i) + term + TINY
@@ -213,17 +201,12 @@ def _whiten(room: _Room, arrays: int, numbers: Array, settings: Any) -> float:
     if not ends:
         return peak
 
-    x = matrix(out if first.rank else room.spare, rows, columns, False)
-    if pushes:
-        tasks = 1 + min(size // 2**15, MAX_PARTS)
-        _push(
-            team,
-            tasks,
-            (tasks, gradient.entries, (1 / unit, weight), momentum.entries, history, x.entries),
-        )
     for at in range(0, sides, lanes(like)):
         store(inverse, at, sides - at, simd.sqrt(load(inverse, at, sides - at)))
-    scale(team, x.entries, x if pushes else momentum, 1.0, by_row, by_column, 0.0)
+    x = matrix(out if first.rank else room.spare, rows, columns, False)
+    history = History(*coefficients)
+    weights = 1 / unit, weight * history.gradient_scale
+    _push(team, algebra.part_count(x), (gradient, weights, history, (old, new, inverse, x.entries)))
     x = _whitened(room, second, _whitened(room, first, x, out), out)
     for i in range(sides):
         inverse[i] *= min(max(item(awake, i), 0.0), 1.0)
@@ -236,11 +219,10 @@ def _whiten(room: _Room, arrays: int, numbers: Array, settings: Any) -> float:
 def _take_matrices(
     task: int, workspace: int, team: Team, arrays: int, plan: Any, settings: Any, rooms: Any
 ) -> None:
-    (numbers, thin, sums), (narrow, wide, taken, peaks) = plan, rooms
-    own, rest = narrow[task], narrow[task][2 * thin :]
-    team = team[0], team[1] if len(narrow) == 1 else 1, workspace
-    spare, thins = rest[(1 + MAX_PARTS) * sums :], (own, own[thin:])
-    room = _Room(team, spare, thins, rest, rest[sums:], wide[task], own[:0])
+    """Step matrices until none is left. A lone task has the team share each one's passes."""
+    (numbers, (along, sums, parts, spare)), (narrow, wide, taken, peaks) = plan, rooms
+    own, team = narrow[task], (team[0], team[1] if len(narrow) == 1 else 1, workspace)
+    room = _Room(team, own[spare:], own, own[along:], own[sums:], own[parts:], wide[task], own[:0])
     while True:
         turn = atomics.add(taken, 0, 1)
         if turn >= len(numbers):
@@ -255,24 +237,21 @@ def _plan(*layouts: Layout) -> Any:
     for place, layout in enumerate(layouts):
         first, second = layout.factors
         numbers.append([start, *layout.shape, first.axis, first.rank, second.rank, place])
-        start += 2 + len(layout.sizes)
+        start += 3 + len(layout.sizes)
     numbers.sort(key=lambda row: -row[1] * row[2])
-    sizes = [(x.side * x.rank, 2 * x.side, svd_room(x.side, x.rank)) for x in lasts]
+    sizes = [x.sizes[0] for x in layouts]
+    thin, sums = max(x.side * x.rank for x in lasts), max(2 * x.side for x in lasts)
     # Whole vectors keep each temporary aligned.
-    thin, sums, wide = (x + -x % 32 for x in map(max, zip(*sizes, strict=True)))
-    total, largest = sum(x.sizes[0] for x in layouts), max(x.sizes[0] for x in layouts)
-    narrow = 2 * thin + (1 + MAX_PARTS) * sums + largest + -largest % 32
-    return (np.array(numbers), thin, sums), narrow, wide, total, largest
+    lengths = [x + -x % 32 for x in (thin, thin, sums, algebra.MAX_PARTS * sums, max(sizes))]
+    *starts, narrow = itertools.accumulate(lengths)
+    wide = max(algebra.svd_room(x.side, x.rank) for x in lasts)
+    return (np.array(numbers), tuple(starts)), narrow, wide + -wide % 32, sum(sizes), max(sizes)
 
 
 def whiten(
-    arrays: list[Array],
-    layouts: Sequence[Layout],
-    averaging: Averaging,
-    history: History | None,
-    *flags: bool,
+    arrays: list[Array], layouts: list[Layout], averaging: Averaging, history: History, *flags: bool
 ) -> Array:
-    """Each matrix lists its two results, its gradient, its momentum and then its other slots.
+    """Each matrix lists its two results and its new momentum, then its gradient and all its slots.
 
     The flags are ``is_euclidean``, whether to do all up to the first factor's update, and whether
     to do the rest. It returns the gradients' peaks.
@@ -282,6 +261,6 @@ def whiten(
     tasks = team[1] if total >= team[1] * largest else 1
     wides = aligned_empty((tasks, wide if averaging.gain else 0), _FLOAT64)
     rooms = aligned_empty((tasks, narrow), dtype), wides, np.zeros(1, np.int64), peaks
-    settings = averaging[:3], tuple(history or History()), (history is not None, *flags)
+    settings = averaging[:3], tuple(history), flags
     _take_matrices(tasks, total, team, id(arrays), plan, settings, rooms)
     return peaks
