@@ -116,7 +116,8 @@ def same_place(one: Array, other: Array) -> bool:
     """Whether two arrays are of one library, and can meet on one device."""
     if type(one) is type(other) is np.ndarray:
         return True
-    if foreign_library(one) == "torch" == foreign_library(other):
+    is_cupy = type(one) is type(other) and not on_host(one)
+    if is_cupy or foreign_library(one) == "torch" == foreign_library(other):
         return one.device == other.device
     if namespace(one) is not namespace(other):
         return False

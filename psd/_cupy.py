@@ -59,7 +59,8 @@ def namespace() -> ModuleType:
 
     def vecdot(x1: Any, x2: Any, axis: int = -1) -> Any:
         # Theirs is a stack of matrix products of one row by one column.
-        return (x2 * (x1.conj() if x1.dtype.kind == "c" else x1)).sum(axis=axis)
+        x1 = x1.conj() if x1.dtype.kind == "c" else x1
+        return x1 @ x2 if (x1.ndim, x2.ndim, axis) == (2, 1, -1) else (x1 * x2).sum(axis=axis)
 
     # By default CuPy ignores cuSOLVER's status, and returns whatever was in the memory.
     linalg = importlib.import_module("array_api_compat.cupy.linalg")

@@ -4,7 +4,6 @@ The change of coordinates is made in the first and last layers' parameters. So t
 copied, sparse rows stay sparse, and the parameters always apply to the data as it was given.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -225,22 +224,12 @@ class Standardized:
                 raise ValueError(
                     f"scaling names the layer {prefix!r}, but params has {list(params)}"
                 )
-        return functools.partial(
-            self._step, inner, Coordinates(self.scaling, next(iter(params.values())))
-        )
+        coordinates = Coordinates(self.scaling, next(iter(params.values())))
 
-    def _step(
-        self,
-        inner: Callable[..., Any],
-        coordinates: Coordinates,
-        params: Leaves,
-        grads: Leaves,
-        state: Any,
-        extras: dict[str, Any],
-    ) -> Any:
-        extras = dict(extras)
         # The inner step reports an overflow, with the parameter's name.
-        with np.errstate(over="ignore", invalid="ignore"):
+        @np.errstate(over="ignore", invalid="ignore")
+        def step(params: Leaves, grads: Leaves, state: Any, extras: dict[str, Any]) -> Any:
+            extras = dict(extras)
             params, grads = coordinates.standardized(params), coordinates.gradients(grads)
             strength = self._strength(extras.pop("loss", None), state, next(iter(params.values())))
             for name, param in params.items() if self.penalty or self.noise_penalty else ():
@@ -249,6 +238,8 @@ class Standardized:
                     grads[name] = grads[name] + strength * (param - _FLOOR)
             moved, *rest = inner(params, grads, state, extras)
             return coordinates.raw(moved), *rest
+
+        return step
 
     def _strength(self, loss: Any, state: Any, like: Array) -> Any:
         if loss is None or not self.noise_penalty:

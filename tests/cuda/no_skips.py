@@ -14,8 +14,8 @@ def pytest_sessionstart():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    # These two fixtures ask for what no GPU gives: the stand-in, and the real data sets.
-    is_excused = {"emulated", "data_dir"} & set(getattr(item, "fixturenames", ()))
+    # These fixtures ask for what no GPU gives: the stand-in, real data, and NVRTC outside CuPy.
+    is_excused = {"emulated", "data_dir", "nvrtc"} & set(getattr(item, "fixturenames", ()))
     if report.skipped and not is_excused and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", report.longrepr[-1]
     return report

@@ -1,6 +1,6 @@
 """CUDA kernels for CuPy arrays, under the names and signatures of the CPU's.
 
-They check no shapes: the entry points one level up do. Matrix products are cuBLAS's.
+They check no shapes: the entry points one level up do.
 """
 
 from .launch import by_rows, column_sums, empty, matmul

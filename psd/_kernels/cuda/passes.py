@@ -31,17 +31,13 @@ activate = partial(_draw, "activate", by_packs=True)
 add_noise = partial(_draw, "add_noise", by_packs=True)
 add_normal = partial(_draw, "add_normal")
 draw_classes = partial(_draw, "draw_classes")
+activation = partial(_fill, "activation")
 col2im = partial(_fill, "col2im")
 unpool = partial(_fill, "unpool")
 drop_noise = partial(_fill, "drop_noise", is_stack=True)
 low_rank_term = partial(_fill, "low_rank_term", is_stack=True)
 cross_entropy = partial(_by_rows, "cross_entropy")
 softplus_sums = partial(_by_rows, "softplus_sums")
-
-
-def activation(*args: Any) -> None:
-    """Fill the last argument with the activations or, given a gradient, that times their slopes."""
-    _fill("activation", *args)
 
 
 def im2col(images: Array, window: Window, out: Array) -> None:

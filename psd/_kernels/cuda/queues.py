@@ -16,7 +16,7 @@ from .recording import Recording, active, split
 _WORKSPACE_BYTES = 2**26
 # Arguments of one layout may take so many ways through a function. Further ones are not recorded.
 _MAX_WAYS = 8
-_MAX_LAYOUTS = 1024
+_MAX_LAYOUTS = 128
 _NUMBERS = int, float, np.float32, np.float64, np.int64
 
 
@@ -101,7 +101,9 @@ def replay(function: Callable[..., Any], *args: Any) -> Any:
     """``function(*args)``. The second call with one layout is recorded, and later ones replayed."""
     if active.recording:
         return function(*args)
-    layout, inputs, fixed, queue = [function], [], [], current_queue()
+    inputs: list[Any] = []
+    fixed: list[Any] = []
+    layout, queue = [function], current_queue()
     _describe(args, layout, inputs, fixed)
     if (entry := queue.replays.get(key := tuple(layout))) is None:
         if len(queue.replays) >= _MAX_LAYOUTS:

@@ -25,8 +25,8 @@ _ALIGNMENT = 512  # that of CuPy's own arrays
 _LARGEST_SHARE = 1 / 16
 _LAYOUT = "shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "flags", "device"
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
-_BITWISE = "and", "or", "xor", "lshift", "rshift"
-_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
+_BINARY = *_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"
+_OTHER_OPERATORS = "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"
 _CONTAINERS = tuple, list, dict, slice
 
 
@@ -100,7 +100,7 @@ class Number(Value):
     __int__ = functools.partialmethod(_pinned, int)
     __index__ = functools.partialmethod(_pinned, operator.index)
     __float__ = functools.partialmethod(_pinned, float)
-    __hash__ = functools.partialmethod(_pinned, hash)  # type: ignore[assignment]
+    __hash__ = functools.partialmethod(_pinned, hash)
 
 
 class DeviceArray(Value, _cupy.StandIn):
@@ -161,17 +161,18 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
     return lambda self, *other: self._apply(function, self, *other)
 
 
-def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_place(name: str) -> Callable[..., Any]:
+    function = getattr(operator, f"__i{name}__")
     return lambda self, other: self.recording.perform(function, self, other) or self
 
 
 for _class in Number, DeviceArray:
-    for _name in *_ARITHMETIC, *_BITWISE, *_COMPARISONS, "neg", "abs", "invert":
+    for _name in _BINARY + _OTHER_OPERATORS:
         setattr(_class, f"__{_name}__", _operator(_name))
-    for _name in *_ARITHMETIC, *_BITWISE:
+    for _name in _BINARY:
         setattr(_class, f"__r{_name}__", _operator(_name, is_reflected=True))
-for _name in *_ARITHMETIC, *_BITWISE:
-    setattr(DeviceArray, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
+for _name in _BINARY:
+    setattr(DeviceArray, f"__i{_name}__", _in_place(_name))
 
 
 def _with_fixed_integers(tree: Any) -> Any:
@@ -308,7 +309,7 @@ class Recording:
             if call.kind is _Kind.PURE and all(name in known for name in call.inputs):
                 known[call.output] = known[call.function](*map(known.get, call.inputs))
             elif call.kind is _Kind.ALLOCATION and call.output not in returned:
-                (shape, dtype), free = map(known.get, call.inputs), workspace[used:]
+                (shape, dtype), free = (known[name] for name in call.inputs), workspace[used:]
                 size = int(np.prod(shape)) * dtype.itemsize
                 if 0 < size <= min(free.size, _LARGEST_SHARE * workspace.size):
                     known[call.output] = free[:size].view(dtype).reshape(shape)
