@@ -23,7 +23,7 @@ _AS_THEY_ARE = """
 _VIEWS = "broadcast_arrays broadcast_to diagonal flip moveaxis reshape transpose"
 _KERNELS = """
     abs add all any arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax
-    ascontiguousarray clip concatenate conj cos count_nonzero exp eye floor full invert isfinite
+    clip concatenate conj cos count_nonzero exp eye floor full invert isfinite
     isinf isnan left_shift log log1p matmul max maximum mean min minimum ones ones_like power
     right_shift round sign sin sqrt stack sum take tanh trace where zeros zeros_like
 """
@@ -74,6 +74,7 @@ def _modules():
         empty=arrays.empty,
         array=arrays.array,
         asarray=functools.partial(arrays.array, copy=None),
+        ascontiguousarray=lambda x: x if x.flags.c_contiguous else x.copy(),
         result_type=lambda *parts: np.result_type(*arrays.unwrap(parts)),
         RawModule=raw.RawModule,
         fft=module("cupy.fft"),
