@@ -65,9 +65,10 @@ def one_blas_thread() -> Iterator[None]:
 
 
 class OpenMP(NamedTuple):
-    """Another library's threads: the address of the function that runs them, and their number."""
+    """Another library's threads: the addresses of two of its functions, and their number."""
 
     gomp_parallel: int
+    get_thread_num: int
     threads: int
 
 
@@ -81,5 +82,6 @@ def openmp_of(library: str, threads: int) -> OpenMP | None:
     They spin for milliseconds after their own work, and would keep ours from the cores.
     """
     # The search covers what the library links, so it finds that runtime among several.
-    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
-    return function and OpenMP(ctypes.cast(function, ctypes.c_void_p).value, threads)
+    runtime, names = ctypes.CDLL(library), ("GOMP_parallel", "omp_get_thread_num")
+    run, number = (ctypes.cast(getattr(runtime, x, 0), ctypes.c_void_p).value for x in names)
+    return OpenMP(run, number, threads) if run and number else None

@@ -30,8 +30,8 @@ from .memory import WORKSPACE_BYTES
 
 # The board is an array of 64-bit words, at these positions.
 # Each thread's range of tasks, first << 32 | last, has its own cache lines.
-_HELPERS, _GOMP_PARALLEL, _WORKSPACES, _OWNED = 0, 1, 2, 8
-_UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED, _ARRIVED = range(16, 22)
+_HELPERS, _GOMP_PARALLEL, _OMP_THREAD_NUMBER, _WORKSPACES, _OWNED = 0, 1, 2, 3, 8
+_UNFINISHED, _FUNCTION, _ARGUMENTS, _THREADS, _FAILED = range(16, 21)
 _RANGES, _RANGE_WORDS = 32, 16
 _MAX_THREADS = 64
 _BOARD_WORDS = _RANGES + _MAX_THREADS * _RANGE_WORDS
@@ -82,8 +82,8 @@ def _help(board: Array, rank: int, workspace: int) -> None:
 
 @subroutine
 def _join(board: Array) -> None:
-    """What each of OpenMP's threads does. They are ranked as they arrive."""
-    rank = atomics.add(board, _ARRIVED, 1)
+    """What each of OpenMP's threads does. Its number gives it the same range in every kernel."""
+    rank = atomics.run_task(board[_OMP_THREAD_NUMBER], 0, 0, 0) & 0xFFFFFFFF
     if rank < board[_THREADS]:
         _take_tasks(board, rank, board[_WORKSPACES] + rank * WORKSPACE_BYTES)
 
@@ -100,7 +100,7 @@ def _run_job(team: Team, count: int, task: Bound, join: Bound) -> int:
         return failed
     threads = board[_HELPERS] + 1
     board[_FUNCTION], board[_ARGUMENTS], board[_THREADS] = function, arguments, threads
-    board[_FAILED], board[_ARRIVED], board[_UNFINISHED] = 0, 0, count
+    board[_FAILED], board[_UNFINISHED] = 0, count
     for rank in range(threads):
         word, first, last = _RANGES + rank * _RANGE_WORDS, count * rank, count * (rank + 1)
         atomics.replace(board, word, board[word], first // threads << 32 | last // threads)
@@ -196,6 +196,7 @@ def _board_for(openmp: OpenMP) -> Array:
     board = aligned_empty((_BOARD_WORDS + size * WORKSPACE_BYTES // 8,), np.dtype(np.int64))
     board[:_BOARD_WORDS] = 0
     board[_HELPERS], board[_GOMP_PARALLEL] = size - 1, openmp.gomp_parallel
+    board[_OMP_THREAD_NUMBER] = openmp.get_thread_num
     board[_WORKSPACES] = board[_BOARD_WORDS:].ctypes.data
     return board
 
