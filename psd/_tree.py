@@ -133,7 +133,7 @@ def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]
     if type(tree) is np.ndarray or foreign_library(tree):
         return {_ROOT: tree}
     if names := _flat_names(tree):
-        return dict(tree) if names is tree else dict(zip(names, tree, strict=True))
+        return tree.copy() if type(tree) is dict else dict(zip(names, tree, strict=True))
     if hasattr(tree, "__next__") or hasattr(tree, "named_parameters"):
         raise TypeError(
             f"{argument} must be an array, or a dict, list or tuple of them, not a "

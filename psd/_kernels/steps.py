@@ -158,7 +158,7 @@ def diagonal_step(
 
     ``old`` lists the parameters, then their momenta and then their squares, as far as those two are
     ``kept``. It returns the new arrays in the same order, and the parameters' peaks. The history
-    must have no relative damping.
+    must have no relative damping, and a damping that keeps every divisor above 0.
     """
     count, like = len(gradients), gradients[0]
     if kernels := kernels_for(like):
@@ -176,8 +176,8 @@ def diagonal_step(
                 square = new[i - count] = formulas.push_square(
                     xp, gradient, old[i - count], history
                 )
-                inverse = formulas.reciprocal(xp, formulas.damped_rms(xp, square, history))
-                blend = formulas.propagate_nan(blend, square) * inverse
+                divisor = formulas.damped_rms(xp, square, history)
+                blend = formulas.propagate_nan(blend, square) / divisor
             new[i] = formulas.moved(old[i], blend, keep, rate)
     return new, [*map(largest_magnitude, new[:count])]
 

@@ -24,6 +24,8 @@ from ._schedules import LearningRate, checked_learning_rate
 from ._stacks import stacked
 from ._state import PEAKS, Shapes
 
+# A smaller damping is subnormal in float32, and might not keep a divisor above 0.
+_LEAST_DAMPING = 2.0**-126
 # A subclass may override the public methods, so it does not count.
 _GEOMETRIES = Euclidean, MaxNorm, Spectral, NewtonSchulz, FromFunction
 _BUILT_IN = Momentum, Preconditioner, Kronecker, *_GEOMETRIES
@@ -112,7 +114,7 @@ class Steepest(Optimizer):
         if not self._is_fused or type(self._geometry) is not Euclidean or self._is_normalized:
             return False
         part = self.preconditioner
-        return part is None or (part.damping > 0 and not part.relative_damping)
+        return part is None or (part.damping >= _LEAST_DAMPING and not part.relative_damping)
 
     def _slot_shapes(self, shape: tuple[int, ...]) -> Shapes | None:
         if not self._is_fused:

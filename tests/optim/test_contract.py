@@ -201,3 +201,9 @@ def test_a_geometry_that_works_in_place_cannot_reach_the_gradient():
     grads = tree(1)
     run(optim.steepest(0.1, lambda g: np.sign(g, out=g)), tree(0), grads)
     assert_identical(grads, tree(1))
+
+
+@pytest.mark.parametrize("damping", [0.0, 1e-50, 1e-40, 1e-37])
+def test_an_entry_without_a_gradient_rests_however_small_the_damping(xp, damping):
+    start, gradient = to_xp(xp, [np.ones(2), np.array([0.0, 3.0])], np.float32)
+    assert_close(run(optim.adam(0.5, damping=damping), start, gradient)[0], [1.0, 0.5], 1e-6)

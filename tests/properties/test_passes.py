@@ -77,6 +77,8 @@ def test_whiten(rng, dtype, layouts, shapes, max_side):
 
 @for_all(history=histories, kept=st.sampled_from(["", "m", "s", "ms"]), **anything)
 def test_diagonal_step(rng, dtype, layouts, shape, history, kept):
+    # Without damping, a step takes the two passes of any other geometry.
+    history = history._replace(damping=history.damping or 1e-8)
     param, gradient = normal(rng, dtype, 2, *shape)
     arguments = 9 + param, gradient, moments(rng, dtype, shape, kept), history, 0.9, 0.1
     assert_twins("diagonal_step", diagonal_step, arguments, layouts, 50 * eps(dtype))

@@ -128,7 +128,7 @@ def _move_vector(at: int, count: int, gradient: Array, old: Any, new: Any, rule:
     (history, keep, rate, far, _), entries = rule, load(old[2], at, count)
     blend, divisor = _push(at, count, gradient, old, new, history, far)
     if old[1].size:
-        blend *= formulas.reciprocal(simd, divisor)
+        blend /= divisor
     entries = formulas.moved(entries, blend, keep, rate)
     stream(new[2], at, count, entries, far)
     return entries
