@@ -69,7 +69,7 @@ def _copies(x: Array, i: int) -> int:
     """How many rows differ from this one in at most a third as many places as the average row."""
     count, axes = namespace(x).count_nonzero, tuple(range(1, x.ndim))
     distances = np.concat([to_numpy(count(part != x[i, ...], axis=axes)) for part in chunks(x)])
-    return np.count_nonzero(distances <= distances.mean() / 3)
+    return int(np.count_nonzero(distances <= distances.mean() / 3))
 
 
 def batch_size(weights: Array | None) -> int:

@@ -115,7 +115,7 @@ class TrustRegion:
 
     def _centred(self, weight: Array, grads: Leaves, mu: Array, nu: Array, classes: int) -> Leaves:
         """The gradients of the centred energy, with the priors'."""
-        gradient, for_a, for_b = map(grads.get, COMMON)
+        gradient, for_a, for_b = (grads[name] for name in COMMON)
         signs = namespace(weight).sign(weight) if self.l1 else weight
         # Each pass adds a penalty's gradient, and takes away one layer's part in the centring.
         gradient, _ = _plus(gradient, -1.0, signs, -self.l1, for_b[:, None], mu[:, None], 1)
