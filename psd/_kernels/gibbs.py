@@ -39,6 +39,7 @@ def small_layer(
         return None
     out, flips = np.empty((rows, columns), dtype), weight.flags.fnc
     other, weight, bias = np.ascontiguousarray(other), weight.ravel("A"), bias.ravel()
+    # Numba would compile again for a key that does not fit int64.
     key, workspace = key - (key >> 63 << 64), cpu.team_for(0)[2]
     cpu.small_layer(workspace, other, weight, flips, bias, rule, off, key, first_row, out)
     return out

@@ -18,7 +18,9 @@ from ._progress import Bar
 
 _NOISE_CHAINS_PER_LAYER = 100
 _NOISE_SWEEPS, _MEAN_FIELD_SWEEPS = 100, 10
-_SEARCHES, _SIMILAR, _SATURATING, _MOST_CENTRES = 4000, 20, 100, 200
+# So many states start along the weights, and the heaviest of their modes are kept.
+_SEARCHES, _MOST_CENTRES = 4000, 200
+_SIMILAR, _SATURATING = 20, 100
 _CLUSTERING_ROWS, _CLUSTERING_ROUNDS = 2000, 5
 _MOST_ENTRIES = 2**24
 COMPONENTS = 32
@@ -191,17 +193,17 @@ def _along_weights(machine: Machine, rng: np.random.Generator) -> Array:
     A mode that is too narrow for noise to find is held up by such a group. Every unit leads one,
     with each sign: at first alone, and then with more and more of the units that are most like it.
     """
-    (visible, hidden), weight, xp = machine, machine.visible.weight, namespace(machine[0].weight)
-    turns = np.arange(_rows_that_fit(visible, _SEARCHES))
+    (visible, hidden), xp = machine, namespace(machine.visible.weight)
+    weight, turns = visible.weight, np.arange(min(_rows_that_fit(x, _SEARCHES) for x in machine))
     rounds, leaders = turns // hidden.size, rng.permutation(hidden.size)[turns % hidden.size]
-    overlaps = to_numpy(
-        hidden.field(pick(weight, leaders)) / (xp.vecdot(weight, weight) ** 0.5 + 1e-30)
-    )
-    least = np.sort(abs(overlaps), axis=1)[:, -_SIMILAR:][:, :1]
-    chances = (rounds // 2 / (rounds[-1] + 1))[:, None]
-    joins = (abs(overlaps) >= least) & (rng.random(overlaps.shape, np.float32) < chances)
+    lengths = xp.sqrt(xp.vecdot(weight, weight)) + 1e-30
+    overlaps = to_numpy(hidden.field(pick(weight, leaders)) / lengths)
+    is_similar = abs(overlaps) >= np.sort(abs(overlaps))[:, -min(_SIMILAR, hidden.size), None]
+    chances = rounds // 2 / (rounds[-1] + 1)
+    joins = is_similar & (rng.random(overlaps.shape, np.float32) < chances[:, None])
     joins[turns, leaders] = True
-    signs = np.sign(overlaps) * joins * (1 - 2 * (rounds % 2))[:, None]
+    signs = np.sign(overlaps) * joins
+    signs[rounds % 2 == 1] *= -1
     field = visible.field(asarray_like(signs, weight, weight.dtype))
     field *= _SATURATING / (xp.max(abs(field), axis=1, keepdims=True) + 1e-30)
     return visible.without_bias().activate(field)

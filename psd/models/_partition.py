@@ -166,17 +166,14 @@ def _likely_rows(
     machine: Machine, data: Array | None, far_modes: bool, rng: np.random.Generator
 ) -> tuple[Array, float]:
     """Rows in all the modes that could matter, and a number that log Z is certainly above."""
-    parts, floor = [], -math.inf
     if far_modes or data is None:
-        states, *found = search_modes(machine, rng)
-    if far_modes:
-        *parts, floor = found
+        states, heavy, floor = search_modes(machine, rng)
     if data is not None:
         states = some_rows("data", data, machine.visible, rng)
         if machine.visible.units._n_states == math.inf:
             # An outlier lies far from every mode, where a component would spoil the reverse run.
             states = machine.sweep(states, _keys.key_of(rng), 0, 1)
-    return namespace(states).concat([*parts, states]), floor
+    return (namespace(states).concat([heavy, states]), floor) if far_modes else (states, -math.inf)
 
 
 def _refinements(
