@@ -17,6 +17,7 @@ from .. import _tree
 from .._backend import Array, cast, detached, namespace
 from .._tree import Leaves, Tree
 from ..models import Model
+from ..models._trust_region import TrustRegion
 from ..optim import _lbfgs
 from ..optim._automatic import Automatic, AutomaticState, Layout
 from ..optim._lbfgs import Objective, Point
@@ -156,7 +157,9 @@ def _is_unsettled(loop: Loop, progress: Progress, optimizer: Any) -> bool:
     if is_searching:
         return False
     # A run that has come to rest may do so on a slope, held by a constraint or by weight decay.
-    if travel <= rounding + _norm(_plus(half, -1, quarter)) / 10:
+    # An RBM's priors hold it on one too, while its chains' noise keeps it from resting.
+    rests = travel <= rounding + _norm(_plus(half, -1, quarter)) / 10
+    if rests or isinstance(optimizer, TrustRegion):
         return False
     ahead = _plus(end, max(2, _TOLERANCE * size / travel), way)
     slope_ahead = _slope(loop, ahead, state, way)

@@ -107,6 +107,11 @@ def test_a_run_that_weight_decay_holds_on_a_slope_is_silent():
     np.testing.assert_allclose(run.params, 1.0, rtol=1e-6)
 
 
+def test_an_rbm_that_its_priors_hold_on_a_slope_is_silent():
+    x = np.random.default_rng(0).integers(4, size=(50, 6))
+    assert psd.fit(psd.models.RBM(6, 3, units=psd.models.Potts(4)), x).state.step == 3000
+
+
 @pytest.mark.parametrize(
     "options", [{"steps": 100}, {"callbacks": [lambda run: run.state.step > 1500]}]
 )
