@@ -62,7 +62,8 @@ def test_largest_magnitudes(rng, dtype, shapes, special):
 )
 def test_whiten(rng, dtype, layouts, shapes, max_side):
     part, history = Kronecker(max_side=max_side), History(0.9, 0.5, 0.5)
-    shapes = [shape[:: rng.choice([1, -1])] for shape in shapes]
+    # The last is long enough for its sums to be split.
+    shapes = [shape[:: rng.choice([1, -1])] for shape in (*shapes, (4200, 9))]
 
     def four_steps(gradients, slots):
         slots, layouts = [*map(dict, slots)], [*map(part._layout, shapes)]

@@ -10,7 +10,7 @@ from .compiler import inline, subroutine
 from .memory import full, item, lanes, load, never_inline, store
 from .products import Matrix, matrix, multiply, share, turned
 from .team import Team, job
-from .tiles import clear, put
+from .tiles import clear, copy_run, put
 
 _TASK_ENTRIES = 2**14
 MAX_PARTS = 32
@@ -86,6 +86,33 @@ def measure(team: Team, x: Matrix, weight: float, sums: Array, parts: Array) -> 
     return float(simd.max(peak)), total
 
 
+@subroutine
+def long_product(
+    team: Team,
+    out: Matrix,
+    weight: float,
+    left: Matrix,
+    right: Matrix,
+    adds: bool,
+    is_symmetric: bool,
+    room: Array,
+) -> None:
+    """`multiply`, for a sum that may run down many rows of both factors.
+
+    Threads then split those rows, and find their own in their caches. Their parts go to ``room``.
+    """
+    never_inline()
+    stored = turned(out, out.is_transposed)
+    size, is_down = stored.rows * stored.pitch, left.is_transposed and not right.is_transposed
+    parts = 2 * min(left.columns // 2048, MAX_PARTS * left.columns // (2 * size), 4) * is_down
+    first = Matrix(
+        room if parts else out.entries, out.rows, out.columns, out.pitch, out.is_transposed
+    )
+    multiply(team, first, weight, left, right, adds and not parts, is_symmetric, max(parts, 1))
+    for at in range(0, parts * size, stored.pitch):
+        copy_run(room, at, out.entries, at % size, stored.columns, adds or at >= size)
+
+
 @job
 def _convert(task: int, x: Matrix, out: Array) -> None:
     first, last = share(task, part_count(x), x.rows * x.columns, lanes(x.entries))
@@ -111,7 +138,7 @@ def left_singular(team: Team, tall: Matrix, room: Array) -> None:
     _convert(team, part_count(tall), (tall, wide.entries))
     clear(room, 0, 3 * area)
     gram = Matrix(room, columns, columns, side, tall.is_transposed)
-    multiply(team, gram, 1.0, turned(wide, True), wide, False, True)
+    long_product(team, gram, 1.0, turned(wide, True), wide, False, True, left.entries)
     small.gram_factors(squares[0], columns, _RESOLUTION, squares[1:], values)
     factor = Matrix(room[2 * area :], columns, columns, side, tall.is_transposed)
     multiply(team, left, 1.0, wide, factor, False, False)

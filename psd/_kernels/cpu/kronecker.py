@@ -26,7 +26,7 @@ from ..kronecker import (
     Layout,
 )
 from . import algebra, atomics, simd
-from .algebra import left_singular, measure, scale
+from .algebra import left_singular, long_product, measure, scale
 from .compiler import inline, subroutine
 from .lists import listed
 from .memory import full, item, lanes, load, store
@@ -71,7 +71,7 @@ def _whitened(room: _Room, factor: _Factor, x: Matrix, out: Array) -> Matrix:
         return turned(result, factor.axis)
     vectors = matrix(factor.vectors, x.rows, factor.rank, False)
     along = matrix(room.along, factor.rank, x.columns, x.is_transposed)
-    multiply(team, along, 1.0, turned(vectors, True), x, False, False)
+    long_product(team, along, 1.0, turned(vectors, True), x, False, False, room.parts)
     scale(team, room.along, along, 1.0, factor.shrinking, room.ones, 0.0)
     multiply(team, x, 1.0, vectors, along, True, False)
     return turned(x, factor.axis)
@@ -112,7 +112,8 @@ def _update(room: _Room, factor: _Factor, x: Matrix, gain: float, step: int) -> 
     if not rank:
         covariance = matrix(factor.vectors, side, side, False)
         scale(team, covariance.entries, covariance, 1 - gain, ones, ones, TINY)
-        multiply(team, covariance, gain * side / (total + TINY), x, turned(x, True), True, True)
+        weight = gain * side / (total + TINY)
+        long_product(team, covariance, weight, x, turned(x, True), True, True, room.parts)
         return
     mean, busy = total / side + TINY, 0.0
     for i in range(side):
@@ -128,7 +129,8 @@ def _update(room: _Room, factor: _Factor, x: Matrix, gain: float, step: int) -> 
         left_singular(team, along, room.wide)
         multiply(team, probe, 1.0, x, along, False, False)
         left_singular(team, probe, room.wide)
-    multiply(team, along, 1.0 if step else REFRESH, turned(x, True), probe, False, False)
+    weight = 1.0 if step else REFRESH
+    long_product(team, along, weight, turned(x, True), probe, False, False, room.parts)
     for k in range(rank):
         weights[k] = 1.0 if factor.values[k] > 0 else 1 / REFRESH
     scale(team, room.along, along, gain / mean, ones, weights, 0.0)
