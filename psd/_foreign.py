@@ -80,7 +80,7 @@ class Bridge:
         While JAX traces there are no values. Then ``outline`` is given zeros, to check what it
         can and to return arrays with the shapes and dtypes of the results.
         """
-        return self.give(function(*map(self.take, args)))
+        return self.give(function(*self.take(args)))
 
     def restore(self, result: Array, like: Array) -> Array:
         """A result in half precision if ``like`` was."""
@@ -108,7 +108,7 @@ class _Torch(Bridge):
             for key, x in tree.items():
                 taken[key] = view(x) if type(x) is tensor else self.take(x)
             return taken
-        return tree if type(tree) is int else map_leaves(self._take, tree)
+        return map_leaves(self._take, tree)
 
     def _give(self, value: Any) -> Any:
         if not _is_array(value):
@@ -121,8 +121,6 @@ class _Torch(Bridge):
             for key, x in tree.items():
                 given[key] = self.wrap(x) if type(x) is np.ndarray else self.give(x)
             return given
-        if type(tree) is tuple:
-            return tuple(map(self.give, tree))
         return self.wrap(tree) if type(tree) is np.ndarray else map_leaves(self._give, tree)
 
     def are_sound(self, params: Leaves, grads: Leaves) -> bool:

@@ -131,16 +131,17 @@ class Optimizer:
         """
         given = _tree.named("params", params)
         bridge = bridge_for(next(iter(given.values())), stays=True)
-        if bridge and bridge.are_sound(given, gradients := _tree.named("grads", grads, True)):
-            moved, state = self._step_across(bridge, given, gradients, state, extras, {})
-            return _tree.unflatten(params, moved), state
+        if bridge and isinstance(state, State):
+            gradients, take = _tree.named("grads", grads, keeps_none=True), bridge.take
+            # On tensors, the checks below would take as long as a small step.
+            if bridge.are_sound(given, gradients):
+                views = take(given), take(gradients), State(state.step, take(state.slots))
+                moved, (count, slots) = self._checked_step(*views, extras and take(extras), bridge)
+                return _tree.unflatten(params, bridge.give(moved)), State(count, bridge.give(slots))
         leaves = _tree.as_floats("params", given)
         gradients = _tree.flatten_gradients(grads, leaves, params)
         if bridge:
-            _tree.require_one_place(leaves)
-            narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
-            moved, state = self._step_across(bridge, leaves, gradients, state, extras, narrow)
-            moved = {name: bridge.restore(x, given[name]) for name, x in moved.items()}
+            moved, state = self._step_across(bridge, given, leaves, gradients, state, extras)
         else:
             moved, state = self._checked_step(leaves, gradients, state, extras)
         if len(gradients) < len(given):
@@ -170,32 +171,35 @@ class Optimizer:
         return moved, state
 
     def _step_across(
-        self, bridge: Bridge, params: Leaves, grads: Leaves, state: State, extras: Any, narrow: Any
+        self,
+        bridge: Bridge,
+        given: Leaves,
+        params: Leaves,
+        grads: Leaves,
+        state: State,
+        extras: Any,
     ) -> tuple[Leaves, State]:
         """`_checked_step` for PyTorch's and JAX's arrays, which returns only what has moved."""
-        if not isinstance(state, State):
-            self._plan(params).require_state(params, state)
+        _tree.require_one_place(params)
+        narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
 
-        def step(params: Leaves, grads: Leaves, count: int, slots: Any, extras: Any) -> Any:
-            old = State(count, slots)
-            moved, (_, slots) = self._checked_step(params, grads, old, extras, bridge, narrow)
-            if len(grads) < len(params):
-                return {k: moved[k] for k in grads}, {k: slots[k] for k in slots if k in grads}
-            return moved, slots
+        def step(*args: Any) -> tuple[Leaves, dict[str, Leaves]]:
+            moved, new = self._checked_step(*args, bridge, narrow)
+            return {k: moved[k] for k in grads}, {k: new.slots[k] for k in grads}
 
-        moved, slots = bridge.call(step, self._outline, params, grads, *state, extras)
-        if len(grads) < len(params):
-            slots = {k: slots[k] if k in slots else _skipped(own) for k, own in state.slots.items()}
+        def outline(params: Leaves, grads: Leaves, state: State, _: Any) -> Any:
+            """Arrays with the shapes and dtypes of the step's, for JAX to trace."""
+            (plan := self._plan(params)).require_state(params, state)
+            slots = {name: dict(state.slots[name]) for name in grads}
+            for name, own in slots.items():
+                for slot, shape in (plan.slot_shapes[name] or {}).items():
+                    own.setdefault(slot, np.empty(shape, params[name].dtype))
+            return grads, slots
+
+        moved, slots = bridge.call(step, outline, params, grads, state, extras)
+        moved = {name: bridge.restore(x, given[name]) for name, x in moved.items()}
+        slots = {k: slots[k] if k in slots else _skipped(own) for k, own in state.slots.items()}
         return moved, State(state.step + 1, slots)
-
-    def _outline(self, params: Leaves, grads: Leaves, count: int, slots: Any, _: Any) -> Any:
-        """Arrays with the shapes and dtypes of a step's results, for JAX to trace."""
-        (plan := self._plan(params)).require_state(params, State(count, slots))
-        slots = {name: dict(own) for name, own in slots.items() if name in grads}
-        for name, own in slots.items():
-            for slot, shape in (plan.slot_shapes[name] or {}).items():
-                own.setdefault(slot, np.empty(shape, params[name].dtype))
-        return grads, slots
 
 
 class Request(NamedTuple):
