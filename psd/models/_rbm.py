@@ -356,7 +356,7 @@ class RBM(BaseRBM):
             As for `log_prob`.
         """
         params, x = self.check_params(params), self._visible("x", x)
-        mean = weighted_mean(self._log_weights(params, x, rng), *weighted(x, sample_weight)[1:])
+        mean = weighted_mean(self._log_weights(params, x, rng), *weighted(x, sample_weight)[1:2])
         value, lower, upper = self.log_partition(params, rng=rng, **{"data": x} | options)
         return Estimate(mean - value, mean - upper, mean - lower)
 

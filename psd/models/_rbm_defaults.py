@@ -3,13 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .. import _checks, optim
-from .._backend import Array, namespace, to_numpy
+from .. import optim
+from .._backend import Array, namespace
 from ._gaussian import Gaussian
 from ._potts import Potts
-from ._rows import chunks
 from ._trust_region import TrustRegion
 
 _BATCH_SIZE = 250
@@ -27,9 +24,6 @@ _L1, _L2, _CHANCE_L2, _DECAY, _CHANCE_DECAY = 0.15, 3.0, 0.7, 0.1, 0.15
 _MOST_L1, _MOST_L2, _MOST_DECAY = 1e-3, 0.3, 5.0
 # Uneven weights make a batch worth fewer rows. It grows to make up for that, up to so many times.
 _MOST_GROWTH = 8
-# Weights with a smaller sum than this are shares, of the whole or of classes, and not counts.
-_FEWEST_GROUPS = 20
-_PROBED_ROWS = 32
 
 
 class _Kind(NamedTuple):
@@ -48,28 +42,6 @@ class _Kind(NamedTuple):
 # acts only where its class is present, and decay would spare those of rare classes.
 _KINDS = {Gaussian: _Kind(4, 15, warmup=50, decay=8), Potts: _Kind(3, l2=1, pseudocount=3)}
 _TWO_STATES = _Kind(l1=1)
-
-
-def rows_per_row(x: Array, weights: Any) -> float:
-    """How many independent rows a row of the mean weight is worth.
-
-    Weights are counts. If all are below 1, then either every row shares its count with copies, as
-    sequences may, or the weights have arbitrary units and the heaviest row counts as one.
-    """
-    weights = to_numpy(_checks.numeric("sample_weight", weights)).astype(float)
-    heaviest, rows = float(weights.max()), np.argsort(-weights)[:_PROBED_ROWS].tolist()
-    # Some copies may have been held out, so a quarter of those that a weight implies will do.
-    are_counts = heaviest >= 1 or (
-        weights.sum() >= _FEWEST_GROUPS and all(_copies(x, i) * heaviest >= 0.25 for i in rows)
-    )
-    return float(np.mean(weights / heaviest)) * (heaviest if are_counts else 1)
-
-
-def _copies(x: Array, i: int) -> int:
-    """How many rows differ from this one in at most a third as many places as the average row."""
-    count, axes = namespace(x).count_nonzero, tuple(range(1, x.ndim))
-    distances = np.concat([to_numpy(count(part != x[i, ...], axis=axes)) for part in chunks(x)])
-    return int(np.count_nonzero(distances <= distances.mean() / 3))
 
 
 def batch_size(weights: Array | None) -> int:

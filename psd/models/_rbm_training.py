@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, asarray_like, namespace, to_numpy
+from .._backend import Array, asarray_like, cast, namespace, to_numpy
 from .._keys import Rng
 from .._tree import Leaves
 from . import _balance, _partition, _rbm_defaults, _sparsity
@@ -99,10 +99,7 @@ class BaseRBM(Model):
         if len(data) not in (1, 2):
             raise TypeError(f"an RBM takes one array of data and no labels, not {len(data)} arrays")
         x = self.visible_units._checked("x", data[0], self.n_visible, is_data_set=True)
-        if len(data) == 1:
-            return (x,)
-        relative = relative_weights(data[1], x)
-        return x, relative, relative * _rbm_defaults.rows_per_row(x, data[1])
+        return weighted(x, *data[1:])
 
     def initial_params(self, data: tuple[Array, ...], key: Rng) -> Leaves:
         x, counts = (data[0], _counts(data)) if data else (None, None)
@@ -191,9 +188,16 @@ def whole(batch: tuple[Array, ...]) -> Share:
     return Share(0, 1, batch[0].shape[0], take, lambda values, like: values)
 
 
-def weighted(x: Array, weights: Any) -> tuple[Array, ...]:
-    """The rows and, if they have weights, those with a mean of 1."""
-    return (x,) if weights is None else (x, relative_weights(weights, x))
+def weighted(x: Array, weights: Any = None) -> tuple[Array, ...]:
+    """The rows and, if they have weights, those with a mean of 1 and those as counts of rows.
+
+    Counts are the weights themselves, but scaled up if none is as large as 1.
+    """
+    if weights is None:
+        return (x,)
+    xp, relative = namespace(x), relative_weights(weights, x)
+    largest = xp.max(cast(_checks.numeric("sample_weight", weights), xp.float64))
+    return x, relative, relative * (max(float(largest), 1.0) / xp.max(relative))
 
 
 def _counts(data: tuple[Array, ...]) -> Array:

@@ -42,23 +42,6 @@ def test_a_weight_of_two_is_a_repeated_row(units, optimizer):
     assert found.value == pytest.approx(-loss, abs=1e-3)
 
 
-def _rows_counted(rbm, x, weights):
-    return float(to_numpy(rbm.check_data((x, weights))[-1]).sum())
-
-
-def test_sequences_that_all_have_copies_count_once_for_each_group(xp, rng):
-    x = rng.integers(21, size=(60, 30)).repeat(rng.integers(5, 15, 60), axis=0)
-    x[np.arange(len(x)), rng.integers(30, size=len(x))] = 0
-    arrays = to_xp(xp, (x, psd.datasets.sequence_weights(x)))
-    assert _rows_counted(RBM(30, 4, units=Potts(21)), *arrays) == pytest.approx(60)
-
-
-@pytest.mark.parametrize(("flipped", "weight"), [(0.5, 0.1), (0.5, 1e-3), (0.02, 2e-3)])
-def test_small_weights_that_copies_do_not_explain_leave_every_row_its_count(rng, flipped, weight):
-    x = (np.arange(1000) % 2 == 1)[:, None] ^ (rng.random((1000, 64)) < flipped)
-    assert _rows_counted(RBM(64, 4), x, np.full(1000, weight)) == pytest.approx(1000)
-
-
 @pytest.mark.parametrize("persistent", [True, False])
 def test_weights_choose_the_shares_of_clusters(rng, persistent):
     is_second = np.arange(1000) % 2 == 1
