@@ -107,7 +107,9 @@ def identity_like(square: Array) -> Array:
 
 def take_rows(array: Array, rows: Array) -> Array:
     """Copy the rows with the given numbers."""
-    # NumPy's `take` would first copy the whole of an array that is not contiguous.
+    # NumPy's `take` is faster, but would first copy the whole of an array that is not contiguous.
+    if type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned:
+        return array.take(rows, axis=0)
     xp = namespace(array)
     return array[rows] if xp is np else xp.take(array, rows, axis=0)
 

@@ -119,21 +119,26 @@ def _indices(count: int) -> list[str]:
     return [*map(str, range(count))]
 
 
-def _flat_names(tree: Tree) -> Iterable[str] | None:
-    """The names in a plain dict or list of NumPy's arrays, the usual tree, which needs no walk."""
-    if type(tree) is dict:
-        is_flat = {*map(type, tree.values())} == {np.ndarray} and {*map(type, tree)} == {str}
-        return tree if is_flat else None
-    is_flat = type(tree) is list and {*map(type, tree)} == {np.ndarray}
-    return _indices(len(tree)) if is_flat else None
+def _is_flat(tree: dict[Any, Any]) -> bool:
+    """Whether it holds NumPy's arrays by name, as the usual tree does, and so needs no walk."""
+    for name, x in tree.items():
+        if type(x) is not np.ndarray or type(name) is not str:
+            return False
+    return bool(tree)
+
+
+def _is_plain_list(tree: Tree) -> bool:
+    return type(tree) is list and {*map(type, tree)} == {np.ndarray}
 
 
 def named(argument: str, tree: Tree, keeps_none: bool = False) -> dict[str, Any]:
     """The leaves of a user's argument as they are, by name. As in JAX, None is an empty place."""
+    if type(tree) is dict and _is_flat(tree):
+        return tree.copy()
     if type(tree) is np.ndarray or foreign_library(tree):
         return {_ROOT: tree}
-    if names := _flat_names(tree):
-        return tree.copy() if type(tree) is dict else dict(zip(names, tree, strict=True))
+    if _is_plain_list(tree):
+        return dict(zip(_indices(len(tree)), tree, strict=True))
     if hasattr(tree, "__next__") or hasattr(tree, "named_parameters"):
         raise TypeError(
             f"{argument} must be an array, or a dict, list or tuple of them, not a "
@@ -168,10 +173,10 @@ def unflatten(like: Tree, leaves: Leaves) -> Tree:
     """Put named arrays back into the structure of ``like``."""
     if type(like) is np.ndarray:
         return leaves[_ROOT]
-    if names := _flat_names(like):
-        return (
-            {name: leaves[name] for name in names} if names is like else [leaves[k] for k in names]
-        )
+    if type(like) is dict and like.keys() == leaves.keys():
+        return {name: leaves[name] for name in like}
+    if _is_plain_list(like):
+        return [leaves[name] for name in _indices(len(like))]
     return map_named(lambda name, old: leaves.get(name) if old is None else leaves[name], like)
 
 
