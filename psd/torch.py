@@ -217,11 +217,12 @@ class _Cohort:
             slots[name] = {slot: _as_dtype(x, self.dtype) for slot, x in own.items()}
         self.optimizer, _ = _pure_optimizer(group)
         self.tensors = slots if self.step else self.optimizer.init(values).slots
-        self.bridge: Any = bridge_for(like, stays=True)
-        self.view = torch.Tensor.numpy if like.is_cpu else self.bridge.view
-        self.values, self.slots = self.bridge.take(values), self.bridge.take(self.tensors)
+        bridge: Any = bridge_for(like, stays=True)
+        # Gradients are new at every step, and `numpy` is four times faster than DLPack.
+        self.bridge, self.view = bridge, torch.Tensor.numpy if like.is_cpu else bridge.view
+        self.values, self.slots = bridge.take(values), bridge.take(self.tensors)
         self.known = {name: dict(own) for name, own in self.slots.items()}  # behind the tensors
-        self.ids: list[int] = []
+        self.ids: list[int] = []  # of all the arrays whose memory PyTorch sees
         # A square that overflowed would show only once the state had been written over.
         self.limit = torch.finfo(self.dtype).max ** 0.5
         self._plan()
@@ -259,7 +260,8 @@ class _Cohort:
 
     def move(self, grads: Leaves, state: Any) -> bool:
         """Step, and say whether ``state`` has got any new tensor."""
-        moved, peaks = {}, Peaks()
+        moved: Leaves = {}
+        peaks = Peaks()
         for group, names, values, slots in self.moves:
             rate = self.rate
             if rate is None:

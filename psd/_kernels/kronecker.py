@@ -21,6 +21,7 @@ from .steps import largest_magnitude, smallest_normal
 from .units import add_noise
 
 Slots = dict[str, Array]
+Shapes = dict[str, tuple[int, ...]]
 
 # Added to a factor's eigenvalues, whose mean is 1.
 DAMPING = 1e-4
@@ -85,7 +86,7 @@ class Full(NamedTuple):
     rank: int = 0
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> Shapes:
         """Those of its slots."""
         return dict.fromkeys(("covariance", "inverse_root"), (self.side, self.side))
 
@@ -110,7 +111,7 @@ class LowRank(NamedTuple):
     rank: int
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> Shapes:
         """Those of its slots."""
         of, rank = "column" if self.axis else "row", self.rank
         return {
@@ -154,7 +155,7 @@ class Layout:
 
     def __init__(self, shape: tuple[int, ...], factors: Sequence[Full | LowRank]) -> None:
         self.shape, self.factors = shape, factors
-        self.slot_shapes = dict.fromkeys(("margins", "awake"), (sum(shape),))
+        self.slot_shapes: Shapes = dict.fromkeys(("margins", "awake"), (sum(shape),))
         for factor in factors:
             self.slot_shapes |= factor.shapes
         self.sizes = [math.prod(x) for x in (shape, shape, *self.slot_shapes.values())]
@@ -217,7 +218,8 @@ def whiten(
     members, dtype = zip(gradients, slots, layouts, strict=True), gradients[0].dtype
     if not (cpu := cpu_kernels(gradients[0])) or (1, 1) in [x.shape for x in layouts]:
         return [_whiten(*member, averaging, history, is_euclidean) for member in members]
-    arrays, results = [], []
+    arrays: list[Array] = []
+    results = []
     for gradient, own, layout in members:
         given = [np.asarray(x, dtype, "C") for x in (gradient, own["momentum"])]
         for slot in layout.slot_shapes:

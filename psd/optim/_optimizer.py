@@ -183,8 +183,8 @@ class Optimizer:
         _tree.require_one_place(params)
         narrow = {k: (largest_value(x), x.dtype) for k, x in given.items() if is_narrow(x)}
 
-        def step(*args: Any) -> tuple[Leaves, dict[str, Leaves]]:
-            moved, new = self._checked_step(*args, bridge, narrow)
+        def step(params: Leaves, grads: Leaves, state: State, extras: Any) -> Any:
+            moved, new = self._checked_step(params, grads, state, extras, bridge, narrow)
             return {k: moved[k] for k in grads}, {k: new.slots[k] for k in grads}
 
         def outline(params: Leaves, grads: Leaves, state: State, _: Any) -> Any:
