@@ -251,7 +251,7 @@ class Group:
                 if type(rate := rates) is dict:
                     # A schedule need not be hashable.
                     kind = id(rate) if callable(rate := rate_of(rates, name)) else rate
-                key = int(own.get(SKIPPED, 0)), kind
+                key = int(_kernels.called_afresh(int, own[SKIPPED])) if SKIPPED in own else 0, kind
                 if key not in cohorts:
                     cohorts[key] = [], [], [], [], rate
                 names, values, gradients, dicts, _ = cohorts[key]

@@ -2,6 +2,9 @@
 
 import math
 import threading
+import weakref
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,6 +14,11 @@ from psd import _kernels, _keys, models, optim
 from psd._backend import namespace
 from psd.optim._schedules import rate_at
 from tests.helpers import assert_close, assert_identical, to_numpy
+
+
+@pytest.fixture(autouse=True)
+def _nothing_recorded(cupy, monkeypatch):
+    monkeypatch.setattr("psd._kernels.cuda.queues._queues.by_stream", {})
 
 
 @pytest.fixture
@@ -59,6 +67,60 @@ def test_a_schedule_may_be_any_code(normal):
     for step in range(20):
         assert_identical(_kernels.replayed(function, x)(x, step), x * math.sqrt(step))
     assert function.runs == 2
+
+
+class Falling(NamedTuple):
+    """A schedule that is a tuple, and that calls psd itself."""
+
+    matrix: object
+
+    def __call__(self, step):
+        return 0.1 / float(psd.sharp(self.matrix)[0, 0]) / (1 + step)
+
+
+@pytest.mark.parametrize("is_extra", [False, True])
+def test_steps_take_the_schedules_and_states_that_the_host_does(cupy, is_extra):
+    def train(xp):
+        schedule, params = Falling(xp.asarray(np.eye(2))), {"w": xp.ones(3)}
+        optimizer = optim.adam(1.0 if is_extra else schedule)
+        extras = {"learning_rate": schedule} if is_extra else {}
+        # JAX turns a state's counts into arrays.
+        slots = optimizer.init(params).slots["w"] | {"skipped": xp.asarray(1)}
+        state = optim.State(xp.asarray(2), defaultdict(dict, w=slots))
+        for _ in range(6):
+            params, state = optimizer.step(params, params, state, **extras)
+        return to_numpy(params["w"])
+
+    assert_close(train(cupy), train(np), 1e-12)
+
+
+def test_arguments_that_seldom_recur_are_seldom_recorded(normal):
+    def function(x, count):
+        recorded.append(type(count) is not int)
+        return x[:count]
+
+    recorded = []
+    for size in range(1, 101):
+        for count in range(5):
+            _kernels.replayed(function, x := normal(size))(x, count)
+    assert sum(recorded) < 40
+    # Those that do recur are still replayed in the end.
+    for _ in range(110):
+        _kernels.replayed(function, x)(x, 5)
+    recorded.clear()
+    _kernels.replayed(function, x)(x, 5)
+    assert not recorded
+
+
+def test_a_workspace_ends_with_its_stream(cupy, emulated, normal, monkeypatch):
+    x, workspaces, current = normal(3, 3), [], {}
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: current["stream"])
+    for address in range(1, 4):
+        current["stream"] = emulated.Stream(address)
+        for _ in range(3):
+            _kernels.replayed(_kernels.gram, x)(x)
+        workspaces.append(weakref.ref(_kernels.cuda.queues.current_queue().workspace))
+    assert [ref() is not None for ref in workspaces] == [False, False, True]
 
 
 def test_each_layout_has_its_own_replay(normal):
@@ -179,7 +241,6 @@ def test_a_replayed_run_is_the_plain_one(cupy, rng, monkeypatch, model, optimize
     def fit():
         return psd.fit(model, *data, optimizer=optimizer, **settings).params
 
-    monkeypatch.setattr("psd._kernels.cuda.queues._queues.by_stream", {})
     replayed = fit()
     ways = [len(ways) for ways, _ in _kernels.cuda.queues.current_queue().replays.values()]
     # The gradient and the step, and neither anew at every call.

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,12 +12,15 @@ import numpy as np
 from ..._backend import Array
 from ..steps import MAX_STACK
 from .program import MAX_BLOCKS
-from .recording import Recording, active, split
+from .recording import Recording, active, is_container, split
 
 _WORKSPACE_BYTES = 2**26
 # Arguments of one layout may take so many ways through a function. Further ones are not recorded.
 _MAX_WAYS = 8
 _MAX_LAYOUTS = 128
+# Recordings are paid for from what replays have saved, and from a share of all other calls, so that
+# arguments which seldom recur cost little more than without them. The unit is a plain call's time.
+_RECORDING_COST, _MOST_SAVINGS, _SHARE = 10, 300, 0.1
 _NUMBERS = int, float, np.float32, np.float64, np.int64
 
 
@@ -27,8 +31,9 @@ def _shared(array: Array) -> Array:
 class Queue:
     """What one thread keeps for one stream. Work that could overlap must not share its memory."""
 
-    def __init__(self, device: int, stream: int) -> None:
-        self.device, self.stream = device, stream
+    def __init__(self, device: int, stream: Any) -> None:
+        self.device, self.stream, self.owner = device, stream.ptr, weakref.ref(stream)
+        self.savings: float = _MOST_SAVINGS
         self.kernels: dict[tuple[str, np.dtype], Any] = {}
         self._partials = cupy.zeros((2 * MAX_STACK, 1 + MAX_BLOCKS), np.float64)
         self._ones: dict[np.dtype, Array] = {}
@@ -62,8 +67,11 @@ _queues = _Queues()
 
 def current_queue() -> Queue:
     """That of this thread, on the current stream of the current device."""
-    stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
-    return _queues.by_stream.get(stream) or _queues.by_stream.setdefault(stream, Queue(*stream))
+    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+    if (queue := _queues.by_stream.get(key := (device, stream.ptr))) is None:
+        _queues.by_stream = {k: old for k, old in _queues.by_stream.items() if old.owner()}
+        queue = _queues.by_stream[key] = Queue(device, stream)
+    return queue
 
 
 def _describe(items: Iterable[Any], layout: list[Any], inputs: list[Any], fixed: list[Any]) -> None:
@@ -75,21 +83,21 @@ def _describe(items: Iterable[Any], layout: list[Any], inputs: list[Any], fixed:
         elif (kind := type(x)) in _NUMBERS:
             layout.append(kind)
             inputs.append(x)
+        elif not is_container(x):
+            layout.append(x if kind is str else id(x))
+            fixed.append(x)
         elif isinstance(x, dict):
             layout.append(tuple(x))
             _describe(x.values(), layout, inputs, fixed)
-        elif isinstance(x, (tuple, list)):
+        else:
             layout += kind, len(x)
             _describe(x, layout, inputs, fixed)
-        else:
-            layout.append(x if kind is str else id(x))
-            fixed.append(x)
 
 
 def _stand_ins(recording: Recording, tree: Any) -> Any:
     if isinstance(tree, cupy.ndarray) or type(tree) in _NUMBERS:
         return recording.parameter(tree)
-    if isinstance(tree, (dict, tuple, list)):
+    if is_container(tree):
         join, items = split(tree)
         return join(*[_stand_ins(recording, x) for x in items])
     return tree
@@ -105,6 +113,7 @@ def replay(function: Callable[..., Any], *args: Any) -> Any:
     fixed: list[Any] = []
     layout, queue = [function], current_queue()
     _describe(args, layout, inputs, fixed)
+    queue.savings = min(queue.savings + _SHARE, _MOST_SAVINGS)
     if (entry := queue.replays.get(key := tuple(layout))) is None:
         if len(queue.replays) >= _MAX_LAYOUTS:
             queue.replays.clear()
@@ -112,9 +121,11 @@ def replay(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     for way in (ways := entry[0]):
         if (result := way(*inputs)) is not NotImplemented:
+            queue.savings += 1
             return result
-    if len(ways) >= _MAX_WAYS:
+    if len(ways) >= _MAX_WAYS or queue.savings < _RECORDING_COST:
         return function(*args)
+    queue.savings -= _RECORDING_COST
     recording = active.recording = Recording()
     try:
         result = recording.variable(function(*_stand_ins(recording, args)))

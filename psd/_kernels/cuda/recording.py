@@ -27,7 +27,6 @@ _LAYOUT = "shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "fl
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _BINARY = *_ARITHMETIC, "and", "or", "xor", "lshift", "rshift"
 _OTHER_OPERATORS = "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"
-_CONTAINERS = tuple, list, dict, slice
 
 
 class _Active(threading.local):
@@ -57,6 +56,11 @@ class _Call(NamedTuple):
         return f"{self.output} = {self.function}({', '.join(self.inputs)})"
 
 
+def is_container(x: Any) -> bool:
+    """Whether to look inside. A schedule is taken whole, even if it is a named tuple."""
+    return isinstance(x, (dict, tuple, list, slice)) and not callable(x)
+
+
 def split(container: Any) -> tuple[Callable[..., Any], Iterable[Any]]:
     """The function that makes such a container from its items, and this one's items."""
     kind = type(container)
@@ -64,7 +68,7 @@ def split(container: Any) -> tuple[Callable[..., Any], Iterable[Any]]:
         return slice, (container.start, container.stop, container.step)
     if isinstance(container, dict):
         names = tuple(container)
-        return lambda *items: kind(zip(names, items, strict=True)), container.values()
+        return lambda *items: dict(zip(names, items, strict=True)), container.values()
     return kind if hasattr(kind, "_fields") else lambda *items: kind(items), container
 
 
@@ -176,7 +180,7 @@ for _name in _BINARY:
 
 
 def _with_fixed_integers(tree: Any) -> Any:
-    if isinstance(tree, _CONTAINERS):
+    if is_container(tree):
         join, items = split(tree)
         return join(*map(_with_fixed_integers, items))
     return int(tree) if type(tree) is Number and isinstance(tree.value, int | np.integer) else tree
@@ -233,7 +237,7 @@ class Recording:
         """The variable that holds a stand-in, a constant, or a container of those."""
         if isinstance(x, Value):
             return x if x.recording is active.recording else _refuse("keep an array or a number")
-        if isinstance(x, _CONTAINERS):
+        if is_container(x):
             join, items = split(x)
             kind = _Kind.CONTAINER if isinstance(x, list | dict) else _Kind.PURE
             return self._noted(*self._run(join, items), kind)
@@ -252,7 +256,12 @@ class Recording:
 
     def _run(self, function: Callable[..., Any], args: Iterable[Any]) -> tuple[Any, list[Value]]:
         variables = [*map(self.variable, (function, *args))]
-        return function(*[x.value for x in variables[1:]]), variables
+        # It gets real values, and may be a user's schedule that calls psd.
+        active.recording = None
+        try:
+            return function(*[x.value for x in variables[1:]]), variables
+        finally:
+            active.recording = self
 
     def _noted(self, result: Any, variables: list[Value], kind: _Kind) -> Any:
         output = self._holding(result)
@@ -317,4 +326,5 @@ class Recording:
         lines = *self.preamble, *(str(call) for call in calls if call.output not in known)
         head = f"def replay({', '.join(self.parameters)}):"
         exec("\n    ".join([head, *lines, f"return {output.name}"]), known)
-        return known["replay"]
+        # Among its own globals it would hold the workspace until the next garbage collection.
+        return known.pop("replay")

@@ -54,6 +54,14 @@ def _solver(name):
     return on_device(solve)
 
 
+class Stream:
+    def __init__(self, ptr):
+        self.ptr = ptr
+
+    def synchronize(self):
+        pass
+
+
 @functools.cache
 def _modules():
     modules = {}
@@ -63,7 +71,7 @@ def _modules():
         vars(modules[name]).update(members, __path__=[])
         return modules[name]
 
-    stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
+    stream = Stream(0)
     module("cupyx", errstate=_errstate)
     module(
         "cupy",
