@@ -90,7 +90,7 @@ def test_integers_become_the_librarys_widest_floats(library):
     widest = library.put(np.zeros(1)).dtype
     for result, size in (psd.sharp(x), 7), (run(optim.sgd(0.5, 0.5), x, x, x)[0], -0.75):
         assert result.dtype == widest
-        assert float(result[0, 0]) == pytest.approx(size, rel=1e-15)
+        assert result[0, 0] == size
 
 
 def test_complex_numbers(library):
