@@ -145,9 +145,12 @@ class Spectral(torch.optim.Optimizer):
             for param in group["params"]:
                 if param.grad is not None:
                     own = self.state.get(param, _NO_STATE)
-                    marks += id(param), param.data_ptr(), param.stride(), id(own)
+                    marks += id(param), param.data_ptr(), param.shape, param.stride(), id(own)
                     for x in own.values():
-                        marks.append(x - self._steps if type(x) is int else x.data_ptr())
+                        if type(x) is int:
+                            marks.append(x - self._steps)
+                        else:
+                            marks += id(x), isinstance(x, torch.Tensor) and x.data_ptr()
         return marks
 
     def _cohorts(self) -> list["_Cohort"]:

@@ -116,12 +116,16 @@ def _edit_state(optimizer, edit):
         own["momentum"] = edit(own["momentum"])
 
 
+def _turned(x):
+    return x.view(x.shape[1], -1).T if x.ndim == 2 else x
+
+
 def _new_memory(model, optimizer):
     model[0].weight.data = model[0].weight.data.clone()
 
 
 def _transpose_in_place(model, optimizer):
-    model[3].weight.data = model[3].weight.data.view(48, 40).T
+    model[3].weight.data = _turned(model[3].weight.data)
 
 
 EDITS = {
@@ -132,8 +136,10 @@ EDITS = {
     "frozen": lambda model, _: model[3].requires_grad_(False),
     "a new slot": lambda _, x: _edit_state(x, torch.zeros_like),
     "a slot written to": lambda _, x: _edit_state(x, torch.Tensor.zero_),
+    "a slot in other strides": lambda _, x: _edit_state(x, _turned),
     "a shared slot": lambda _, x: _edit_state(x, torch.Tensor.share_memory_),
     "another count": lambda _, x: next(iter(x.state.values())).update(step=20),
+    "a float count": lambda _, x: next(iter(x.state.values())).update(step=20.0),
     "no state": lambda _, x: x.state.clear(),
     "loaded": lambda _, x: x.load_state_dict(x.state_dict()),
     "a new setting": lambda _, x: x.param_groups[0].update(momentum=0.5, weight_decay=0.1),
@@ -153,6 +159,16 @@ def test_an_edit_between_steps_counts_as_it_would_for_a_fresh_copy(edit):
     for ours, theirs in zip(optimizer.state.values(), copied[1].state.values(), strict=True):
         assert ours["step"] == theirs["step"]
         assert torch.equal(ours["momentum"], theirs["momentum"])
+
+
+def test_a_weight_that_is_pruned_in_its_own_memory_goes_on():
+    weight = torch.zeros(5, 4)
+    optimizer = Spectral([weight], 0.5, rule=optim.sgd)
+    for rows in 5, 3:
+        weight.data = weight.data[:rows]
+        weight.grad = torch.ones(rows, 4)
+        optimizer.step()
+    assert torch.equal(weight, -torch.ones(3, 4))
 
 
 def test_a_rule_may_choose_its_own_step_sizes():
