@@ -150,10 +150,11 @@ def truncated_sharp(
             value = values[min(k, rank)]
             is_real = value * value > noise
             total += value if is_real and k < rank else 0.0
-            gain = 1 / math.sqrt(value) if is_real else 0.0
+            gain = 1 / value if is_real else 0.0
             for j in range(side):
                 work[0, k, j] = gain * item(gram, j * pitch + k)
-        _multiply(work[0], 1, pitch, work[0, :side], side, gram)
+        _multiply(gram, pitch, 1, work[0, :side], side, work[1])
+        copy_run(work, gram.size, gram, 0, gram.size, False)
         _multiply(tall, pitch, 1, gram[:side], len(tall), result)
         is_hard = out.itemsize == 8 and values[min(rank, side - 1)] * _VALUES_CONDITION < values[0]
         scale = math.nan if is_hard else total * peak if scales else peak / peak
