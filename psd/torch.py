@@ -308,7 +308,8 @@ def _pure_optimizer(group: Group) -> tuple[Any, float | None]:
     """The group's rule at its present settings, and the step size unless the rule holds that."""
     rule, rate, momentum = group["rule"], _checks.number("lr", group["lr"]), group["momentum"]
     decay = _checks.number("weight_decay", group["weight_decay"])
-    momentum = None if momentum is None else _checks.number("momentum", momentum)
+    # A schedule may pass through 0, at which a rule would keep no slot for its momentum.
+    momentum = None if momentum is None else _checks.number("momentum", momentum) or 1e-30
     if getattr(getattr(rule, "func", rule), "__module__", None) == optim.adam.__module__:
         return _built_once(rule, 1.0, decay, momentum), rate
     # The user's own function may do anything with its step size.

@@ -252,6 +252,18 @@ def test_schedulers_drive_it_as_they_drive_sgd(make):
     assert_same(*models, 1e-5)
 
 
+@pytest.mark.parametrize("momenta", [(0.9, 0.0, 0.9), (0.0, 0.5, 0.9)])
+def test_the_momentum_may_pass_through_zero(momenta):
+    weight, velocity, distance = torch.zeros(3), 0.0, 0.0
+    optimizer, weight.grad = Spectral([weight], 1.0, rule=optim.sgd), torch.ones(3)
+    for momentum in momenta:
+        optimizer.param_groups[0]["momentum"] = momentum
+        optimizer.step()
+        velocity = momentum * velocity + 1
+        distance += velocity
+    assert weight.tolist() == pytest.approx([-distance] * 3)
+
+
 def test_the_default_learns_under_one_cycle_and_plateaus():
     optimizer = Spectral(model := network())
     assert (
