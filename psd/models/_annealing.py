@@ -24,8 +24,10 @@ _SIMILAR, _SATURATING = 20, 100
 _CLUSTERING_ROWS, _CLUSTERING_ROUNDS = 2000, 5
 _MOST_ENTRIES = 2**24
 COMPONENTS = 32
-# So many modes get components of their own, unless they are so many nats lighter than the first.
-_MOST_MODES, _NEGLIGIBLE, _COPIES = 8, 10, 20
+# So many modes count as heavy, unless they are so many nats lighter than the first.
+_MOST_MODES, _NEGLIGIBLE = 8, 10
+# With so many copies of its centre among the rows, a mode gets a sharp component of its own.
+COPIES = 20
 # Part of the chains is spread evenly over the components, in case their weights are misjudged.
 _EVEN_AT_FIRST, _EVEN_LATER = 0.5, 0.1
 
@@ -228,7 +230,7 @@ class Modes(NamedTuple):
     """What a search has found."""
 
     states: Array  # draws in the modes, but not in their true proportions
-    heavy: Array  # the heaviest modes' centres, in copies that keep their components sharp
+    heavy: Array  # the heaviest modes' centres, the heaviest first
     floor: float  # log Z is certainly above it
 
 
@@ -244,4 +246,4 @@ def search_modes(machine: Machine, rng: np.random.Generator) -> Modes:
     labels = Path.around(machine, centres, COMPONENTS, rng).labels
     firsts = np.sort(np.unique(labels, return_index=True)[1])[:_MOST_MODES]
     heavy = firsts[bounds[firsts] >= bounds[0] - _NEGLIGIBLE]
-    return Modes(states, pick(centres, heavy.repeat(_COPIES)), float(bounds[0]))
+    return Modes(states, pick(centres, heavy), float(bounds[0]))

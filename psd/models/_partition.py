@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import _keys
 from .._backend import Array, namespace, to_numpy
-from ._annealing import COMPONENTS, Chains, Path, draw_evenly, pick, search_modes, some_rows
+from ._annealing import COMPONENTS, COPIES, Chains, Path, draw_evenly, pick, search_modes, some_rows
 from ._gibbs import Layer, Machine, log_sum_exp
 from ._progress import Bar, progress_bar
 
@@ -173,7 +173,11 @@ def _likely_rows(
         if machine.visible.units._n_states == math.inf:
             # An outlier lies far from every mode, where a component would spoil the reverse run.
             states = machine.sweep(states, _keys.key_of(rng), 0, 1)
-    return (namespace(states).concat([heavy, states]), floor) if far_modes else (states, -math.inf)
+    if not far_modes:
+        return states, -math.inf
+    # Components for all the heavy modes would leave too few for the data, and widen the bounds.
+    heavy = pick(heavy, np.r_[[0] * COPIES, 1 : heavy.shape[0]])
+    return namespace(states).concat([heavy, states]), floor
 
 
 def _refinements(

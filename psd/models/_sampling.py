@@ -8,7 +8,7 @@ import numpy as np
 from .. import _kernels, _keys
 from .._backend import Array, namespace, to_numpy, zeros_like
 from . import _partition
-from ._annealing import COMPONENTS, Path, draw_evenly, pick, search_modes, some_rows
+from ._annealing import COMPONENTS, COPIES, Path, draw_evenly, pick, search_modes, some_rows
 from ._gibbs import Machine
 from ._partition import Enumeration, exact_terms
 from ._progress import progress_bar
@@ -97,7 +97,7 @@ def annealed_chains(
 ) -> Array:
     """The visible states of chains that annealing has spread over the modes as the model is."""
     modes = search_modes(machine.prepared(), rng)
-    known = [modes.heavy, modes.states]
+    known = [pick(modes.heavy, np.arange(modes.heavy.shape[0]).repeat(COPIES)), modes.states]
     known += [] if start is None else [some_rows("start", start, machine.visible, rng)]
     xp, chains = namespace(modes.states), max(count, _FEWEST_CHAINS)
 
