@@ -47,10 +47,10 @@ np.empty(31 << 20, np.uint8)
 
 def _try_a_kernel() -> None:
     """Raise now, while the portable definitions can still take over, if Numba works differently."""
-    matrix = np.arange(4, dtype=np.float32).reshape(2, 2)
-    matrix.flags.writeable = False
-    if (found := contiguous(matrix.T).tolist()) != [[0, 2], [1, 3]]:
-        raise RuntimeError(f"the transpose of {matrix.tolist()} came out as {found}")
+    values = np.array([1, -3, 2], np.float32)
+    values.flags.writeable = False
+    if (found := largest_magnitudes([values, values[:1]]).tolist()) != [3, 1]:
+        raise RuntimeError(f"the largest magnitudes in {values} and its first entry gave {found}")
 
 
 _try_a_kernel()
