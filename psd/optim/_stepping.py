@@ -53,7 +53,8 @@ def stepper(optimizer: Any, params: Tree, state: Any, bridge: Bridge | None = No
     if type(optimizer) is Standardized:
         inner = stepper(optimizer.optimizer, params, state, bridge)
         return optimizer._around(inner, _tree.flatten("params", params))
-    if hasattr(type(optimizer), "_stepper"):
+    # Not if it is inherited: a subclass may have a step of its own.
+    if "_stepper" in vars(type(optimizer)):
         return optimizer._stepper(params, state)
     if not is_built_in(optimizer):
         return _through_public_step(optimizer, params, bridge)

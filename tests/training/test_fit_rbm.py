@@ -159,3 +159,16 @@ def test_a_spent_schedule_is_refused():
         psd.fit(rbm, x, steps=3, params=run.params, state=run.state, optimizer=run.optimizer)
     longer = psd.fit(rbm, x, steps=3, params=run.params, state=run.state)
     assert (longer.params["weight"] != run.params["weight"]).all()
+
+
+def test_a_subclass_of_the_default_optimizer_has_its_own_step_called():
+    rbm, steps = psd.models.RBM(4, 2), []
+    default = psd.fit(rbm, np.eye(4), steps=3).optimizer
+
+    class Counting(type(default)):
+        def step(self, params, grads, state, carry):
+            steps.append(state.step)
+            return super().step(params, grads, state, carry)
+
+    psd.fit(rbm, np.eye(4), steps=3, optimizer=Counting(**vars(default)))
+    assert steps == [0, 1, 2]
