@@ -105,6 +105,11 @@ def identity_like(square: Array) -> Array:
     return namespace(square).eye(square.shape[0], dtype=square.dtype, device=device_of(square))
 
 
+def joined_rows(parts: list[Array]) -> Array:
+    """The arrays along their first axis. A lone one is not copied."""
+    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
+
+
 def take_rows(array: Array, rows: Array) -> Array:
     """Copy the rows with the given numbers."""
     # NumPy's `take` is faster, but would first copy the whole of an array that is not contiguous.

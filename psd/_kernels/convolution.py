@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._backend import Array, namespace, on_host
+from .._backend import Array, joined_rows, namespace, on_host
 from .dispatch import cpu_kernels, cuda_kernels, empty_like
 from .layers import activation
 from .products import column_sums, matmul
@@ -35,10 +35,6 @@ def _image_slices(images: Array, window: Window) -> Iterator[slice]:
     size = max((_HOST_PATCHES if on_host(images) else _DEVICE_PATCHES) // per_image, 1)
     total = images.shape[0]
     return (slice(start, min(start + size, total)) for start in range(0, total, size))
-
-
-def _joined(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
 
 
 def _checked(images: Array, weight: Array, window: Window) -> tuple[Array, Array]:
@@ -100,7 +96,7 @@ def convolve(
     """Filter with ``weight`` (out, kh, kw, in) and add the bias; then `pool` and ReLU, if asked."""
     cpu, cuda = cpu_kernels(images), cuda_kernels(images)
     if not (cpu or cuda):
-        out = _joined([filtered for _, filtered in _by_patches(images, weight, window)])
+        out = joined_rows([filtered for _, filtered in _by_patches(images, weight, window)])
         out, winners = pool(out, pooling, True) if pooling else (out, None)
         return activation(out, "relu" if rectifies else None, bias), winners
     out = empty_like(images, _output_shape(images, weight, pooling or window))
@@ -178,4 +174,4 @@ def _backward_by_patches(
         if wants_images:
             parts.append(col2im(xp.reshape(matmul(rows, filters), patches.shape), window))
     for_bias = column_sums(xp.reshape(gradient, (-1, channels)))
-    return _joined(parts) if parts else None, xp.reshape(for_filters, weight.shape), for_bias
+    return joined_rows(parts) if parts else None, xp.reshape(for_filters, weight.shape), for_bias

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _kernels, _keys
-from .._backend import Array, cast, namespace, require_same_place, reshaped, zeros_like
+from .._backend import Array, cast, joined_rows, namespace, require_same_place, reshaped, zeros_like
 from .._foreign import across_bridge
 from .._keys import Rng
 from .._kinds import storable
@@ -156,7 +156,7 @@ class Network(Model):
         x : array of shape (rows, *input_shape), or a SciPy sparse matrix of flat rows
         """
         params, x = self.check_params(params), checked_rows(x, self.input_shape)
-        outputs = _joined(self._body.by_chunks(params, x, lambda outputs, *_: outputs))
+        outputs = joined_rows(self._body.by_chunks(params, x, lambda outputs, *_: outputs))
         return reshaped(outputs, (x.shape[0], *self._body.output_shape))
 
     @across_bridge
@@ -183,7 +183,7 @@ class Network(Model):
             return self._loss.predict(outputs)
 
         params, x = self.check_params(params), checked_rows(x, self.input_shape)
-        return _joined(self._body.by_chunks(params, x, predictions))
+        return joined_rows(self._body.by_chunks(params, x, predictions))
 
     @across_bridge
     def evaluate(
@@ -238,7 +238,7 @@ class Network(Model):
                 gradient = self._loss.of_interest(outputs)
             return self._body.backward(params, saved, gradient, True)[0]
 
-        return reshaped(_joined(self._body.by_chunks(params, x, gradients)), x.shape)
+        return reshaped(joined_rows(self._body.by_chunks(params, x, gradients)), x.shape)
 
     # The methods that `psd.fit` calls. `Model` describes them.
 
@@ -389,7 +389,3 @@ class Network(Model):
         grads |= {name: zeros_like(array, array.shape) for name, array in state.items()}
         carry = state | body.layers.next_state(params, saved) if state and carries else None
         return loss, {name: grads.get(name) for name in params}, carry
-
-
-def _joined(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)

@@ -132,6 +132,11 @@ class Matrices(Group):
         if self.rule._is_normalized:
             slots.setdefault(PEAKS, zeros_like(param, (2,)))
 
+    def geometry_across(self, bridge: Bridge | None) -> Any:
+        """The rule's geometry. A user's function gets the arrays of the user's library."""
+        own = self.rule._geometry
+        return FromFunction(bridge.take(own.function)) if bridge and self.is_exposed else own
+
     def descend(
         self,
         param: Array,
@@ -164,7 +169,7 @@ class Matrices(Group):
         bridge: Bridge | None,
     ) -> tuple[Direction, Array | None]:
         """``D`` before its length is set, as a direction times ``1 / P``. It renews the slots."""
-        rule, geometry, history = self.rule, self.rule._geometry, self.history(step)
+        rule, geometry, history = self.rule, self.geometry_across(bridge), self.history(step)
         x, scale, moments, peak = _kernels.precondition(
             gradient, as_moments(slots), history, peak, stack, in_place
         )
@@ -172,8 +177,6 @@ class Matrices(Group):
             return Direction(x), None
         x = _kernels.zero_if_negligible(x, peak)
         put_moments(slots, moments)
-        if bridge and self.is_exposed:
-            geometry = FromFunction(bridge.take(geometry.function))
         if stack:
             direction, sketch = geometry._factored(x.reshape(*x.shape[:2], -1), slots, step)
         else:
@@ -193,9 +196,7 @@ class Whitened(Matrices):
     @np.errstate(all="ignore")
     def move(self, cohort: Cohort, request: Request) -> Moved:
         (params, grads, slots, step, rate), in_place = cohort, request.in_place
-        part, geometry = self.rule.preconditioner, self.rule._geometry
-        if request.bridge and self.is_exposed:
-            geometry = FromFunction(request.bridge.take(geometry.function))
+        part, geometry = self.rule.preconditioner, self.geometry_across(request.bridge)
         layouts, is_euclidean = [part._layout(x.shape) for x in params], type(geometry) is Euclidean
         settings = part._averaging(step), self.history(step), is_euclidean, in_place
         moved, peaks = [], []

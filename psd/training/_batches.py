@@ -62,10 +62,8 @@ class Batches:
         has_epochs = sampling != "replacement"
         self.size = self.rows if batch_size is None else _checks.count("batch_size", batch_size)
         self.is_full = not data or batch_size is None or (has_epochs and self.size >= self.rows)
-        self.per_epoch, self.usual_rows = (
-            math.ceil(self.rows / self.size),
-            min(self.size, self.rows),
-        )
+        self.per_epoch = math.ceil(self.rows / self.size)
+        self.usual_rows = min(self.size, self.rows)
         self._period = self.per_epoch if has_epochs else math.ceil(_DRAWS_AT_ONCE / self.size)
         self._order: tuple[int, Array] = (-1, None)
         self._is_whole = self.is_full and pool is None
